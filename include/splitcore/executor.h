@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace splitcore {
+
+/// Runs a call's tasks. Derive from it to use your own thread pool in place of OpenMP.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  /// How many tasks can run at once.
+  virtual int concurrency() const = 0;
+
+  /// Calls task(0) ... task(count - 1), in any order and on any threads, and returns when all
+  /// have ended. Tasks neither throw nor wait for each other.
+  virtual void run(int count, const std::function<void(int)>& task) = 0;
+};
+
+/// Sets the size of the built-in executor, from 1 to 4096 threads.
+void set_num_threads(int64_t count);
+
+/// At first OMP_NUM_THREADS if that is set, else the smaller of CPU affinity and cgroup quota.
+int get_num_threads();
+
+}  // namespace splitcore

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "splitcore/attention.h"
+
+namespace splitcore {
+
+namespace detail {
+struct PlanState;
+}
+
+/// All that decides how the work is shared.
+struct Problem {
+  std::vector<int64_t> q_lens;
+  std::vector<int64_t> kv_lens;
+  int64_t q_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  /// By default head_dim.
+  std::optional<int64_t> v_dim = {};
+  DType dtype = DType::kFloat32;
+  /// The plan borrows the mask's tensors: they must outlive it.
+  Mask mask = {};
+};
+
+struct PlanOptions {
+  Device device = Device::kCpu;
+  /// The most workers to use, from 1 to 4096. By default `get_num_threads()`.
+  std::optional<int64_t> workers = {};
+};
+
+struct RunOptions {
+  /// q_lens must be the planned ones. kv_lens may be shorter than the planned ones.
+  Sequences sequences = {};
+  Scoring scoring = {};
+  /// Empty, or at least `workspace_bytes()` that nothing else uses during the call.
+  std::span<std::byte> workspace = {};
+  Executor* executor = nullptr;
+};
+
+/// A problem's visible tiles, cut into equal shares. Immutable, cheap to copy, and safe to run
+/// from several threads at once.
+class Plan {
+ public:
+  explicit Plan(Problem problem, const PlanOptions& options = {});
+
+  void run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
+
+  /// The modelled nanoseconds of each worker in use.
+  std::vector<int64_t> worker_costs() const;
+  size_t workspace_bytes() const;
+  /// The problem, each worker's items and the merges.
+  std::string to_json() const;
+
+ private:
+  std::shared_ptr<const detail::PlanState> state_;
+};
+
+}  // namespace splitcore

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "splitcore/attention.h"
+#include "splitcore/error.h"
+#include "splitcore/executor.h"
+#include "splitcore/info.h"
+#include "splitcore/mask.h"
+#include "splitcore/plan.h"
+#include "splitcore/tensor.h"

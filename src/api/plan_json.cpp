@@ -1,0 +1,100 @@
+// The plan as JSON; docs/api.md defines the fields. Every value is a number or one of our names,
+// so nothing needs escaping.
+#include <locale>
+#include <sstream>
+
+#include "api/plan_state.h"
+#include "core/check.h"
+
+namespace splitcore {
+namespace {
+
+constexpr int kFormatVersion = 1;
+
+std::ostream& operator<<(std::ostream& json, Range range) {
+  return json << '[' << range.begin << ',' << range.end << ']';
+}
+
+template <class Write>
+void write_list(std::ostream& json, Range indices, const Write& write) {
+  json << '[';
+  for (int64_t index = indices.begin; index < indices.end; ++index) {
+    if (index > indices.begin) json << ',';
+    write(index);
+  }
+  json << ']';
+}
+
+void write_integers(std::ostream& json, const std::vector<int64_t>& values) {
+  write_list(json, {0, std::ssize(values)}, [&](int64_t index) { json << values[index]; });
+}
+
+void write_mask_field(std::ostream& json, const PerSequence& field, bool may_be_unbounded) {
+  const auto write_value = [&](int64_t sequence) {
+    const int64_t value = value_for(field, sequence);
+    json << (may_be_unbounded && value == Mask::kUnbounded ? "null" : std::to_string(value));
+  };
+  const auto* values = std::get_if<std::vector<int64_t>>(&field);
+  values != nullptr ? write_list(json, {0, std::ssize(*values)}, write_value) : write_value(0);
+}
+
+void write_problem(std::ostream& json, const Problem& problem) {
+  const Mask& mask = problem.mask;
+  write_integers(json << R"({"q_lens":)", problem.q_lens);
+  write_integers(json << R"(,"kv_lens":)", problem.kv_lens);
+  json << R"(,"q_heads":)" << problem.q_heads << R"(,"kv_heads":)" << problem.kv_heads
+       << R"(,"head_dim":)" << problem.head_dim << R"(,"v_dim":)"
+       << problem.v_dim.value_or(problem.head_dim) << R"(,"dtype":")" << problem.dtype << '"';
+  write_mask_field(json << R"(,"mask":{"left":)", mask.left, true);
+  write_mask_field(json << R"(,"right":)", mask.right, true);
+  write_mask_field(json << R"(,"offset":)", mask.offset, false);
+  write_mask_field(json << R"(,"prefix":)", mask.prefix, false);
+  json << R"(,"align":")" << (mask.align == Align::kTopLeft ? "top_left" : "bottom_right")
+       << R"("}})";
+}
+
+void write_block_fields(std::ostream& json, const RowBlock& block) {
+  json << R"("sequence":)" << block.sequence << R"(,"kv_heads":)"
+       << Range{block.first_head, block.first_head + block.heads} << R"(,"rows":)"
+       << Range{block.first_row, block.first_row + block.rows};
+}
+
+void write_item(std::ostream& json, const detail::PlanState& plan, const Item& item) {
+  const Problem& problem = plan.problem;
+  const RowBlock& block = item.block;
+  const Band band(problem.mask, block.sequence, problem.q_lens[block.sequence],
+                  problem.kv_lens[block.sequence]);
+  const KeySet visible = band.coverage(block.queries(problem.q_heads / problem.kv_heads)).by_any;
+  const int tile_keys = plan.tiling.model.tiles(block.narrow).keys;
+  const Range keys = item.tiles.empty() ? Range{}
+                                        : hull(visible.tile(item.tiles.begin, tile_keys),
+                                               visible.tile(item.tiles.end - 1, tile_keys));
+  write_block_fields(json << '{', block);
+  json << R"(,"keys":)" << keys << R"(,"tiles":)" << item.tiles.size() << R"(,"split":)"
+       << std::boolalpha << (item.first_partial_row != Item::kWholeBlock) << '}';
+}
+
+}  // namespace
+
+std::string Plan::to_json() const {
+  const Schedule& schedule = state_->schedule;
+  std::ostringstream json;
+  json.imbue(std::locale::classic());
+  json << R"({"version":)" << kFormatVersion << R"(,"isa":")" << state_->tiling.kernels->name
+       << R"(","workspace_bytes":)" << workspace_bytes();
+  write_problem(json << R"(,"problem":)", state_->problem);
+  write_list(json << R"(,"workers":)", {0, std::ssize(schedule.worker_items)}, [&](int64_t worker) {
+    json << R"({"cost":)" << schedule.worker_costs[worker] << R"(,"items":)";
+    write_list(json, schedule.worker_items[worker],
+               [&](int64_t item) { write_item(json, *state_, schedule.items[item]); });
+    json << '}';
+  });
+  write_list(json << R"(,"merges":)", {0, std::ssize(schedule.merges)}, [&](int64_t merge) {
+    write_block_fields(json << '{', schedule.merges[merge].block);
+    json << R"(,"parts":)" << schedule.merges[merge].parts << '}';
+  });
+  json << '}';
+  return json.str();
+}
+
+}  // namespace splitcore

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+namespace splitcore {
+
+inline constexpr int64_t kCacheLineBytes = 64;
+
+template <class Integer>
+constexpr Integer ceil_div(Integer value, int64_t divisor) {
+  return static_cast<Integer>((value + divisor - 1) / divisor);
+}
+
+template <class Integer>
+constexpr Integer round_up(Integer value, int64_t multiple) {
+  return static_cast<Integer>(ceil_div(value, multiple) * multiple);
+}
+
+// Half-open. Empty ranges may have end < begin.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  constexpr bool empty() const { return end <= begin; }
+  constexpr int64_t size() const { return empty() ? 0 : end - begin; }
+  constexpr bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
+  constexpr bool operator==(const Range&) const = default;
+};
+
+constexpr Range intersect(Range a, Range b) {
+  return {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
+}
+
+// The smallest range that holds both.
+constexpr Range hull(Range a, Range b) {
+  if (a.empty()) return b;
+  if (b.empty()) return a;
+  return {a.begin < b.begin ? a.begin : b.begin, a.end > b.end ? a.end : b.end};
+}
+
+// Piece `index` of [0, total) cut into `pieces` whose sizes differ by at most one.
+constexpr Range even_piece(int64_t total, int64_t pieces, int64_t index) {
+  const int64_t size = total / pieces;
+  const int64_t longer = total % pieces;
+  const int64_t begin = index * size + (index < longer ? index : longer);
+  return {begin, begin + size + (index < longer ? 1 : 0)};
+}
+
+}  // namespace splitcore

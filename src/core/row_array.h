@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "splitcore/tensor.h"
+
+namespace splitcore {
+
+// A checked tensor as rows indexed by [batch, head, token], whatever its layout. An axis of size
+// 1 has stride 0, so it broadcasts.
+template <class Byte>
+struct BasicRowArray {
+  Byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t batch = 0;
+  int64_t heads = 0;
+  int64_t tokens = 0;
+  int64_t width = 0;
+  int64_t batch_stride_bytes = 0;
+  int64_t head_stride_bytes = 0;
+  int64_t token_stride_bytes = 0;
+  int64_t element_stride_bytes = 0;
+
+  Byte* row(int64_t sequence, int64_t head, int64_t token) const {
+    return data + (sequence * batch_stride_bytes + head * head_stride_bytes +
+                   token * token_stride_bytes);
+  }
+
+  bool has_dense_rows() const { return element_stride_bytes == traits(dtype).bytes; }
+};
+
+using RowArray = BasicRowArray<const std::byte>;
+using MutableRowArray = BasicRowArray<std::byte>;
+
+// Which of a tensor's axes plays each part; negative where it has none.
+struct AxisOrder {
+  int batch;
+  int head;
+  int token;
+  int element;
+
+  static constexpr AxisOrder of(Layout layout) {
+    if (layout == Layout::kThd) return {-1, 1, 0, 2};
+    return layout == Layout::kBhsd ? AxisOrder{0, 1, 2, 3} : AxisOrder{0, 2, 1, 3};
+  }
+
+  // For a tensor that broadcasts to [batch, head, token, element].
+  static constexpr AxisOrder trailing(int rank) { return {rank - 4, rank - 3, rank - 2, rank - 1}; }
+
+  constexpr AxisOrder without_elements() const { return {batch, head, token, -1}; }
+};
+
+template <class Void>
+auto as_rows(const BasicTensorView<Void>& tensor, AxisOrder axes) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  const auto size = [&](int axis) { return axis < 0 ? 1 : tensor.shape[axis]; };
+  const auto stride = [&](int axis) {
+    return size(axis) < 2 ? 0 : tensor.strides[axis] * traits(tensor.dtype).bytes;
+  };
+  return BasicRowArray<Byte>{static_cast<Byte*>(tensor.data),
+                             tensor.dtype,
+                             size(axes.batch),
+                             size(axes.head),
+                             size(axes.token),
+                             size(axes.element),
+                             stride(axes.batch),
+                             stride(axes.head),
+                             stride(axes.token),
+                             stride(axes.element)};
+}
+
+}  // namespace splitcore

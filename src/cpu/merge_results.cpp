@@ -1,0 +1,80 @@
+#include "cpu/merge_results.h"
+
+#include <array>
+
+#include "core/dtype.h"
+#include "core/integers.h"
+#include "core/stated_limits.h"
+#include "geometry/softmax_state.h"
+#include "kernels/dispatch.h"
+#include "runtime/executor.h"
+
+namespace splitcore {
+namespace {
+
+// About 5 microseconds of merging on Zen 3.
+constexpr int64_t kMinTaskElements = 16384;
+
+// `index` covers the axes before the width.
+template <class Void>
+auto* row_at(const BasicTensorView<Void>& tensor, const Dims& index) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  int64_t offset = 0;
+  for (int axis = 0; axis < index.rank(); ++axis) offset += index[axis] * tensor.strides[axis];
+  return static_cast<Byte*>(tensor.data) + offset * traits(tensor.dtype).bytes;
+}
+
+int64_t element_stride_bytes(const TensorView& tensor) {
+  const int last = tensor.shape.rank() - 1;
+  return (tensor.shape[last] > 1 ? tensor.strides[last] : 1) * traits(tensor.dtype).bytes;
+}
+
+void merge_row(const KernelTable& kernels, std::span<const PartialResult> parts,
+               const Outputs& outputs, const Dims& index) {
+  const MutableTensorView& out = outputs.out;
+  const auto width = static_cast<int>(out.shape[index.rank()]);
+  const int padded = round_up(width, kernels.lanes);
+  std::array<float, kMaxWidth> totals;
+  std::array<float, kMaxWidth> values;
+  std::fill_n(totals.begin(), padded, 0.0F);
+  SoftmaxState state;
+  for (const PartialResult& part : parts) {
+    const auto other = SoftmaxState::from_lse(*reinterpret_cast<const float*>(row_at(part.lse, index)));
+    // An empty part's output may hold anything.
+    if (other.empty()) continue;
+    const std::byte* const row = row_at(part.out, index);
+    kernels.rows.widen[encoding_of(part.out.dtype)]({&row, 1, width}, element_stride_bytes(part.out),
+                                                    values.data(), padded);
+    const auto weights = state.merge(other);
+    kernels.rows.blend(totals.data(), weights.own, values.data(), weights.other, padded);
+  }
+  kernels.rows.narrow[encoding_of(out.dtype)](totals.data(), state.normaliser(), width,
+                                              row_at(out, index), element_stride_bytes(out));
+  if (outputs.lse) *reinterpret_cast<float*>(row_at(*outputs.lse, index)) = state.lse();
+}
+
+}  // namespace
+
+void merge_results(std::span<const PartialResult> parts, const Outputs& outputs,
+                   Executor& executor) {
+  const KernelTable& kernels = active_kernels();
+  const Dims& shape = parts.front().lse.shape;
+  int64_t rows = 1;
+  for (const int64_t size : shape) rows *= size;
+  const int64_t elements = rows * outputs.out.shape[shape.rank()];
+  const int tasks = task_count(executor, ceil_div(elements, kMinTaskElements));
+  run_tasks(executor, tasks, [&](int task) {
+    const Range own = even_piece(rows, tasks, task);
+    Dims index = shape;
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      int64_t rest = row;
+      for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+        index[axis] = rest % shape[axis];
+        rest /= shape[axis];
+      }
+      merge_row(kernels, parts, outputs, index);
+    }
+  });
+}
+
+}  // namespace splitcore

@@ -1,0 +1,49 @@
+#include "cpu/non_finite_values.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "geometry/softmax_state.h"
+
+namespace splitcore {
+
+NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
+    : kernels_(tiling.kernels->rows), width_(tiling.padded(tiling.shape.v_width)) {
+  const int keys = std::max(tiling.model.wide.keys, tiling.model.narrow.keys);
+  keys_ = arena.take<int64_t>(keys);
+  extracted_ = arena.take<float>(keys * width_);
+  credited_ = arena.take<float>(tiling.model.block_rows * width_);
+}
+
+void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows * width_, 0.0F); }
+
+void NonFiniteValues::extract(KeyTile& values) {
+  count_ = 0;
+  float* row = values.staged();
+  for (int64_t key = values.keys().begin; key < values.keys().end; ++key, row += values.pitch()) {
+    if (kernels_.all_finite(row, width_)) continue;
+    float* const extracted = extracted_ + count_ * width_;
+    for (int64_t column = 0; column < width_; ++column) {
+      extracted[column] = std::isfinite(row[column]) ? 0 : std::exchange(row[column], 0.0F);
+    }
+    keys_[count_++] = key;
+  }
+}
+
+void NonFiniteValues::credit(const Panel& panel, Range keys, const float* scores) {
+  for (int index = 0; index < count_; ++index) {
+    const int64_t key = keys_[index];
+    if (!keys.contains({key, key + 1})) continue;
+    for (int row = 0; row < panel.used_rows; ++row) {
+      if (scores[(key - keys.begin) * panel.kernels->rows + row] == kMinusInfinity) continue;
+      kernels_.blend(credited_ + (panel.first_block_row + row) * width_, 1,
+                     extracted_ + index * width_, 1, static_cast<int>(width_));
+    }
+  }
+}
+
+void NonFiniteValues::add_to(int block_row, float* totals) const {
+  kernels_.blend(totals, 1, credited_ + block_row * width_, 1, static_cast<int>(width_));
+}
+
+}  // namespace splitcore

@@ -1,0 +1,70 @@
+#include "cpu/tile_mask.h"
+
+#include <algorithm>
+
+#include "kernels/dispatch.h"
+
+namespace splitcore {
+namespace {
+
+void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, float* scores) {
+  const auto in_tile = [&](int64_t key) {
+    return static_cast<int32_t>(std::clamp(key, keys.begin, keys.end) - keys.begin);
+  };
+  const int rows = panel.kernels->rows;
+  PanelWindows windows;
+  for (int lane = 0; lane < std::max(rows, run.kernels.lanes); ++lane) {
+    const QueryRow row = panel.rows[lane < rows ? lane : lane % rows];
+    const Band& band = run.sequences[row.sequence].band;
+    const Range window = band.window(row.query);
+    windows.prefix_end[lane] = in_tile(band.prefix().end);
+    windows.begin[lane] = in_tile(window.begin);
+    windows.end[lane] = in_tile(window.end);
+  }
+  panel.kernels->hide_outside(windows, static_cast<int>(keys.size()), scores);
+}
+
+}  // namespace
+
+TileMask::TileMask(Arena& arena, const Tiling& tiling)
+    : pitch_(Tiling::pitch(std::max(tiling.model.wide.keys, tiling.model.narrow.keys))),
+      staged_(arena.take<float>(int64_t{tiling.model.panel_rows} * pitch_)) {}
+
+TileClass TileMask::classify(const RunContext& run, const Panel& panel, Range keys) {
+  dense_count_ = 0;
+  // The bias goes first, so that what it adds to a hidden key is overwritten.
+  for (const auto* dense : {&run.call.bias, &run.call.keep}) {
+    if (*dense && !add_dense(run, **dense, panel, keys)) return TileClass::kEmpty;
+  }
+  const bool full = dense_count_ == 0 && panel.coverage.by_all.contains(keys);
+  return full ? TileClass::kFull : TileClass::kPartial;
+}
+
+bool TileMask::add_dense(const RunContext& run, const RowArray& array, const Panel& panel,
+                         Range keys) {
+  DensePart& part = dense_[dense_count_];
+  part.array = &array;
+  const int rows = panel.kernels->rows;
+  for (int index = 0; index < rows; ++index) {
+    const QueryRow row = panel.rows[index];
+    part.starts[index] =
+        array.row(row.sequence, row.head, row.query) + keys.begin * array.element_stride_bytes;
+  }
+  const TileClass tile_class = run.kernels.rows.classify[encoding_of(array.dtype)](
+      {part.starts.data(), rows, static_cast<int>(keys.size())}, array.element_stride_bytes);
+  if (tile_class == TileClass::kPartial) ++dense_count_;
+  return tile_class != TileClass::kEmpty;
+}
+
+void TileMask::apply(const RunContext& run, const Panel& panel, Range keys, float* scores) {
+  const auto count = static_cast<int>(keys.size());
+  for (const DensePart& part : std::span(dense_).first(dense_count_)) {
+    run.kernels.rows.widen[encoding_of(part.array->dtype)](
+        {part.starts.data(), panel.kernels->rows, count}, part.array->element_stride_bytes, staged_,
+        pitch_);
+    panel.kernels->add_bias(staged_, pitch_, count, scores);
+  }
+  if (!panel.coverage.by_all.contains(keys)) hide_outside_band(run, panel, keys, scores);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,96 @@
+// The one place that turns a Mask into visible keys and tile classes.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/integers.h"
+#include "splitcore/mask.h"
+
+namespace splitcore {
+
+inline int64_t value_for(const PerSequence& values, int64_t sequence) {
+  const auto* one = std::get_if<int64_t>(&values);
+  return one != nullptr ? *one : std::get<std::vector<int64_t>>(values)[sequence];
+}
+
+// Keys as a prefix and a window. After `of`, the prefix is empty unless a gap parts the two.
+struct KeySet {
+  Range prefix;
+  Range window;
+
+  // The prefix must not begin after the window.
+  static constexpr KeySet of(Range prefix, Range window) {
+    if (prefix.empty() || window.empty() || window.begin <= prefix.end) {
+      return {{}, hull(prefix, window)};
+    }
+    return {prefix, window};
+  }
+
+  constexpr bool contains(Range keys) const {
+    return window.contains(keys) || prefix.contains(keys);
+  }
+
+  // `keys` without the keys at either end that are not in the set.
+  constexpr Range trim(Range keys) const {
+    return hull(intersect(keys, prefix), intersect(keys, window));
+  }
+
+  constexpr int64_t count_before(int64_t key) const {
+    return intersect(prefix, {0, key}).size() + intersect(window, {0, key}).size();
+  }
+
+  // Tiles start at the first key of each range, so none is spent on hidden keys, and a shorter
+  // sequence never has more of them.
+  constexpr int64_t tile_count(int64_t tile_keys) const {
+    return ceil_div(prefix.size(), tile_keys) + ceil_div(window.size(), tile_keys);
+  }
+
+  constexpr Range tile(int64_t index, int64_t tile_keys) const {
+    const int64_t prefix_tiles = ceil_div(prefix.size(), tile_keys);
+    const Range range = index < prefix_tiles ? prefix : window;
+    const int64_t within = index < prefix_tiles ? index : index - prefix_tiles;
+    const int64_t begin = range.begin + within * tile_keys;
+    return {begin, std::min(begin + tile_keys, range.end)};
+  }
+};
+
+// What a group of queries sees. Keys outside `by_any` make empty tiles, and those inside `by_all`
+// full ones.
+struct Coverage {
+  KeySet by_any;
+  KeySet by_all;
+};
+
+// One sequence's band and prefix.
+class Band {
+ public:
+  Band() = default;
+  Band(const Mask& mask, int64_t sequence, int64_t queries, int64_t keys);
+
+  int64_t queries() const { return queries_; }
+  Range keys() const { return keys_; }
+  Range prefix() const { return intersect(keys_, {0, prefix_}); }
+  Range window(int64_t query) const { return intersect(keys_, {begin_ + query, end_ + query}); }
+
+  // `queries` is not empty. Windows slide by one key for each query, so their union has no gap.
+  Coverage coverage(Range queries) const {
+    const int64_t first = queries.begin;
+    const int64_t last = queries.end - 1;
+    return {KeySet::of(prefix(), intersect(keys_, {begin_ + first, end_ + last})),
+            KeySet::of(prefix(), intersect(keys_, {begin_ + last, end_ + first}))};
+  }
+
+  // How many visible pairs these queries form with the keys before `key`.
+  int64_t pairs_before(Range queries, int64_t key) const;
+
+ private:
+  int64_t queries_ = 0;
+  Range keys_;
+  int64_t prefix_ = 0;
+  // Query 0's window before it is clipped to the keys.
+  int64_t begin_ = 0;
+  int64_t end_ = 0;
+};
+
+}  // namespace splitcore

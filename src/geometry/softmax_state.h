@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace splitcore {
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// A row's softmax over some of its keys: sum = the total of exp(score - max). It goes with an
+// accumulator, the total of exp(score - max) * v. A NaN score shows in the sum, never in max.
+struct SoftmaxState {
+  float max = kMinusInfinity;
+  float sum = 0;
+
+  // The state whose accumulator is a finished output.
+  static SoftmaxState from_lse(float lse) {
+    if (std::isnan(lse)) return {kMinusInfinity, lse};
+    return {lse, lse == kMinusInfinity ? 0.0F : 1.0F};
+  }
+
+  bool empty() const { return sum == 0; }
+  float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
+  // Turns the accumulator into the output.
+  float normaliser() const { return empty() ? 0 : 1 / sum; }
+
+  // The merged accumulator is own * this one's + other * the other's.
+  struct Weights {
+    float own;
+    float other;
+  };
+
+  Weights merge(SoftmaxState other) {
+    const float top = std::max(max, other.max);
+    // Equal maxima, such as those of two empty states, must not subtract infinities.
+    const auto weight = [top](float value) { return value == top ? 1 : std::exp(value - top); };
+    const Weights weights{weight(max), weight(other.max)};
+    max = top;
+    sum = sum * weights.own + other.sum * weights.other;
+    return weights;
+  }
+};
+
+}  // namespace splitcore

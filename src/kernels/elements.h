@@ -1,0 +1,52 @@
+// A vector's worth of each encoding, to and from float32.
+#pragma once
+
+#include "kernels/simd/simd.h"
+
+namespace splitcore {
+namespace {
+
+struct Float32Elements {
+  static constexpr int kBytes = 4;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return load(reinterpret_cast<const float*>(from));
+  }
+  SPLITCORE_INLINE static void write(std::byte* to, Vec value) { store_as(to, value); }
+};
+
+struct Float16Elements {
+  static constexpr int kBytes = 2;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) { return load_float16(from); }
+  SPLITCORE_INLINE static void write(std::byte* to, Vec value) { store_float16(to, value); }
+};
+
+struct BFloat16Elements {
+  static constexpr int kBytes = 2;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) { return load_bfloat16(from); }
+  SPLITCORE_INLINE static void write(std::byte* to, Vec value) { store_bfloat16(to, value); }
+};
+
+// For biases. A finite value stays finite, since only minus infinity hides a key.
+struct Float64Elements {
+  static constexpr int kBytes = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    Vec values{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto value = load_as<double>(from + lane * kBytes);
+      const bool too_large = __builtin_fabs(value) > __FLT_MAX__ && __builtin_isinf(value) == 0;
+      values[lane] = static_cast<float>(too_large ? __builtin_copysign(__FLT_MAX__, value) : value);
+    }
+    return values;
+  }
+};
+
+// As a bias: true is 0, and false is minus infinity.
+struct BoolElements {
+  static constexpr int kBytes = 1;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return load_bits8(from) == 0 ? splat(-kInfinity) : Vec{};
+  }
+};
+
+}  // namespace
+}  // namespace splitcore

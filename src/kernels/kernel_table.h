@@ -1,0 +1,110 @@
+// What one instruction set offers to the drivers. Kernels never throw or allocate.
+//
+// This header is compiled with each instruction set's flags, so it holds data and no functions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace splitcore {
+
+inline constexpr int kMaxPanelRows = 48;
+inline constexpr int kMaxTileKeys = 256;
+// Kernels take keys in steps: lists of rows and score buffers extend this far past the last key.
+inline constexpr int kKeySlack = 16;
+
+// How a row's elements are stored. Indexes the tables below.
+enum Encoding : uint8_t { kFloat32Row, kFloat16Row, kBFloat16Row, kFloat64Row, kBoolRow };
+inline constexpr int kComputeEncodings = 3;  // Those of q, k, v and the output come first.
+inline constexpr int kEncodings = 5;
+
+enum class TileClass : uint8_t { kEmpty, kPartial, kFull };
+
+struct RowList {
+  const std::byte* const* starts;
+  int count;
+  int width;
+};
+
+// Memory that is needed next, for a kernel to prefetch while it computes.
+struct Lookahead {
+  const std::byte* const* starts;
+  int count;
+  int row_bytes;
+};
+
+// A panel narrower than a vector repeats its rows to fill one: entry i is for row i % rows.
+struct alignas(64) PanelSoftmax {
+  float max[kMaxPanelRows];
+  float sum[kMaxPanelRows];
+  float rescale[kMaxPanelRows];  // What the last tile's new maximum does to older totals.
+};
+
+// Each row sees the tile's keys below `prefix_end`, and those in [begin, end).
+struct PanelWindows {
+  int32_t prefix_end[kMaxPanelRows];
+  int32_t begin[kMaxPanelRows];
+  int32_t end[kMaxPanelRows];
+};
+
+// The stages of a tile, for a panel of `rows` query rows. Scores are laid out [key][row].
+//
+// A wide panel has its rows in the vector lanes, and takes float32 K and V. A narrow one has the
+// width in the lanes, and takes K and V as they are stored, if they are at least a vector wide.
+// Packed queries and totals each take rows * (the width rounded up to lanes) floats.
+struct PanelKernels {
+  int rows;
+  // `staged` is [rows][pitch], zero from `width` up to a multiple of the lanes.
+  void (*pack_queries)(const float* staged, int pitch, int width, float scale, float* packed);
+  void (*score[kComputeEncodings])(const float* packed, RowList keys, Lookahead ahead,
+                                   float* scores);
+  void (*hide_outside)(const PanelWindows& windows, int keys, float* scores);
+  // `bias` is [rows][pitch]. Minus infinity replaces the score, whatever that was.
+  void (*add_bias)(const float* bias, int pitch, int keys, float* scores);
+  // Turns scores into weights.
+  void (*softmax)(float* scores, int keys, PanelSoftmax& state);
+  // totals = totals * state.rescale + weights . values
+  void (*accumulate[kComputeEncodings])(const float* weights, RowList values, Lookahead ahead,
+                                        const PanelSoftmax& state, float* totals);
+  void (*unpack_totals)(const float* totals, int width, float* staged, int pitch);
+};
+
+// Strides are in bytes, between the elements of a row.
+struct RowKernels {
+  // To float32 rows, zero from the width up to a multiple of the lanes. A boolean becomes a bias.
+  void (*widen[kEncodings])(RowList rows, int64_t stride, float* staged, int pitch);
+  // row = values * factor. `values` may be read up to a multiple of the lanes.
+  void (*narrow[kComputeEncodings])(const float* values, float factor, int width, std::byte* row,
+                                    int64_t stride);
+  // Of a dense mask: empty if it hides every key, full if it changes no score.
+  TileClass (*classify[kEncodings])(RowList rows, int64_t stride);
+  // total = total * own + other * weight. Counts are multiples of the lanes from here on.
+  void (*blend)(float* total, float own, const float* other, float weight, int count);
+  bool (*all_finite)(const float* values, int64_t count);
+};
+
+// Loops that find the machine's limits.
+struct ProbeKernels {
+  // Returns the floating-point operations done.
+  double (*multiply_adds)(int64_t rounds);
+  void (*read)(const std::byte* memory, size_t bytes);
+};
+
+inline constexpr int kNarrowPanels = 3;  // Of 1, 2 and 4 rows.
+inline constexpr int kWidePanels = 3;    // Of 1, 2 and 3 vectors of rows.
+
+struct KernelTable {
+  const char* name;
+  int lanes;
+  int narrow_rows;  // Up to this many rows, narrow panels beat wide ones.
+  double multiply_add_ns;
+  PanelKernels narrow[kNarrowPanels];
+  PanelKernels wide[kWidePanels];
+  RowKernels rows;
+  ProbeKernels probes;
+};
+
+extern const KernelTable kPortableKernels;
+extern const KernelTable kAvx2Kernels;
+
+}  // namespace splitcore

@@ -1,0 +1,144 @@
+// Decode: panels of a few rows, with the width in the vector lanes. K and V are read where they
+// lie and widened in registers.
+#pragma once
+
+#include "kernels/elements.h"
+#include "kernels/kernel_table.h"
+#include "kernels/prefetch.h"
+
+namespace splitcore {
+namespace {
+
+// Packed queries and totals are both [chunk][kRows][kLanes]. A row is read in chunks of one
+// vector. Where the width is no multiple of that, the last chunk steps back to overlap the one
+// before, so nothing past the row is read.
+template <int kRows>
+struct NarrowPanel {
+  // Keys, or chunks of V, in a register tile. Two FMA pipes of latency 4 need 8 accumulators.
+  static constexpr int kStep = 8 / kRows;
+  static constexpr int kChunkFloats = kRows * kLanes;
+  // Keys between prefetches while accumulating.
+  static constexpr int kPrefetchKeys = 8;
+
+  SPLITCORE_INLINE static int last_chunk_column(int width) { return larger(width - kLanes, 0); }
+
+  static void pack_queries(const float* staged, int pitch, int width, float scale,
+                           float* packed) noexcept {
+    for (int column = 0; column < width; column += kLanes, packed += kChunkFloats) {
+      const int first = smaller(column, last_chunk_column(width));
+      const IntVec is_new = lane_indices() + first >= column;
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        store(packed + row * kLanes, is_new ? load(staged + row * pitch + first) * scale : Vec{});
+      }
+    }
+  }
+
+  template <class Elements>
+  SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kStep * kRows], const float* queries,
+                                           const std::byte* const (&key)[kStep], int64_t column) {
+    Vec keys[kStep];
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kStep; ++i) keys[i] = Elements::read(key[i] + column * Elements::kBytes);
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Vec query = in_register(load(queries + row * kLanes));
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        sums[i * kRows + row] = multiply_add(query, keys[i], sums[i * kRows + row]);
+      }
+    }
+  }
+
+  template <class Elements>
+  static void score(const float* packed, RowList keys, Lookahead ahead, float* scores) noexcept {
+    const int64_t whole = keys.width / kLanes * kLanes;
+    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
+    for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
+      prefetcher.step();
+      const std::byte* key[kStep];
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kStep; ++i) key[i] = keys.starts[first + i];
+      Vec sums[kStep * kRows] = {};
+#pragma GCC unroll 4
+      for (int64_t column = 0; column < whole; column += kLanes) {
+        score_chunk<Elements>(sums, packed + column * kRows, key, column);
+      }
+      if (whole < keys.width) {
+        score_chunk<Elements>(sums, packed + whole * kRows, key, last_chunk_column(keys.width));
+      }
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kStep * kRows; i += kLanes) store(scores + i, sum_each(sums + i));
+    }
+  }
+
+  // One pass over the keys, for the kChunks chunks that start at `column`.
+  template <class Elements, int kChunks>
+  SPLITCORE_INLINE static void accumulate_chunks(const float* weights, RowList values,
+                                                 int64_t column, Prefetcher& prefetcher,
+                                                 const PanelSoftmax& state, float* totals) {
+    Vec tile[kChunks][kRows] = {};
+    const auto add_key = [&](int64_t key) __attribute__((always_inline)) {
+      const std::byte* const value = values.starts[key] + column * Elements::kBytes;
+      Vec chunks[kChunks];
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kChunks; ++i) {
+        chunks[i] = Elements::read(value + i * kLanes * Elements::kBytes);
+      }
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec weight = splat(weights[key * kRows + row]);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kChunks; ++i) tile[i][row] = multiply_add(weight, chunks[i], tile[i][row]);
+      }
+    };
+    int64_t key = 0;
+    for (; key + kPrefetchKeys <= values.count; key += kPrefetchKeys) {
+      prefetcher.step();
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kPrefetchKeys; ++i) add_key(key + i);
+    }
+    for (; key < values.count; ++key) add_key(key);
+
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Vec rescale = splat(state.rescale[row]);
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kChunks; ++i) {
+        float* const total = totals + i * kChunkFloats + row * kLanes;
+        store(total, multiply_add(load(total), rescale, tile[i][row]));
+      }
+    }
+  }
+
+  template <class Elements>
+  static void accumulate(const float* weights, RowList values, Lookahead ahead,
+                         const PanelSoftmax& state, float* totals) noexcept {
+    constexpr int kPassColumns = kStep * kLanes;
+    const int passes = values.width / kPassColumns + vectors_for(values.width % kPassColumns);
+    Prefetcher prefetcher(ahead, passes * (values.count / kPrefetchKeys));
+    int column = 0;
+    for (; column + kPassColumns <= values.width; column += kPassColumns) {
+      accumulate_chunks<Elements, kStep>(weights, values, column, prefetcher, state,
+                                         totals + column * kRows);
+    }
+    for (; column < values.width; column += kLanes) {
+      accumulate_chunks<Elements, 1>(weights, values,
+                                     smaller(column, last_chunk_column(values.width)), prefetcher,
+                                     state, totals + column * kRows);
+    }
+  }
+
+  static void unpack_totals(const float* totals, int width, float* staged, int pitch) noexcept {
+    for (int column = 0; column < width; column += kLanes, totals += kChunkFloats) {
+      const int first = smaller(column, last_chunk_column(width));
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        store(staged + row * pitch + first, load(totals + row * kLanes));
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,9 @@
+#include "kernels/make_table.h"
+
+namespace splitcore {
+
+// Figures from `prefill` and decode sweeps with SSE2 on Zen 3.
+constinit const KernelTable kPortableKernels =
+    make_table("portable", /*narrow_rows=*/4, /*multiply_add_ns=*/0.06);
+
+}  // namespace splitcore

@@ -1,0 +1,108 @@
+// Kernels over whole rows: conversion at any stride, mask classes and merging.
+#pragma once
+
+#include "kernels/elements.h"
+#include "kernels/kernel_table.h"
+
+namespace splitcore {
+namespace {
+
+// Reads `count` elements and nothing beyond them; the other lanes are zero.
+template <class Elements>
+inline Vec gather(const std::byte* from, int64_t stride, int count) {
+  std::byte dense[kLanes * Elements::kBytes] = {};
+  for (int lane = 0; lane < count; ++lane) {
+    __builtin_memcpy(dense + lane * Elements::kBytes, from + lane * stride, Elements::kBytes);
+  }
+  return lane_indices() < count ? Elements::read(dense) : Vec{};
+}
+
+template <class Elements>
+inline void scatter(std::byte* to, int64_t stride, int count, Vec values) {
+  std::byte dense[kLanes * Elements::kBytes];
+  Elements::write(dense, values);
+  for (int lane = 0; lane < count; ++lane) {
+    __builtin_memcpy(to + lane * stride, dense + lane * Elements::kBytes, Elements::kBytes);
+  }
+}
+
+// How many of a row's leading elements can be moved as whole vectors.
+template <class Elements>
+SPLITCORE_INLINE int dense_width(int width, int64_t stride) {
+  return stride == Elements::kBytes ? width / kLanes * kLanes : 0;
+}
+
+// Calls visit(column, values, lanes in use) for each vector of a row.
+template <class Elements, class Visit>
+SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int width,
+                                      const Visit& visit) {
+  const int64_t dense = dense_width<Elements>(width, stride);
+  int64_t column = 0;
+#pragma GCC unroll 4
+  for (; column < dense; column += kLanes) {
+    visit(column, Elements::read(row + column * Elements::kBytes), kLanes);
+  }
+  for (; column < width; column += kLanes) {
+    const int count = smaller(kLanes, static_cast<int>(width - column));
+    visit(column, gather<Elements>(row + column * stride, stride, count), count);
+  }
+}
+
+template <class Elements>
+void widen_rows(RowList rows, int64_t stride, float* staged, int pitch) noexcept {
+  for (int row = 0; row < rows.count; ++row, staged += pitch) {
+    for_each_vector<Elements>(
+        rows.starts[row], stride, rows.width,
+        [staged](int64_t column, Vec values, int /*count*/) { store(staged + column, values); });
+  }
+}
+
+template <class Elements>
+void narrow_row(const float* values, float factor, int width, std::byte* row,
+                int64_t stride) noexcept {
+  const int64_t dense = dense_width<Elements>(width, stride);
+  int64_t column = 0;
+  for (; column < dense; column += kLanes) {
+    Elements::write(row + column * Elements::kBytes, load(values + column) * factor);
+  }
+  for (; column < width; column += kLanes) {
+    const int count = smaller(kLanes, static_cast<int>(width - column));
+    scatter<Elements>(row + column * stride, stride, count, load(values + column) * factor);
+  }
+}
+
+template <class Elements>
+TileClass classify_mask(RowList rows, int64_t stride) noexcept {
+  IntVec shows{};
+  IntVec changes{};
+  for (int row = 0; row < rows.count; ++row) {
+    // Heads and queries often share a row of the mask.
+    if (row > 0 && rows.starts[row] == rows.starts[row - 1]) continue;
+    for_each_vector<Elements>(rows.starts[row], stride, rows.width,
+                              [&](int64_t /*column*/, Vec bias, int count) {
+                                shows |= (bias != -kInfinity) & (lane_indices() < count);
+                                changes |= bias != 0;
+                              });
+    if (any(shows) && any(changes)) return TileClass::kPartial;
+  }
+  return any(shows) ? TileClass::kFull : TileClass::kEmpty;
+}
+
+inline void blend_rows(float* total, float own, const float* other, float weight,
+                       int count) noexcept {
+  for (int i = 0; i < count; i += kLanes) {
+    store(total + i, multiply_add(load(other + i), splat(weight), load(total + i) * own));
+  }
+}
+
+inline bool all_finite(const float* values, int64_t count) noexcept {
+  constexpr uint32_t kExponent = 0x7F800000;
+  IntVec special{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    special |= (bits_of(load(values + i)) & kExponent) == kExponent;
+  }
+  return !any(special);
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,83 @@
+// Four lanes of the compiler's own vectors: SSE2, NEON, or scalar code where there is neither.
+#pragma once
+
+#include "kernels/simd/vector.h"
+
+namespace splitcore {
+namespace {
+
+SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// Gives b if either is NaN.
+SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+
+// Asks that a value with several uses be loaded once.
+SPLITCORE_INLINE Vec in_register(Vec value) { return value; }
+
+SPLITCORE_INLINE bool any(IntVec mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+// Lane i takes lane i ^ kDistance.
+template <int kDistance>
+SPLITCORE_INLINE Vec swap_lanes(Vec value) {
+  return __builtin_shufflevector(value, value, kDistance, 1 ^ kDistance, 2 ^ kDistance,
+                                 3 ^ kDistance);
+}
+
+SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  const Vec low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+  const Vec high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+  const Vec low23 = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Vec high23 = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  rows[0] = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
+  rows[1] = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
+  rows[2] = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
+  rows[3] = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
+}
+
+// Lane i is the sum of the lanes of vectors[i].
+SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
+  Vec columns[kLanes] = {vectors[0], vectors[1], vectors[2], vectors[3]};
+  transpose(columns);
+  return (columns[0] + columns[1]) + (columns[2] + columns[3]);
+}
+
+SPLITCORE_INLINE BitsVec load_bits16(const std::byte* from) {
+  return __builtin_convertvector(load_as<Bits16Vec>(from), BitsVec);
+}
+
+SPLITCORE_INLINE BitsVec load_bits8(const std::byte* from) {
+  return __builtin_convertvector(load_as<ByteVec>(from), BitsVec);
+}
+
+SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
+  return from_bits(load_bits16(from) << 16);
+}
+
+// float32's exponent bias less float16's, in place.
+constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
+
+SPLITCORE_INLINE Vec load_float16(const std::byte* from) {
+  const BitsVec half = load_bits16(from);
+  const BitsVec exponent = half & 0x7C00;
+  const BitsVec normal = ((half & 0x7FFF) << 13) + kFloat16Rebias;
+  // A subnormal is read with the smallest normal exponent, less the leading one that implies.
+  const BitsVec subnormal = bits_of(from_bits(normal + (1 << 23)) - 0x1p-14F);
+  const BitsVec finite = exponent == 0 ? subnormal : normal;
+  const BitsVec magnitude = exponent == 0x7C00 ? normal + kFloat16Rebias : finite;
+  return from_bits(magnitude | (half & 0x8000) << 16);
+}
+
+SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
+  const BitsVec bits = bits_of(value) & 0x7FFFFFFF;
+  const Vec size = from_bits(bits);
+  const BitsVec normal = (bits - kFloat16Rebias + 0xFFF + ((bits >> 13) & 1)) >> 13;
+  // The last place of 0.5 is a subnormal's, so the addition does the rounding.
+  const BitsVec subnormal = bits_of(size + 0.5F) - bits_of(splat(0.5F));
+  const BitsVec finite = size < 0x1p-14F ? subnormal : normal;
+  const BitsVec special = size >= 0x1p16F ? BitsVec{} + 0x7C00 : BitsVec{} + 0x7E00;
+  const BitsVec magnitude = size < 0x1p16F ? finite : special;
+  store_as(to, __builtin_convertvector(magnitude | ((bits_of(value) >> 16) & 0x8000), Bits16Vec));
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,13 @@
+// The vector vocabulary of the kernels. A source file picks its instruction set by defining
+// SPLITCORE_SIMD before it includes any kernel.
+//
+// All that is compiled with an instruction set's flags lives in an unnamed namespace and calls
+// nothing inline from outside it, not even std::min: the linker could keep that copy for code
+// that runs on any CPU.
+#pragma once
+
+#ifndef SPLITCORE_SIMD
+#define SPLITCORE_SIMD "kernels/simd/portable.h"
+#endif
+
+#include SPLITCORE_SIMD

@@ -1,0 +1,71 @@
+// What the compiler's vector extensions do well at any width. SPLITCORE_LANES sets the width.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifndef SPLITCORE_LANES
+#define SPLITCORE_LANES 4
+#endif
+
+#define SPLITCORE_INLINE [[gnu::always_inline]] inline
+// For loops over registers, which must not become arrays on the stack.
+#define SPLITCORE_UNROLL _Pragma("GCC unroll 16")
+
+namespace splitcore {
+namespace {
+
+constexpr int kLanes = SPLITCORE_LANES;
+constexpr float kInfinity = __builtin_inff();
+
+// Not __m256 and its kin: those may alias anything, and g++ 12 then spills accumulators.
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+using BitsVec = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bits16Vec = uint16_t __attribute__((vector_size(2 * kLanes)));
+using ByteVec = uint8_t __attribute__((vector_size(kLanes)));
+using DoubleVec = double __attribute__((vector_size(8 * kLanes)));
+using UnalignedVec [[gnu::aligned(4)]] = Vec;
+
+SPLITCORE_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+SPLITCORE_INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
+SPLITCORE_INLINE constexpr int vectors_for(int count) { return (count + kLanes - 1) / kLanes; }
+
+SPLITCORE_INLINE Vec splat(float value) { return value - Vec{}; }
+SPLITCORE_INLINE Vec load(const float* from) {
+  return *reinterpret_cast<const UnalignedVec*>(from);
+}
+SPLITCORE_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+template <class Vector>
+SPLITCORE_INLINE Vector load_as(const void* from) {
+  Vector value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Vector>
+SPLITCORE_INLINE void store_as(void* to, Vector value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+SPLITCORE_INLINE BitsVec bits_of(Vec value) { return __builtin_bit_cast(BitsVec, value); }
+SPLITCORE_INLINE Vec from_bits(BitsVec bits) { return __builtin_bit_cast(Vec, bits); }
+
+SPLITCORE_INLINE IntVec lane_indices() {
+  IntVec indices{};
+  SPLITCORE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
+  return indices;
+}
+
+// Rounds to nearest, ties to even.
+SPLITCORE_INLINE void store_bfloat16(std::byte* to, Vec value) {
+  const BitsVec bits = bits_of(value);
+  const BitsVec rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  const IntVec is_nan = __builtin_bit_cast(IntVec, bits & 0x7FFFFFFF) > 0x7F800000;
+  store_as(to, __builtin_convertvector(is_nan ? BitsVec{} + 0x7FC0 : rounded, Bits16Vec));
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,109 @@
+// Prefill: panels with their rows in the vector lanes. Elements of K and V are broadcast, so
+// neither is transposed, and softmax needs no horizontal step.
+#pragma once
+
+#include "kernels/kernel_table.h"
+#include "kernels/prefetch.h"
+
+namespace splitcore {
+namespace {
+
+// Packed queries and totals are both [width][kRows].
+template <int kVectors>
+struct WidePanel {
+  static constexpr int kRows = kVectors * kLanes;
+  // Keys, or columns of V, in a register tile. Two FMA pipes of latency 4 need 8 accumulators.
+  static constexpr int kStep = kVectors == 1 ? smaller(8, kLanes) : 4;
+  using Tile = Vec[kStep][kVectors];
+
+  // tile += element(0 .. kStep) x one column of the panel
+  template <class Element>
+  SPLITCORE_INLINE static void add_outer_product(Tile& tile, const float* column,
+                                                 const Element& element) {
+    Vec rows[kVectors];
+    SPLITCORE_UNROLL
+    for (int v = 0; v < kVectors; ++v) rows[v] = load(column + v * kLanes);
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kStep; ++i) {
+      const Vec factor = splat(element(i));
+      SPLITCORE_UNROLL
+      for (int v = 0; v < kVectors; ++v) tile[i][v] = multiply_add(factor, rows[v], tile[i][v]);
+    }
+  }
+
+  static void pack_queries(const float* staged, int pitch, int width, float scale,
+                           float* packed) noexcept {
+    for (int row = 0; row < kRows; row += kLanes) {
+      for (int column = 0; column < width; column += kLanes) {
+        Vec square[kLanes];
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load(staged + (row + i) * pitch + column);
+        transpose(square);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          store(packed + (column + i) * kRows + row, square[i] * scale);
+        }
+      }
+    }
+  }
+
+  static void score(const float* packed, RowList keys, Lookahead ahead, float* scores) noexcept {
+    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
+    for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
+      prefetcher.step();
+      const float* key[kStep];
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kStep; ++i) key[i] = reinterpret_cast<const float*>(keys.starts[first + i]);
+      Tile tile = {};
+#pragma GCC unroll 4
+      for (int64_t column = 0; column < keys.width; ++column) {
+        add_outer_product(tile, packed + column * kRows, [&](int i) { return key[i][column]; });
+      }
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        SPLITCORE_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(scores + i * kRows + v * kLanes, tile[i][v]);
+      }
+    }
+  }
+
+  // Rows of `values` are padded to whole vectors.
+  static void accumulate(const float* weights, RowList values, Lookahead ahead,
+                         const PanelSoftmax& state, float* totals) noexcept {
+    Prefetcher prefetcher(ahead, (values.width + kStep - 1) / kStep);
+    for (int64_t column = 0; column < values.width; column += kStep, totals += kStep * kRows) {
+      prefetcher.step();
+      Tile tile = {};
+#pragma GCC unroll 4
+      for (int64_t key = 0; key < values.count; ++key) {
+        const float* value = reinterpret_cast<const float*>(values.starts[key]) + column;
+        add_outer_product(tile, weights + key * kRows, [&](int i) { return value[i]; });
+      }
+      SPLITCORE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec rescale = load(state.rescale + v * kLanes);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kStep; ++i) {
+          float* const total = totals + i * kRows + v * kLanes;
+          store(total, multiply_add(load(total), rescale, tile[i][v]));
+        }
+      }
+    }
+  }
+
+  static void unpack_totals(const float* totals, int width, float* staged, int pitch) noexcept {
+    for (int row = 0; row < kRows; row += kLanes) {
+      for (int column = 0; column < width; column += kLanes) {
+        Vec square[kLanes];
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load(totals + (column + i) * kRows + row);
+        transpose(square);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(staged + (row + i) * pitch + column, square[i]);
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace splitcore

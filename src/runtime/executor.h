@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "runtime/float_mode.h"
+#include "splitcore/executor.h"
+
+namespace splitcore {
+
+// The caller's executor, or else the built-in one.
+Executor& executor_or_default(Executor* executor);
+
+// How many tasks to start for work that is cut into `shares`.
+inline int task_count(const Executor& executor, int64_t shares) {
+  return static_cast<int>(std::min<int64_t>(shares, std::max(executor.concurrency(), 1)));
+}
+
+// Runs task(0) ... task(count - 1) in the library's floating-point mode, without allocating.
+template <class Task>
+void run_tasks(Executor& executor, int count, const Task& task) {
+  const auto in_float_mode = [&task](int index) {
+    const ScopedFloatMode mode;
+    task(index);
+  };
+  if (count == 1) {
+    in_float_mode(0);
+  } else if (count > 1) {
+    executor.run(count, std::cref(in_float_mode));
+  }
+}
+
+}  // namespace splitcore
