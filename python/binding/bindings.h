@@ -1,0 +1,9 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace splitcore::binding {
+
+void bind_attention(nanobind::module_& module);
+
+}  // namespace splitcore::binding

@@ -1,0 +1,19 @@
+"""Fused, load-balanced attention for inference."""
+
+from splitcore._attention import attention, merge
+from splitcore._machine import get_num_threads, info, set_num_threads
+from splitcore._mask import Mask
+from splitcore._native import __version__
+from splitcore._plan import Plan, plan
+
+__all__ = [
+    "Mask",
+    "Plan",
+    "__version__",
+    "attention",
+    "get_num_threads",
+    "info",
+    "merge",
+    "plan",
+    "set_num_threads",
+]

@@ -1,0 +1,3 @@
+from splitcore._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,139 @@
+"""Lends each library's arrays to the C++ side, and makes results of the same kind."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
+import numpy as np
+
+from splitcore import _native
+
+Array = Any
+
+
+class ArrayKind:
+    """Any exporter of DLPack. Results go through its array API namespace, if it has one."""
+
+    def lend(self, array: Array, name: str) -> object:
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(
+                f"{name} is a {type(array).__name__}; expected a NumPy array, a PyTorch tensor "
+                "or another array with DLPack"
+            )
+        return array
+
+    def lend_output(self, array: Array, name: str) -> object:
+        if not _native.is_writable(self.lend(array, name)):
+            raise ValueError(f"{name} is read-only; expected a writable array")
+        return array
+
+    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+        """Memory for a result, and its loan. The dtype is by default that of `like`."""
+        memory = np.empty(shape, dtype or _native.describe(like, "q")[1])
+        return memory, NUMPY.lend(memory, "out")
+
+    def publish(self, memory: Array, like: Array) -> Array:
+        """The filled memory as the user should get it."""
+        if not hasattr(like, "__array_namespace__"):
+            return memory
+        return like.__array_namespace__().from_dlpack(_native.export(NUMPY.lend(memory, "out")))
+
+
+class NumPyKind(ArrayKind):
+    def lend(self, array: Array, name: str) -> object:
+        if not self._is_addressable(array):
+            array = array.astype(array.dtype.newbyteorder("="))
+        dtype = array.dtype
+        if dtype.isbuiltin == 2:  # From ml_dtypes, which exports neither a buffer nor DLPack.
+            return array.view(f"u{dtype.itemsize}"), dtype.type.__name__
+        return array
+
+    def lend_output(self, array: Array, name: str) -> object:
+        if not array.flags.writeable:
+            raise ValueError(f"{name} is read-only; expected a writable array")
+        if not self._is_addressable(array):
+            raise ValueError(f"{name} is misaligned or byte-swapped; expected a native array")
+        return self.lend(array, name)
+
+    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+        memory = np.empty(shape, dtype or like.dtype.type)
+        return memory, self.lend(memory, "out")
+
+    def publish(self, memory: Array, like: Array) -> Array:
+        return memory
+
+    @staticmethod
+    def _is_addressable(array: Array) -> bool:
+        return bool(array.dtype.isnative and array.flags.aligned)
+
+
+class TorchKind(ArrayKind):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._to_dlpack = torch.utils.dlpack.to_dlpack
+
+    def lend(self, array: Array, name: str) -> object:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires gradients, which splitcore does not compute; expected a "
+                "detached tensor, or a call under torch.no_grad()"
+            )
+        try:
+            # DLPack would drop the sign of a lazily negated view.
+            return self._to_dlpack(array.resolve_neg() if array.is_neg() else array)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(
+                f"{name} is a {array.layout} tensor on {array.device} that does not export its "
+                "memory; expected a dense tensor"
+            ) from error
+
+    def lend_output(self, array: Array, name: str) -> object:
+        if array.is_neg():
+            raise ValueError(f"{name} is a lazily negated view; expected a plain tensor")
+        loan = self.lend(array, name)
+        # So that autograd notices if it had saved the old contents.
+        self._torch.autograd.graph.increment_version(array)
+        return loan
+
+    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+        if dtype is None:
+            memory = like.new_empty(shape)
+        else:
+            memory = like.new_empty(shape, dtype=getattr(self._torch, dtype))
+        return memory, self._to_dlpack(memory)
+
+    def publish(self, memory: Array, like: Array) -> Array:
+        return memory
+
+
+NUMPY = NumPyKind()
+
+
+@cache
+def kind_of(array_type: type) -> ArrayKind:
+    if issubclass(array_type, np.ndarray):
+        return NUMPY
+    torch = sys.modules.get("torch")  # No tensor can exist unless the user has imported it.
+    if torch is not None and issubclass(array_type, torch.Tensor):
+        return TorchKind(torch)
+    return ArrayKind()
+
+
+def lend(array: Array, name: str) -> object:
+    return kind_of(array.__class__).lend(array, name)
+
+
+def lend_output(array: Array, name: str) -> object:
+    return kind_of(array.__class__).lend_output(array, name)
+
+
+def dtype_name(dtype: Any, name: str) -> str:
+    """The name of a NumPy or PyTorch dtype, or of a name."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise TypeError(f"{name} is {dtype!r}; expected a dtype such as 'float32'") from None

@@ -1,0 +1,142 @@
+"""The attention workloads: against the peers, and against our own nearest shape."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import splitcore as sc
+from splitcore._bench.shapes import Qkv, Shape, rotating
+from splitcore._bench.timing import Run
+from splitcore._bench.workload import OURS, Race, Workload, installed
+
+_LENGTHS_A = (512, 37, 120, 300, 64, 450, 18, 200)
+_LENGTHS_B = (128, 16384, 256, 8192, 512, 4096, 1024, 2048, 177, 12000, 333, 6000, 700, 3000, 1500, 900)
+
+
+def _self_attention(lens: Any, heads: int, width: int, **more: Any) -> Shape:
+    return Shape(lens, lens, heads, more.pop("kv_heads", heads), width, **more)
+
+
+def _decode(lens: Any, q_heads: int, kv_heads: int, width: int, **more: Any) -> Shape:
+    return Shape([1] * len(lens), lens, q_heads, kv_heads, width, "bfloat16", cold=True, **more)
+
+
+DIT64 = _self_attention([4096], 8, 64)
+PREFILL = _self_attention([2048], 32, 128, kv_heads=8, causal=True)
+WINDOW = _self_attention([8192], 8, 128, causal=True, left=511)
+DECODE = _decode([32768], 32, 8, 128)
+RAGGED_DECODE = _decode(_LENGTHS_B, 32, 8, 128)
+
+
+def describe(shape: Shape) -> str:
+    keys = f"{min(shape.kv_lens)}-{max(shape.kv_lens)}" if shape.ragged else shape.kv_lens[0]
+    words = [
+        f"B{len(shape.q_lens)} H{shape.q_heads}/{shape.kv_heads} D{shape.width}/{shape.v_width}",
+        f"{keys} keys",
+        "1 query" if max(shape.q_lens) == 1 else "",
+        "causal" if shape.causal else "",
+        "" if shape.left is None else f"window of {shape.left + 1}",
+        "bshd" if shape.tokens_first else "",
+        shape.dtype,
+    ]
+    return ", ".join(word for word in words if word)
+
+
+def checked_run(shape: Shape, data: list[Qkv] | None = None) -> Run:
+    """Our plain call for a shape, on NumPy arrays."""
+    data = data or shape.make_data()
+    run = rotating(partial(sc.attention, **shape.options()), data)
+    shape.check(OURS, data[0], run())
+    return run
+
+
+def _against_peers(shape: Shape) -> Race:
+    data = shape.make_data()
+    runs = {OURS: checked_run(shape, data)}
+    if installed("torch"):
+        from splitcore._bench import torch_peer
+
+        # We then take tensors too, and so pay for PyTorch's allocator as it does.
+        tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
+        forms = {OURS: partial(sc.attention, **shape.options()), **torch_peer.forms(shape)}
+        for name, form in forms.items():
+            runs[name] = rotating(form, tensors)
+            shape.check(name, data[0], torch_peer.to_arrays(runs[name]()))
+    if installed("onnx", "onnxruntime"):
+        from splitcore._bench import onnx_peer
+
+        if onnx_peer.supports(shape):
+            run = runs["ONNX Runtime"] = onnx_peer.attention(shape, data[0])
+            shape.check("ONNX Runtime", data[0], onnx_peer.to_arrays(shape, run()))
+    return Race(runs, ("PyTorch", "PyTorch tuned"), 1, shape.operations(), shape.cold_bytes())
+
+
+def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
+    """Rates are in operations, or in bytes for a shape that reads less than it could."""
+    runs = {OURS: checked_run(shape), base_name: checked_run(base)}
+    work_ratio = shape.operations() / base.operations()
+    if shape.cold:
+        work_ratio = max(work_ratio, shape.cold_bytes() / base.cold_bytes())
+    return Race(runs, (base_name,), work_ratio, shape.operations(), shape.cold_bytes())
+
+
+def _planning() -> Race:
+    """Running the same 16 requests 16 times costs what 256 do, in a sixteenth of the memory."""
+    shape, repeats = RAGGED_DECODE, 16
+    plan = partial(
+        sc.plan,
+        q_lens=list(shape.q_lens) * repeats,
+        kv_lens=list(shape.kv_lens) * repeats,
+        q_heads=shape.q_heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.width,
+        dtype=shape.dtype,
+        workers=64,
+    )
+    run = checked_run(shape)
+    return Race({OURS: plan, "running": lambda: [run() for _ in range(repeats)]}, ("running",))
+
+
+def _peer_row(name: str, target: float, shape: Shape) -> Workload:
+    return Workload(name, describe(shape), target, partial(_against_peers, shape))
+
+
+def _own_row(name: str, target: float, base_name: str, **changes: Any) -> Workload:
+    base = {"dit64": DIT64, "prefill": PREFILL, "window": WINDOW, "decode": DECODE}[base_name]
+    shape = replace(base, **changes)
+    prepare = partial(_against_own, shape, base_name, base)
+    return Workload(f"{base_name}-{name}", describe(shape), target, prepare)
+
+
+PEERS = [
+    _peer_row("dit64", 1.25, DIT64),
+    _peer_row("dit128", 1.15, replace(DIT64, width=128)),
+    _peer_row("encoder", 1.15, _self_attention([512] * 8, 12, 64)),
+    _peer_row("ragged-encoder", 1.4, _self_attention(_LENGTHS_A, 12, 64)),
+    _peer_row("prefill", 1.45, PREFILL),
+    _peer_row("window", 1.7, WINDOW),
+    _peer_row("decode", 2.5, DECODE),
+    _peer_row("mqa-decode", 3, _decode([65536], 8, 1, 128)),
+    _peer_row("ragged-decode", 2.5, RAGGED_DECODE),
+    _peer_row("mla-decode", 1.8, _decode([8192], 16, 1, 576, latent_width=512)),
+    _peer_row("tiny", 1, Shape([1], [128], 12, 12, 64)),
+]
+
+NEIGHBOURS = [
+    _own_row("bf16", 1, "prefill", dtype="bfloat16"),
+    _own_row("f16", 1, "prefill", dtype="float16"),
+    _own_row("s4095", 0.85, "dit64", q_lens=[4095], kv_lens=[4095]),
+    *(_own_row(f"d{width}", 0.85, "dit64", width=width) for width in (72, 80, 96)),
+    *(_own_row(f"group{n}", 0.85, "prefill", q_heads=8 * n) for n in (3, 7)),
+    _own_row("bshd", 0.85, "prefill", tokens_first=True),
+    *(_own_row(f"d{width}", 0.85, "decode", width=width) for width in (72, 80, 96)),
+    *(_own_row(f"group{n}", 0.85, "decode", q_heads=8 * n) for n in (3, 7)),
+    _own_row("bshd", 0.85, "decode", tokens_first=True),
+]
+
+SCALING = [
+    _own_row("x10", 0.85, "prefill", q_lens=[20480], kv_lens=[20480], q_heads=8, kv_heads=2),
+    _own_row("x10", 0.85, "window", q_lens=[81920], kv_lens=[81920]),
+    _own_row("x10", 0.85, "decode", kv_lens=[327680]),
+    Workload("planning", "256 decode requests for 64 workers", 1 / 0.003, _planning),
+]

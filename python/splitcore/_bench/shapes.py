@@ -1,0 +1,133 @@
+"""An attention problem with random data, its size, and its float64 check."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import splitcore as sc
+from splitcore._arrays import Array
+from splitcore._bench.timing import COLD_BYTES, Run
+from splitcore._reference import reference_rows, relative_error
+
+Qkv = tuple[Array, Array, Array]
+
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_POOL_SIZE = 4_000_037  # Prime, so that no row repeats another.
+
+
+@dataclass(frozen=True)
+class Shape:
+    q_lens: Sequence[int]
+    kv_lens: Sequence[int]
+    q_heads: int
+    kv_heads: int
+    width: int
+    dtype: str = "float32"
+    causal: bool = False
+    left: int | None = None
+    latent_width: int | None = None  # V is then this much of K, as in MLA.
+    tokens_first: bool = False  # Stored as "bshd".
+    cold: bool = False  # K and V must come from memory, as a cache does in decode.
+
+    @property
+    def v_width(self) -> int:
+        return self.latent_width or self.width
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.kv_lens)) > 1
+
+    def options(self) -> dict[str, Any]:
+        """The keywords for `attention`."""
+        options: dict[str, Any] = {}
+        if self.causal:
+            options["mask"] = sc.Mask.window(self.left)
+        if self.ragged:
+            options.update(q_lens=self.q_lens, kv_lens=self.kv_lens)
+        return options
+
+    def visible(self, sequence: int, queries: Array) -> Array:
+        """Boolean [queries, keys]."""
+        keys = np.arange(self.kv_lens[sequence])
+        behind = queries[:, None] + (len(keys) - self.q_lens[sequence]) - keys
+        if not self.causal:
+            return np.ones(behind.shape, bool)
+        return (behind >= 0) & (behind <= (len(keys) if self.left is None else self.left))
+
+    def operations(self) -> float:
+        """Two for each element of q.k and of v, in each visible pair."""
+        pairs = 0
+        for queries, keys in zip(self.q_lens, self.kv_lens, strict=True):
+            seen = np.arange(keys - queries, keys) + 1 if self.causal else np.full(queries, keys)
+            pairs += int(seen.clip(0, keys if self.left is None else self.left + 1).sum())
+        return 2.0 * (self.width + self.v_width) * self.q_heads * pairs
+
+    def cold_bytes(self) -> int:
+        width = self.width if self.latent_width else 2 * self.width
+        size = sum(self.kv_lens) * self.kv_heads * width * np.dtype(self.dtype).itemsize
+        return size if self.cold else 0
+
+    def make_data(self) -> list[Qkv]:
+        """Padded "bhsd" arrays: enough sets of them that a cold shape is never in cache."""
+        rng = np.random.default_rng(0)
+        pool = rng.standard_normal(_POOL_SIZE, np.float32).astype(self.dtype)
+
+        def random(lens: Sequence[int], heads: int) -> Array:
+            if self.tokens_first:
+                array = _zeros((len(lens), max(lens), heads, self.width), self.dtype).swapaxes(1, 2)
+            else:
+                array = _zeros((len(lens), heads, max(lens), self.width), self.dtype)
+            for sequence, length in enumerate(lens):
+                numbers = np.roll(pool, rng.integers(_POOL_SIZE))
+                array[sequence, :, :length] = np.resize(numbers, (heads, length, self.width))
+            return array
+
+        sets = []
+        for _ in range(math.ceil(COLD_BYTES / self.cold_bytes()) if self.cold else 1):
+            k = random(self.kv_lens, self.kv_heads)
+            v = k[..., : self.v_width] if self.latent_width else random(self.kv_lens, self.kv_heads)
+            sets.append((random(self.q_lens, self.q_heads), k, v))
+        return sets
+
+    def error(self, data: Qkv, result: Array) -> float:
+        """Against float64, over some queries of every sequence's first and last KV head.
+
+        `result[sequence]` is [heads, queries, width].
+        """
+        q, k, v = data
+        group = self.q_heads // self.kv_heads
+        errors = []
+        for sequence, head in itertools.product(range(len(q)), {0, self.kv_heads - 1}):
+            queries = np.unique(np.linspace(0, self.q_lens[sequence] - 1, 9).astype(int))
+            heads, keys = slice(head * group, (head + 1) * group), slice(self.kv_lens[sequence])
+            expected = reference_rows(
+                q[sequence, heads][:, queries],
+                k[sequence, head, keys],
+                v[sequence, head, keys],
+                self.visible(sequence, queries),
+            )
+            errors.append(relative_error(result[sequence][heads][:, queries], expected))
+        return float(np.max(errors))
+
+    def check(self, contender: str, data: Qkv, result: Array) -> None:
+        error = self.error(data, result)
+        if not error <= _TOLERANCES[self.dtype]:
+            raise RuntimeError(f"{contender} is wrong: its error against float64 is {error:.2g}")
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> Array:
+    """Aligned to a cache line, as PyTorch's tensors are."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def rotating(function: Callable[..., object], argument_sets: Sequence[Sequence[Any]]) -> Run:
+    """Calls the function with each set in turn, beginning with the first."""
+    sets = itertools.cycle(argument_sets)
+    return lambda: function(*next(sets))

@@ -1,0 +1,77 @@
+"""Interleaved timing, and the machine's limits measured beside it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitcore import _native
+
+Run = Callable[[], object]
+
+# Data that is meant to come from memory is spread over this much, to defeat the caches.
+COLD_BYTES = 256 << 20
+_SAMPLE_SECONDS = 0.03
+# Long enough for the previous contender's threads to stop spinning.
+_SETTLE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call."""
+
+    minimum: float
+    median: float
+
+
+def _seconds_per_call(run: Run, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def time_interleaved(
+    runs: Mapping[str, Run], rounds: int, after_round: Callable[[], object] = lambda: None
+) -> dict[str, Timing]:
+    """Times each run once in every round, so that all of them meet the same noise."""
+    calls = {}
+    for name, run in runs.items():
+        seconds = _seconds_per_call(run, 1)
+        if seconds < _SAMPLE_SECONDS:  # A first call is not typical.
+            seconds = _seconds_per_call(run, 3)
+        calls[name] = math.ceil(_SAMPLE_SECONDS / seconds)
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            time.sleep(_SETTLE_SECONDS)
+            samples[name].append(_seconds_per_call(run, calls[name]))
+        after_round()
+    return {name: Timing(min(each), statistics.median(each)) for name, each in samples.items()}
+
+
+class Limits:
+    """The best multiply-add rate and memory bandwidth seen so far, on all threads."""
+
+    def __init__(self) -> None:
+        self.operations_per_second = 0.0
+        self.bytes_per_second = 0.0
+        self._memory = np.ones(2 * COLD_BYTES, np.uint8)
+
+    def probe(self) -> None:
+        _native.run_multiply_adds()  # Wakes the threads.
+        start = time.perf_counter()
+        rate = _native.run_multiply_adds() / (time.perf_counter() - start)
+        self.operations_per_second = max(self.operations_per_second, rate)
+        seconds = _seconds_per_call(lambda: _native.read_memory(self._memory), 1)
+        self.bytes_per_second = max(self.bytes_per_second, self._memory.nbytes / seconds)
+
+    def least_seconds(self, operations: float, cold_bytes: float) -> tuple[float, str]:
+        """The time that the binding limit allows, and which limit that is."""
+        return max(
+            (operations / self.operations_per_second, "compute"),
+            (cold_bytes / self.bytes_per_second, "memory"),
+        )

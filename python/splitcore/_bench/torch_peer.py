@@ -1,0 +1,81 @@
+"""PyTorch's attention: the call that users write, and the fastest form known for each shape."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import splitcore as sc
+from splitcore._arrays import Array
+from splitcore._bench.shapes import Shape
+
+Form = Callable[[Tensor, Tensor, Tensor], Any]
+
+_CHUNK_QUERIES = 256
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Shares the array's memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_arrays(result: Any) -> list[Array]:
+    return [sequence.float().numpy() for sequence in result]
+
+
+def forms(shape: Shape) -> dict[str, Form]:
+    torch.set_num_threads(sc.get_num_threads())
+    decoding = max(shape.q_lens) == 1 and shape.q_heads > shape.kv_heads
+    tuned: Form | None = _folded if decoding else None
+    if shape.ragged:
+        tuned = _looped(shape, tuned or sdpa)
+    elif shape.left is not None:
+        tuned = _chunked(shape)
+    plain = {"PyTorch": _plain(shape)}
+    return plain if tuned is None else {**plain, "PyTorch tuned": tuned}
+
+
+def _plain(shape: Shape) -> Form:
+    options: dict[str, Any] = {"enable_gqa": True} if shape.q_heads > shape.kv_heads else {}
+    if shape.ragged:
+        used = torch.arange(max(shape.kv_lens)) < torch.tensor(shape.kv_lens)[:, None]
+        options["attn_mask"] = used[:, None, None]
+    elif shape.left is not None:
+        options["attn_mask"] = torch.from_numpy(shape.visible(0, np.arange(shape.q_lens[0])))
+    elif shape.causal:
+        options["is_causal"] = True
+    return lambda q, k, v: sdpa(q, k, v, **options)
+
+
+def _folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Query heads as queries. The fused kernel needs equal widths, so a latent V is all of K."""
+    batch, heads, _, width = q.shape
+    out = sdpa(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k)
+    return out.reshape(batch, heads, 1, width)[..., : v.shape[-1]]
+
+
+def _looped(shape: Shape, form: Form) -> Form:
+    lens = list(enumerate(zip(shape.q_lens, shape.kv_lens, strict=True)))
+    return lambda q, k, v: [
+        form(q[b : b + 1, :, :queries], k[b : b + 1, :, :keys], v[b : b + 1, :, :keys])[0]
+        for b, (queries, keys) in lens
+    ]
+
+
+def _chunked(shape: Shape) -> Form:
+    chunks = []
+    for first in range(0, shape.q_lens[0], _CHUNK_QUERIES):
+        queries = np.arange(first, min(first + _CHUNK_QUERIES, shape.q_lens[0]))
+        visible = shape.visible(0, queries)
+        seen = np.flatnonzero(visible.any(axis=0))
+        keys = slice(seen[0], seen[-1] + 1)
+        bias = np.where(visible[:, keys], 0, -np.inf).astype(shape.dtype)
+        chunks.append((slice(first, queries[-1] + 1), keys, to_tensor(bias)))
+    return lambda q, k, v: torch.cat(
+        [sdpa(q[:, :, rows], k[:, :, keys], v[:, :, keys], bias) for rows, keys, bias in chunks], 2
+    )

@@ -1,0 +1,69 @@
+"""One row of the benchmark: what races, and what came of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from splitcore._bench.timing import Limits, Run, Timing, time_interleaved
+
+OURS = "splitcore"
+
+
+def installed(*modules: str) -> bool:
+    return all(find_spec(module) is not None for module in modules)
+
+
+@dataclass(frozen=True)
+class Race:
+    """Contenders whose results have been checked. One of them is OURS."""
+
+    runs: dict[str, Run]
+    # The target is set against the fastest of these that is present.
+    baselines: tuple[str, ...]
+    # Our work over the baseline's, where they differ: the ratio then compares rates.
+    work_ratio: float = 1
+    operations: float = 0
+    cold_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    description: str
+    # The least speed, as a multiple of the baseline's.
+    target: float
+    prepare: Callable[[], Race]
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    timings: dict[str, Timing]
+    baseline: str | None
+    ratio: float | None
+    operations: float
+    cold_bytes: float
+
+    def share_of_limit(self, limits: Limits) -> tuple[float, str] | None:
+        if not self.operations and not self.cold_bytes:
+            return None
+        seconds, limit = limits.least_seconds(self.operations, self.cold_bytes)
+        return seconds / self.timings[OURS].minimum, limit
+
+
+def measure(
+    workload: Workload, limits: Limits, rounds: int, advance: Callable[[], object]
+) -> Result:
+    race = workload.prepare()
+
+    def after_round() -> None:
+        limits.probe()
+        advance()
+
+    timings = time_interleaved(race.runs, rounds, after_round)
+    present = [name for name in race.baselines if name in timings]
+    baseline = min(present, key=lambda name: timings[name].minimum, default=None)
+    ratio = None
+    if baseline is not None:
+        ratio = race.work_ratio * timings[baseline].minimum / timings[OURS].minimum
+    return Result(workload, timings, baseline, ratio, race.operations, race.cold_bytes)

@@ -1,0 +1,115 @@
+"""Time the benchmark workloads beside the installed peers and this machine's limits."""
+
+import argparse
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import splitcore as sc
+from splitcore._bench import attention_rows
+from splitcore._bench.timing import Limits
+from splitcore._bench.workload import OURS, Result, Workload, measure
+
+_GROUPS = {
+    "attention": attention_rows.PEERS,
+    "neighbours": attention_rows.NEIGHBOURS,
+    "scaling": attention_rows.SCALING,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"workloads, or the groups {', '.join(_GROUPS)} (default: all)",
+    )
+    parser.add_argument("--rounds", type=int, default=7, help="timings of each (default: 7)")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.rounds < 1:
+        raise ValueError(f"--rounds is {arguments.rounds}; expected at least 1")
+    workloads = _select(arguments.names or list(_GROUPS))
+    facts, limits, results = sc.info(), Limits(), []
+    errors = Console(stderr=True)
+    # A refresh thread would compete with what is being timed.
+    with Progress(
+        console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
+    ) as progress:
+        task = progress.add_task("", total=len(workloads) * arguments.rounds)
+
+        def advance() -> None:
+            progress.update(task, advance=1, refresh=True)
+
+        for workload in workloads:
+            progress.update(task, description=workload.name, refresh=True)
+            results.append(measure(workload, limits, arguments.rounds, advance))
+
+    machine = {
+        **facts,
+        "gflop_per_second": limits.operations_per_second / 1e9,
+        "gbyte_per_second": limits.bytes_per_second / 1e9,
+    }
+    rows = [_as_dict(result, limits) for result in results]
+    if arguments.json:
+        print(json.dumps({"version": 1, "machine": machine, "workloads": rows}, indent=2))
+    else:
+        console = Console()
+        console.width = console.width if console.is_terminal else 200
+        console.print(_table(machine, rows))
+
+
+def _select(names: list[str]) -> list[Workload]:
+    known = {row.name: [row] for group in _GROUPS.values() for row in group} | _GROUPS
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no workload {name!r}; expected one of {', '.join(known)}")
+    return list(dict.fromkeys(row for name in names for row in known[name]))
+
+
+def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
+    share, limit = result.share_of_limit(limits) or (None, None)
+    return {
+        "name": result.workload.name,
+        "description": result.workload.description,
+        "milliseconds": {
+            name: {"minimum": timing.minimum * 1e3, "median": timing.median * 1e3}
+            for name, timing in result.timings.items()
+        },
+        "baseline": result.baseline,
+        "ratio": result.ratio,
+        "target": result.workload.target,
+        "share_of_limit": share,
+        "limit": limit,
+    }
+
+
+def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
+    table = Table(
+        title=f"{machine['isa']}, {machine['threads']} threads; limits "
+        f"{machine['gflop_per_second']:.0f} GFLOP/s and {machine['gbyte_per_second']:.1f} GB/s",
+        caption="Milliseconds: minimum (median). The ratio is our speed over that of the * entry.",
+        box=None,
+    )
+    for heading in ("workload", OURS, "of limit", "beside", "ratio", "target"):
+        table.add_column(heading, justify="right" if heading in ("ratio", "target") else "left")
+    for row in rows:
+        times = {
+            name: f"{time['minimum']:.4g} ({time['median']:.4g})"
+            for name, time in row["milliseconds"].items()
+        }
+        ours, ratio, target = times.pop(OURS), row["ratio"], row["target"]
+        table.add_row(
+            row["name"],
+            ours,
+            f"{row['share_of_limit']:.0%} {row['limit']}" if row["limit"] else "",
+            "\n".join(f"{name}{'*' * (name == row['baseline'])} {times[name]}" for name in times),
+            "" if ratio is None else f"[{'green' if ratio >= target else 'red'}]{ratio:.2f}",
+            f"{target:.3g}",
+        )
+    return table

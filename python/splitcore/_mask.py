@@ -1,0 +1,75 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from splitcore._arrays import Array, lend
+from splitcore._numbers import integer, integers
+
+Align = Literal["bottom_right", "top_left"]
+PerSequence = int | Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Which keys each query sees.
+
+    In a sequence of q queries and k keys, query i stands at p = i + offset, plus k - q when
+    `align` is "bottom_right". It sees key j if p - left <= j <= p + right (None is unbounded) or
+    j < prefix, unless `keep` is false there.
+
+    `left`, `right`, `offset` and `prefix` take one value or one per sequence. `keep` is boolean
+    and broadcasts to [batch, q_heads, queries, keys].
+    """
+
+    left: PerSequence | None = None
+    right: PerSequence | None = None
+    align: Align = "bottom_right"
+    offset: PerSequence = 0
+    prefix: PerSequence = 0
+    tree: Array | None = None
+    keep: Array | None = None
+
+    def __post_init__(self) -> None:
+        if self.align not in ("bottom_right", "top_left"):
+            raise ValueError(f"align is {self.align!r}; expected 'bottom_right' or 'top_left'")
+        if self.tree is not None:
+            raise ValueError("mask.tree is not offered; expected the tree as part of mask.keep")
+        for field in ("left", "right", "offset", "prefix"):
+            value = getattr(self, field)
+            if value is not None or field in ("offset", "prefix"):
+                name = f"mask.{field}"
+                is_one = type(value) is int or np.ndim(value) == 0
+                plain = integer(value, name) if is_one else tuple(integers(value, name))
+                object.__setattr__(self, field, plain)
+
+    @classmethod
+    def causal(cls, align: Align = "bottom_right") -> "Mask":
+        """Each query sees the keys up to its own position."""
+        return cls(right=0, align=align)
+
+    @classmethod
+    def window(
+        cls, left: PerSequence | None, right: PerSequence | None = 0, align: Align = "bottom_right"
+    ) -> "Mask":
+        """A sliding window. A model's "window of W" is left = W - 1."""
+        return cls(left=left, right=right, align=align)
+
+
+def lend_mask(mask: Mask | None) -> dict[str, object] | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Mask):
+        raise TypeError(
+            f"mask is a {type(mask).__name__}; expected a splitcore.Mask "
+            "(give a boolean array as Mask(keep=...), and an additive one as bias=...)"
+        )
+    return {
+        "left": mask.left,
+        "right": mask.right,
+        "offset": mask.offset,
+        "prefix": mask.prefix,
+        "top_left": mask.align == "top_left",
+        "keep": None if mask.keep is None else lend(mask.keep, "mask.keep"),
+    }

@@ -1,0 +1,89 @@
+import json
+from typing import Any
+
+from splitcore import _native
+from splitcore._arrays import Array, dtype_name, lend_output
+from splitcore._call import Lengths, evaluate
+from splitcore._mask import Mask, lend_mask
+from splitcore._numbers import integer, integers
+
+
+class Plan:
+    """A problem's visible tiles, cut into equal shares. Made by `plan`; immutable."""
+
+    __slots__ = ("_plan",)
+
+    def __init__(self, native: _native.Plan, /) -> None:
+        self._plan = native
+
+    def run(self, q: Array, k: Array, v: Array, workspace: Array | None = None, **options: Any) -> Any:
+        """Runs the plan, with those keywords of `attention` that it did not fix.
+
+        `kv_lens` may be shorter than the planned ones. `workspace` is a contiguous uint8 array of
+        at least `workspace_bytes`.
+        """
+        if "mask" in options:
+            raise TypeError("mask was given to run; expected it in plan(), which fixes it")
+        loan = None if workspace is None else lend_output(workspace, "workspace")
+        return evaluate(lambda call: call.run(self._plan, loan), q, k, v, **options)
+
+    @property
+    def worker_costs(self) -> list[int]:
+        """The modelled nanoseconds of each worker in use."""
+        return self._plan.worker_costs()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._plan.workspace_bytes()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The problem, each worker's items and the merges, ready for `json.dump`."""
+        description: dict[str, Any] = json.loads(self._plan.to_json())
+        return description
+
+    def __repr__(self) -> str:
+        description = self.to_dict()
+        problem, costs = description["problem"], self.worker_costs
+        items = sum(len(worker["items"]) for worker in description["workers"])
+        balance = max(costs) * len(costs) / sum(costs) if costs else 1
+        return (
+            f"<Plan: {len(problem['q_lens'])} sequences, {problem['q_heads']}/{problem['kv_heads']} "
+            f"heads, widths {problem['head_dim']}/{problem['v_dim']}, {problem['dtype']}; "
+            f"{len(costs)} workers, {items} items, {len(description['merges'])} merges, "
+            f"largest share {balance:.3f} of the mean>"
+        )
+
+
+def plan(
+    *,
+    q_lens: Lengths,
+    kv_lens: Lengths,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    v_dim: int | None = None,
+    dtype: Any = "float32",
+    mask: Mask | None = None,
+    device: Any = "cpu",
+    workers: int | None = None,
+) -> Plan:
+    """Shares a problem's work between at most `workers` (by default, the thread count).
+
+    One plan serves every layer, and every decode step up to the planned `kv_lens`.
+    """
+    device_type = str(device).partition(":")[0]
+    if device_type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device!r}; expected 'cpu' or 'cuda'")
+    fields: dict[str, object] = {
+        "q_lens": integers(q_lens, "q_lens"),
+        "kv_lens": integers(kv_lens, "kv_lens"),
+        "q_heads": integer(q_heads, "q_heads"),
+        "kv_heads": integer(kv_heads, "kv_heads"),
+        "head_dim": integer(head_dim, "head_dim"),
+        "v_dim": None if v_dim is None else integer(v_dim, "v_dim"),
+        "dtype": dtype_name(dtype, "dtype"),
+        "mask": lend_mask(mask),
+        "cuda": device_type == "cuda",
+        "workers": None if workers is None else integer(workers, "workers"),
+    }
+    return Plan(_native.make_plan(fields))
