@@ -45,6 +45,31 @@ DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view name) {
   return dtype_named(std::string(kind) + std::to_string(dtype.bits), name);
 }
 
+// The start of DLPack 1.x's table of C functions. It views a PyTorch tensor in a quarter of the
+// time that a capsule takes.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* previous_api;
+  std::array<void (*)(), 3> owning_functions;
+  int (*view)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+// Null if there is no such table.
+const ExchangeApi* exchange_api_of(nb::handle exporter) {
+  // A failed lookup is slow, and NumPy's arrays would fail it.
+  if (PyObject_CheckBuffer(exporter.ptr()) != 0) return nullptr;
+  static const nb::handle kName = nb::str("__dlpack_c_exchange_api__").release();
+  const nb::object capsule = nb::getattr(exporter.type(), kName, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
+  return api->major_version == 1 && api->view != nullptr ? api : nullptr;
+}
+
+[[noreturn]] void refuse_export(std::string_view name) {
+  refuse<TypeError>(name, " does not export its memory; expected a dense array of numbers");
+}
+
 }  // namespace
 
 DType dtype_named(std::string_view text, std::string_view name) {
@@ -74,26 +99,43 @@ Layout layout_named(nb::handle text) {
   refuse<Error>("layout is ", nb::repr(text).c_str(), "; expected 'bhsd', 'bshd' or 'thd'");
 }
 
+nb::dlpack::dltensor Loans::borrow(nb::handle exporter, std::string_view name) {
+  nb::dlpack::dltensor tensor;
+  if (const ExchangeApi* api = exchange_api_of(exporter)) {
+    if (api->view(exporter.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      refuse_export(name);
+    }
+    held_.push_back({nb::borrow(exporter), {}});
+    return tensor;
+  }
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(exporter, array, /*convert=*/false)) refuse_export(name);
+  tensor = {.data = const_cast<void*>(array.data()),
+            .device = {array.device_type(), array.device_id()},
+            .ndim = static_cast<int32_t>(array.ndim()),
+            .dtype = array.dtype(),
+            .shape = const_cast<int64_t*>(array.shape_ptr()),
+            .strides = const_cast<int64_t*>(array.stride_ptr())};
+  held_.push_back({{}, std::move(array)});
+  return tensor;
+}
+
 TensorView Loans::view(nb::handle loan, std::string_view name) {
   // A dtype that DLPack cannot carry comes as (integer view, dtype name).
   const bool renamed = nb::isinstance<nb::tuple>(loan);
-  nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(renamed ? nb::handle(loan[0]) : loan, array, /*convert=*/false)) {
-    refuse<TypeError>(name, " does not export its memory; expected a dense array of numbers");
-  }
-  if (array.ndim() > Dims::kMaxRank) {
-    refuse<Error>(name, " has ", std::to_string(array.ndim()), " axes; expected at most ",
+  const nb::dlpack::dltensor tensor = borrow(renamed ? nb::handle(loan[0]) : loan, name);
+  if (tensor.ndim > Dims::kMaxRank) {
+    refuse<Error>(name, " has ", std::to_string(tensor.ndim), " axes; expected at most ",
                   std::to_string(Dims::kMaxRank));
   }
   const DType dtype = renamed ? dtype_named(nb::cast<std::string_view>(loan[1]), name)
-                              : dtype_from_dlpack(array.dtype(), name);
-  const int device = array.device_type();
+                              : dtype_from_dlpack(tensor.dtype, name);
+  const int device = tensor.device.device_type;
   const bool on_cpu = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
-  const TensorView view(array.data(), dtype, Dims(std::span(array.shape_ptr(), array.ndim())),
-                        Dims(std::span(array.stride_ptr(), array.ndim())),
-                        on_cpu ? Device::kCpu : Device::kCuda);
-  arrays_.push_back(std::move(array));
-  return view;
+  return {static_cast<const std::byte*>(tensor.data) + tensor.byte_offset, dtype,
+          Dims(std::span(tensor.shape, tensor.ndim)), Dims(std::span(tensor.strides, tensor.ndim)),
+          on_cpu ? Device::kCpu : Device::kCuda};
 }
 
 // `_arrays.lend_output` has checked that the memory is writable.

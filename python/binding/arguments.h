@@ -17,7 +17,7 @@ namespace nb = nanobind;
 // held.
 class Loans {
  public:
-  Loans() { arrays_.reserve(kUsualCount); }
+  Loans() { held_.reserve(kUsualCount); }
 
   TensorView view(nb::handle loan, std::string_view name);
   MutableTensorView mutable_view(nb::handle loan, std::string_view name);
@@ -28,7 +28,15 @@ class Loans {
  private:
   static constexpr size_t kUsualCount = 6;
 
-  std::vector<nb::ndarray<nb::ro>> arrays_;
+  // Whichever of the two keeps the memory alive.
+  struct Held {
+    nb::object exporter;
+    nb::ndarray<nb::ro> array;
+  };
+
+  nb::dlpack::dltensor borrow(nb::handle exporter, std::string_view name);
+
+  std::vector<Held> held_;
 };
 
 DType dtype_named(std::string_view text, std::string_view name);

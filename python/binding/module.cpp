@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "arguments.h"
 #include "bindings.h"
@@ -36,6 +37,19 @@ auto export_loan(nb::handle loan) {
                                     nb::device::cpu::value);
 }
 
+// Faulting a large new result in 4 KiB at a time costs 4% of `prefill`. NumPy asks for huge pages
+// itself; PyTorch does not. It is only advice, so a refusal changes nothing.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePageBytes = 2 << 20;
+  const uintptr_t skipped = -address % kHugePageBytes;
+  if (bytes < skipped + kHugePageBytes) return;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  madvise(reinterpret_cast<void*>(address + skipped),
+          (bytes - skipped) / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
 bool is_writable(nb::handle array) {
   nb::ndarray<> writable;
   return nb::try_cast(array, writable, /*convert=*/false);
@@ -66,6 +80,7 @@ NB_MODULE(_native, module) {
   module.def("get_num_threads", &get_num_threads);
   module.def("describe", &describe);
   module.def("is_writable", &is_writable);
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("export", &export_loan);
   module.def("use_isa", &detail::use_isa);
   module.def("run_multiply_adds", &detail::run_multiply_adds);

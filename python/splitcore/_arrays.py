@@ -12,6 +12,8 @@ from splitcore import _native
 
 Array = Any
 
+_HUGE_BYTES = 4 << 20
+
 
 class ArrayKind:
     """Any exporter of DLPack. Results go through its array API namespace, if it has one."""
@@ -72,7 +74,6 @@ class NumPyKind(ArrayKind):
 class TorchKind(ArrayKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._to_dlpack = torch.utils.dlpack.to_dlpack
 
     def lend(self, array: Array, name: str) -> object:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -80,14 +81,8 @@ class TorchKind(ArrayKind):
                 f"{name} requires gradients, which splitcore does not compute; expected a "
                 "detached tensor, or a call under torch.no_grad()"
             )
-        try:
-            # DLPack would drop the sign of a lazily negated view.
-            return self._to_dlpack(array.resolve_neg() if array.is_neg() else array)
-        except (BufferError, RuntimeError) as error:
-            raise TypeError(
-                f"{name} is a {array.layout} tensor on {array.device} that does not export its "
-                "memory; expected a dense tensor"
-            ) from error
+        # DLPack would drop the sign of a lazily negated view.
+        return array.resolve_neg() if array.is_neg() else array
 
     def lend_output(self, array: Array, name: str) -> object:
         if array.is_neg():
@@ -99,10 +94,12 @@ class TorchKind(ArrayKind):
 
     def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
         if dtype is None:
-            memory = like.new_empty(shape)
+            memory = like.new_empty(size=shape)
         else:
-            memory = like.new_empty(shape, dtype=getattr(self._torch, dtype))
-        return memory, self._to_dlpack(memory)
+            memory = like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
+        if memory.nbytes >= _HUGE_BYTES:
+            _native.prefer_huge_pages(memory.data_ptr(), memory.nbytes)
+        return memory, memory
 
     def publish(self, memory: Array, like: Array) -> Array:
         return memory

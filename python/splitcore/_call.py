@@ -28,7 +28,8 @@ def evaluate(
     out_dtype: Any = None,
 ) -> Any:
     kind = kind_of(q.__class__)
-    call = _native.Call(kind.lend(q, "q"), lend(k, "k"), lend(v, "v"), layout)
+    borrow = kind.lend if q.__class__ is k.__class__ is v.__class__ else lend
+    call = _native.Call(borrow(q, "q"), borrow(k, "k"), borrow(v, "v"), layout)
     shape = call.output_shape()
     if scale is not None:
         call.set_scale(real(scale, "scale"))

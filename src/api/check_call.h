@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "core/attention_call.h"
+#include "geometry/attention_call.h"
 
 namespace splitcore {
 

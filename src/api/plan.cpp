@@ -23,7 +23,7 @@ HeadShape check_problem(const Problem& problem) {
   check_between("v_dim", v_dim, 1, kMaxWidth);
   check_dtype("the plan", problem.dtype, kComputeDTypes);
   check_band(problem.mask, batch);
-  return {static_cast<int>(problem.head_dim), static_cast<int>(v_dim), problem.dtype};
+  return {static_cast<int>(problem.head_dim), static_cast<int>(v_dim), problem.dtype, problem.kv_heads, problem.q_heads / problem.kv_heads};
 }
 
 template <class Exception = Error, class Value>

@@ -15,11 +15,29 @@ const PanelKernels& panel_for(std::span<const PanelKernels> choices, int rows) {
                        [rows](const PanelKernels& choice) { return choice.rows >= rows; });
 }
 
+// As in "bshd", where one token's heads lie side by side.
+bool heads_adjoin(const RowArray& array) {
+  return array.head_stride_bytes >= 0 &&
+         array.head_stride_bytes <= 2 * array.width * array.element_stride_bytes;
+}
+
+// Wide panels read such keys where they lie. Rows further apart would collide in the cache.
+bool is_dense_float32(const RowArray& array) {
+  return array.dtype == DType::kFloat32 &&
+         array.token_stride_bytes == array.width * array.element_stride_bytes;
+}
+
+// As in MLA, where V is the start of K.
+bool lies_within(const RowArray& part, const RowArray& whole) {
+  return part.data == whole.data && part.width <= whole.width;
+}
+
 }  // namespace
 
 ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
     : keys_(arena, tiling, tiling.shape.qk_width),
       values_(arena, tiling, tiling.shape.v_width),
+      prefetch_(arena, tiling.kernels->rows),
       mask_(arena, tiling),
       non_finite_(arena, tiling),
       pitch_(Tiling::pitch(std::max(tiling.shape.qk_width, tiling.shape.v_width))) {
@@ -31,7 +49,7 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
   const int64_t rows = model.block_rows + model.block_heads * narrow_rows;
   queries_ = arena.take<float>(rows * tiling.padded(tiling.shape.qk_width));
   totals_ = arena.take<float>(rows * tiling.padded(tiling.shape.v_width));
-  const int64_t keys = std::max(model.wide.keys, model.narrow.keys) + kKeySlack;
+  const int64_t keys = tiling.most_tile_keys() + kScoreSlackKeys;
   scores_ = arena.take<float>(keys * model.panel_rows);
   staged_rows_ = arena.take<float>(int64_t{model.panel_rows} * pitch_);
 }
@@ -104,44 +122,55 @@ void ItemRunner::sweep(const RunContext& run, Range tiles) {
   const int tile_keys = run.tiling.model.tiles(block_.narrow).keys;
   // The sequence may be shorter than it was planned.
   tiles.end = std::min(tiles.end, visible.tile_count(tile_keys));
-  const auto keys_of = [&](int64_t tile) {
-    return tile < tiles.end ? visible.tile(tile, tile_keys) : Range{};
-  };
+  if (tiles.empty()) return;
 
-  const int head_panels = static_cast<int>(panels_.size()) / block_.heads;
-  look_ahead(run, 0, keys_of(tiles.begin));
-  for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-    for (int head = 0; head < block_.heads; ++head) {
-      keys_.advance();
-      values_.advance();
-      if (head + 1 < block_.heads) {
-        look_ahead(run, head + 1, keys_.keys());
-      } else {
-        look_ahead(run, 0, keys_of(tile + 1));
-      }
-      if (careful_) non_finite_.extract(values_);
-      for (int index = 0; index < head_panels; ++index) {
-        attend(run, panels_[head * head_panels + index], {index, head_panels});
-      }
+  // Heads that share pages of memory go through each tile together; others go one after another.
+  const int together = heads_adjoin(run.call.k) && heads_adjoin(run.call.v) ? block_.heads : 1;
+  const auto place_of = [&](int64_t head, int64_t tile) {
+    const bool in_block = head < block_.first_head + block_.heads;
+    return TilePlace{block_.sequence, run.sequences[block_.sequence].kv_start,
+                     {head, head + together}, in_block ? visible.tile(tile, tile_keys) : Range{}};
+  };
+  for (int64_t head = block_.first_head; head < block_.first_head + block_.heads; head += together) {
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const bool last = tile + 1 == tiles.end;
+      attend_tile(run, place_of(head, tile),
+                  last ? place_of(head + together, tiles.begin) : place_of(head, tile + 1));
     }
   }
 }
 
-void ItemRunner::look_ahead(const RunContext& run, int head, Range keys) {
-  const int64_t start = run.sequences[block_.sequence].kv_start;
-  keys_.look_ahead(run.call.k, block_.sequence, block_.first_head + head, start, keys);
-  values_.look_ahead(run.call.v, block_.sequence, block_.first_head + head, start, keys);
+void ItemRunner::attend_tile(const RunContext& run, const TilePlace& place, const TilePlace& next) {
+  const AttentionCall& call = run.call;
+  const int64_t head_panels = std::ssize(panels_) / block_.heads;
+  prefetch_.clear();
+  if (!next.keys.empty()) {
+    list_memory(call.k, next, prefetch_);
+    if (!lies_within(call.v, call.k)) list_memory(call.v, next, prefetch_);
+  }
+  prefetch_.deal(static_cast<int>(2 * head_panels * place.heads.size()));
+
+  keys_.locate(call.k, place);
+  values_.locate(call.v, place);
+  for (int64_t head = place.heads.begin; head < place.heads.end; ++head) {
+    keys_.select_head(head);
+    values_.select_head(head);
+    if (careful_) non_finite_.extract(values_);
+    for (Panel& panel : panels_.subspan((head - block_.first_head) * head_panels, head_panels)) {
+      attend(run, panel);
+    }
+  }
 }
 
-void ItemRunner::attend(const RunContext& run, Panel& panel, Turn turn) {
+void ItemRunner::attend(const RunContext& run, Panel& panel) {
   const Range keys = panel.coverage.by_any.trim(keys_.keys());
   if (keys.empty()) return;
   const TileClass tile_class = mask_.classify(run, panel, keys);
   if (tile_class == TileClass::kEmpty) return;
   const PanelKernels& kernels = *panel.kernels;
 
-  const KeyTile::View k = keys_.view(keys, block_.narrow);
-  kernels.score[k.encoding](panel.queries, k.rows, keys_.ahead(turn.count, turn.index), scores_);
+  const KeyTile::View k = keys_.view(keys, block_.narrow || is_dense_float32(run.call.k));
+  kernels.score[k.encoding](panel.queries, k.rows, prefetch_.take(), scores_);
   if (tile_class == TileClass::kPartial) {
     mask_.apply(run, panel, keys, scores_);
     met_partial_tile_ = true;
@@ -150,7 +179,7 @@ void ItemRunner::attend(const RunContext& run, Panel& panel, Turn turn) {
   kernels.softmax(scores_, k.rows.count, panel.softmax);
 
   const KeyTile::View v = values_.view(keys, block_.narrow && !careful_);
-  kernels.accumulate[v.encoding](scores_, v.rows, values_.ahead(turn.count, turn.index),
+  kernels.accumulate[v.encoding](scores_, v.rows, prefetch_.take(),
                                  panel.softmax, panel.totals);
 }
 

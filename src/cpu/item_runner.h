@@ -19,21 +19,16 @@ class ItemRunner {
   void run(const RunContext& run, const Item& item);
 
  private:
-  // Where a panel stands among those of its head, which share the prefetching.
-  struct Turn {
-    int index;
-    int count;
-  };
-
   void lay_out_panels(const RunContext& run);
   void pack_queries(const RunContext& run, const Panel& panel);
   void sweep(const RunContext& run, Range tiles);
-  void look_ahead(const RunContext& run, int head, Range keys);
-  void attend(const RunContext& run, Panel& panel, Turn turn);
+  void attend_tile(const RunContext& run, const TilePlace& place, const TilePlace& next);
+  void attend(const RunContext& run, Panel& panel);
   void finish(const RunContext& run, const Item& item);
 
   KeyTile keys_;
   KeyTile values_;
+  PrefetchList prefetch_;
   TileMask mask_;
   NonFiniteValues non_finite_;
   Panel* panel_storage_;

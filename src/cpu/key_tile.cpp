@@ -9,44 +9,45 @@ namespace {
 
 // Kernels step past the last key, and find it again there.
 void repeat_last(const std::byte** starts, int64_t count) {
-  std::fill_n(starts + count, kKeySlack, starts[count - 1]);
+  std::fill_n(starts + count, kRowListSlack, starts[count - 1]);
 }
 
 }  // namespace
 
+void list_memory(const RowArray& array, const TilePlace& place, PrefetchList& list) {
+  if (!array.has_dense_rows()) return;
+  const int64_t bytes =
+      (place.heads.size() - 1) * array.head_stride_bytes + array.width * array.element_stride_bytes;
+  list.add(array.row(place.sequence, place.heads.begin, place.first_slot + place.keys.begin), bytes,
+           place.keys.size(), array.token_stride_bytes);
+}
+
 KeyTile::KeyTile(Arena& arena, const Tiling& tiling, int width)
     : kernels_(*tiling.kernels), width_(width), pitch_(Tiling::pitch(width)) {
-  const int64_t keys = std::max(tiling.model.wide.keys, tiling.model.narrow.keys);
-  current_.starts = arena.take<const std::byte*>(keys + kKeySlack);
-  next_.starts = arena.take<const std::byte*>(keys + kKeySlack);
-  staged_starts_ = arena.take<const std::byte*>(keys + kKeySlack);
+  const int64_t keys = tiling.most_tile_keys();
+  starts_ = arena.take<const std::byte*>(keys + kRowListSlack);
+  staged_starts_ = arena.take<const std::byte*>(keys + kRowListSlack);
   staged_ = arena.take<float>(keys * pitch_);
 }
 
-void KeyTile::look_ahead(const RowArray& array, int64_t batch_index, int64_t head,
-                         int64_t first_slot, Range keys) {
-  next_.array = &array;
-  next_.keys = keys;
-  if (keys.empty()) return;
-  const std::byte* const first = array.row(batch_index, head, first_slot + keys.begin);
-  const int64_t stride = array.token_stride_bytes;
-  const int64_t count = keys.size();
-  const std::byte** const starts = next_.starts;
-  for (int64_t key = 0; key < count; ++key) starts[key] = first + key * stride;
-  repeat_last(starts, count);
+void KeyTile::locate(const RowArray& array, const TilePlace& place) {
+  array_ = &array;
+  keys_ = place.keys;
+  kernels_.rows.list_rows(starts_, static_cast<int>(keys_.size()), array.row(place.sequence, 0, place.first_slot + keys_.begin),
+               array.token_stride_bytes);
+  repeat_last(starts_, keys_.size());
 }
 
-void KeyTile::advance() {
-  std::swap(current_, next_);
+void KeyTile::select_head(int64_t head) {
+  head_offset_bytes_ = head * array_->head_stride_bytes;
   is_staged_ = false;
 }
 
 KeyTile::View KeyTile::view(Range keys, bool in_place) {
-  const RowArray& array = *current_.array;
-  const int64_t first = keys.begin - current_.keys.begin;
+  const int64_t first = keys.begin - keys_.begin;
   const auto count = static_cast<int>(keys.size());
-  if (in_place && array.has_dense_rows() && width_ >= kernels_.lanes) {
-    return {{current_.starts + first, count, width_}, encoding_of(array.dtype)};
+  if (in_place && array_->has_dense_rows() && width_ >= kernels_.lanes) {
+    return {{starts_ + first, count, width_, head_offset_bytes_}, encoding_of(array_->dtype)};
   }
   staged();
   return {{staged_starts_ + first, count, width_}, kFloat32Row};
@@ -54,24 +55,14 @@ KeyTile::View KeyTile::view(Range keys, bool in_place) {
 
 float* KeyTile::staged() {
   if (is_staged_) return staged_;
-  const RowArray& array = *current_.array;
-  const auto count = static_cast<int>(current_.keys.size());
-  kernels_.rows.widen[encoding_of(array.dtype)]({current_.starts, count, width_},
-                                                array.element_stride_bytes, staged_, pitch_);
-  for (int64_t key = 0; key < count; ++key) {
-    staged_starts_[key] = reinterpret_cast<const std::byte*>(staged_ + key * pitch_);
-  }
+  const auto count = static_cast<int>(keys_.size());
+  kernels_.rows.widen[encoding_of(array_->dtype)]({starts_, count, width_, head_offset_bytes_},
+                                                  array_->element_stride_bytes, staged_, pitch_);
+  kernels_.rows.list_rows(staged_starts_, count, reinterpret_cast<const std::byte*>(staged_),
+               pitch_ * int64_t{sizeof(float)});
   repeat_last(staged_starts_, count);
   is_staged_ = true;
   return staged_;
-}
-
-Lookahead KeyTile::ahead(int pieces, int index) const {
-  const RowArray& array = *next_.array;
-  if (!array.has_dense_rows()) return {};
-  const Range rows = even_piece(next_.keys.size(), pieces, index);
-  return {next_.starts + rows.begin, static_cast<int>(rows.size()),
-          static_cast<int>(width_ * array.element_stride_bytes)};
 }
 
 }  // namespace splitcore

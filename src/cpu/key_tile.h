@@ -4,13 +4,25 @@
 
 #include "core/integers.h"
 #include "core/row_array.h"
+#include "cpu/prefetch_list.h"
 #include "cpu/tiling.h"
 #include "runtime/arena.h"
 
 namespace splitcore {
 
-// K's or V's side of the current tile: where its rows lie, and their float32 copy if a kernel
-// needs one. It also knows the next tile's rows, for prefetching.
+// Some keys of some neighbouring KV heads of one sequence.
+struct TilePlace {
+  int64_t sequence = 0;
+  int64_t first_slot = 0;  // That of the sequence's key 0.
+  Range heads;
+  Range keys;
+};
+
+// Adds the memory of a tile to the list.
+void list_memory(const RowArray& array, const TilePlace& place, PrefetchList& list);
+
+// K's or V's side of the current tile: where its rows lie, and one head's float32 copy of them if
+// a kernel needs one.
 class KeyTile {
  public:
   struct View {
@@ -20,34 +32,24 @@ class KeyTile {
 
   KeyTile(Arena& arena, const Tiling& tiling, int width);
 
-  // Finds the rows of the tile after the current one. Empty `keys` mean that there is none.
-  void look_ahead(const RowArray& array, int64_t batch_index, int64_t head, int64_t first_slot,
-                  Range keys);
-  // Makes that tile the current one.
-  void advance();
+  void locate(const RowArray& array, const TilePlace& place);
+  void select_head(int64_t head);
 
-  // Rows of the current tile: as they are stored if `in_place` and the kernels can read them so.
+  // The head's rows: as they are stored if `in_place` and the kernels can read them so.
   View view(Range keys, bool in_place);
-  // The whole current tile as float32 [keys][pitch].
+  // All the head's rows as float32 [keys][pitch].
   float* staged();
-  Range keys() const { return current_.keys; }
+  Range keys() const { return keys_; }
   int pitch() const { return pitch_; }
 
-  // Piece `index` of the next tile's rows.
-  Lookahead ahead(int pieces, int index) const;
-
  private:
-  struct Located {
-    const RowArray* array = nullptr;
-    Range keys;
-    const std::byte** starts = nullptr;
-  };
-
   const KernelTable& kernels_;
   int width_;
   int pitch_;
-  Located current_;
-  Located next_;
+  const RowArray* array_ = nullptr;
+  Range keys_;
+  const std::byte** starts_;  // Of head 0.
+  int64_t head_offset_bytes_ = 0;
   float* staged_;
   const std::byte** staged_starts_;
   bool is_staged_ = false;

@@ -9,7 +9,7 @@ namespace splitcore {
 
 NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
     : kernels_(tiling.kernels->rows), width_(tiling.padded(tiling.shape.v_width)) {
-  const int keys = std::max(tiling.model.wide.keys, tiling.model.narrow.keys);
+  const int keys = tiling.most_tile_keys();
   keys_ = arena.take<int64_t>(keys);
   extracted_ = arena.take<float>(keys * width_);
   credited_ = arena.take<float>(tiling.model.block_rows * width_);

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "core/attention_call.h"
+#include "geometry/attention_call.h"
 #include "cpu/sequence.h"
 #include "cpu/tiling.h"
 #include "geometry/softmax_state.h"
@@ -20,7 +20,7 @@ struct PartialRows {
 
 // What all the tasks of one run share.
 struct RunContext {
-  const AttentionCall& call;
+  AttentionCall call;
   const Tiling& tiling;
   const KernelTable& kernels;
   std::span<const Sequence> sequences;

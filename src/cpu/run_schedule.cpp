@@ -45,13 +45,11 @@ void place_sequences(const AttentionCall& call, Sequence* sequences) {
   int64_t q_start = 0;
   int64_t kv_start = 0;
   for (int64_t index = 0; index < call.batch; ++index) {
-    const int64_t queries = call.queries.length(index);
-    const int64_t keys = call.keys.length(index);
-    std::construct_at(sequences + index,
-                      Sequence{Band(*call.mask, index, queries, keys), q_start, kv_start});
+    const Band band = call.band(index);
+    std::construct_at(sequences + index, Sequence{band, q_start, kv_start});
     if (call.packed) {
-      q_start += queries;
-      kv_start += keys;
+      q_start += band.queries();
+      kv_start += band.keys().size();
     }
   }
 }
@@ -110,9 +108,11 @@ void run_schedule(const Schedule& schedule, const Tiling& tiling, const Attentio
 
   const RunContext run{call, tiling, *tiling.kernels,
                        std::span(workspace.sequences, call.batch), workspace.partials};
-  run_tasks(executor, tasks, [&](int task) {
-    write_padding(run, task, tasks);
-    run_items(run, schedule, workspace, task, tasks);
+  run_tasks(executor, tasks, [run, workspace, tasks, &schedule](int task) {
+    // A copy fetches the caller's cache lines all at once, and not one by one as they are needed.
+    const RunContext own = run;
+    write_padding(own, task, tasks);
+    run_items(own, schedule, workspace, task, tasks);
   });
   const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));
   run_tasks(executor, merge_tasks, [&](int task) { run_merges(run, schedule, task, merge_tasks); });

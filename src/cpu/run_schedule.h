@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include "core/attention_call.h"
+#include "geometry/attention_call.h"
 #include "cpu/tiling.h"
 #include "plan/schedule.h"
 

@@ -27,7 +27,7 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
 }  // namespace
 
 TileMask::TileMask(Arena& arena, const Tiling& tiling)
-    : pitch_(Tiling::pitch(std::max(tiling.model.wide.keys, tiling.model.narrow.keys))),
+    : pitch_(Tiling::pitch(tiling.most_tile_keys())),
       staged_(arena.take<float>(int64_t{tiling.model.panel_rows} * pitch_)) {}
 
 TileClass TileMask::classify(const RunContext& run, const Panel& panel, Range keys) {

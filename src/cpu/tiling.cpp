@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/dtype.h"
 #include "core/integers.h"
@@ -10,25 +9,28 @@
 namespace splitcore {
 namespace {
 
-int knob(const char* name, int value) { const char* s = getenv(name); return s ? atoi(s) : value; }
-
 // Sizes and costs come from `splitcore bench` on Zen 3 (32 KiB of L1, 512 KiB of L2).
 
 // A block's packed queries and totals stay in L2 beside one tile of K and V.
-const int kBlockBytes = knob("BB", 256) << 10;
-const int kWideTileBytes = knob("WT", 128) << 10;
-const int kWideMax = knob("WM", 128);
-// A narrow tile's V is read in several passes, from L1.
-const int kNarrowTileBytes = knob("NT", 32) << 10;
-const int kNarrowMax = knob("NM", 128);
-const int kBlockHeads = knob("BH", 8);
-
+constexpr int kBlockBytes = 320 << 10;
+constexpr int kWideTileBytes = 128 << 10;
+constexpr int kBlockHeads = 32;
 constexpr double kReadNsPerByte = 0.03;
 // Softmax, as the multiply-adds that take as long for one score.
 constexpr int kSoftmaxWidth = 12;
 
-int tile_keys(int tile_bytes, int key_bytes, int most) {
-  return std::clamp(static_cast<int>(std::bit_floor<unsigned>(tile_bytes / key_bytes)), 32, most);
+int tile_keys(int64_t tile_bytes, int key_bytes, int least, int most) {
+  const auto fitting = static_cast<int>(std::bit_floor<uint64_t>(tile_bytes / key_bytes));
+  return std::clamp(fitting, least, most);
+}
+
+// A narrow tile's V is read in several passes, from L1. With several heads, a head's rows may lie
+// a power of two apart, and L1 holds few such rows. Small tiles then pay, above all for a single
+// panel of four rows, whose passes take half a cache line each and have little work to hide a miss.
+int narrow_tile_keys(const HeadShape& shape, int key_bytes) {
+  if (shape.kv_heads == 1 || shape.group == 1 || shape.group > 8) return tile_keys(40 << 10, key_bytes, 32, 128);
+  const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
+  return tile_keys((one_panel_of_four ? 10 : 20) << 10, key_bytes, 16, 128);
 }
 
 }  // namespace
@@ -40,18 +42,17 @@ Tiling::Tiling(const KernelTable& kernels, HeadShape shape, int workers)
   const int stored_bytes = width * static_cast<int>(traits(shape.dtype).bytes);
   const int panel_rows = kernels.wide[kWidePanels - 1].rows;
   const double pair_ns = (width + kSoftmaxWidth) * kernels.multiply_add_ns;
-  static const int nr = knob("NR", 0);
   model = {
       .workers = workers,
-      .narrow_rows = nr ? nr : kernels.narrow_rows,
+      .narrow_rows = kernels.narrow_rows,
       .panel_rows = panel_rows,
       .block_rows = std::clamp(kBlockBytes / float_bytes, 96, 512) / panel_rows * panel_rows,
       .block_heads = kBlockHeads,
-      .wide = {.keys = tile_keys(kWideTileBytes, float_bytes, kWideMax),
+      .wide = {.keys = tile_keys(kWideTileBytes, float_bytes, 32, 128),
                .row_multiple = kernels.lanes,
                .pair_ns = pair_ns,
                .key_ns = float_bytes * kReadNsPerByte},
-      .narrow = {.keys = tile_keys(kNarrowTileBytes, stored_bytes, kNarrowMax),
+      .narrow = {.keys = narrow_tile_keys(shape, stored_bytes),
                  .pair_ns = pair_ns,
                  .key_ns = stored_bytes * kReadNsPerByte},
       .masked_pair_ns = 3 * kernels.multiply_add_ns,

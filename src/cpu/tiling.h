@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+
+#include "geometry/attention_call.h"
 #include "kernels/kernel_table.h"
 #include "plan/machine_model.h"
 #include "splitcore/tensor.h"
@@ -10,12 +13,21 @@ struct HeadShape {
   int qk_width = 0;
   int v_width = 0;
   DType dtype = DType::kFloat32;
+  int64_t kv_heads = 1;
+  int64_t group = 1;
+
+  static HeadShape of(const AttentionCall& call) {
+    return {static_cast<int>(call.q.width), static_cast<int>(call.v.width), call.k.dtype,
+            call.k.heads, call.group};
+  }
+  bool operator==(const HeadShape&) const = default;
 };
 
 // How one instruction set runs one head shape: block sizes and their costs.
 struct Tiling {
   Tiling(const KernelTable& kernels, HeadShape shape, int workers);
 
+  int most_tile_keys() const { return std::max(model.wide.keys, model.narrow.keys); }
   // A width in whole vectors.
   int padded(int width) const;
   // Floats between staged rows: an odd number of cache lines, so that a column spreads over L1.

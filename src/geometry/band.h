@@ -84,6 +84,8 @@ class Band {
   // How many visible pairs these queries form with the keys before `key`.
   int64_t pairs_before(Range queries, int64_t key) const;
 
+  bool operator==(const Band&) const = default;
+
  private:
   int64_t queries_ = 0;
   Range keys_;

@@ -10,8 +10,9 @@ namespace splitcore {
 
 inline constexpr int kMaxPanelRows = 48;
 inline constexpr int kMaxTileKeys = 256;
-// Kernels take keys in steps: lists of rows and score buffers extend this far past the last key.
-inline constexpr int kKeySlack = 16;
+// Kernels take keys in steps, so lists of rows and buffers of scores extend past the last key.
+inline constexpr int kRowListSlack = 8;
+inline constexpr int kScoreSlackKeys = 16;
 
 // How a row's elements are stored. Indexes the tables below.
 enum Encoding : uint8_t { kFloat32Row, kFloat16Row, kBFloat16Row, kFloat64Row, kBoolRow };
@@ -24,13 +25,19 @@ struct RowList {
   const std::byte* const* starts;
   int count;
   int width;
+  int64_t offset_bytes = 0;  // From each start to its row.
 };
 
-// Memory that is needed next, for a kernel to prefetch while it computes.
+// One core draws a tenth more from memory when it reads K and V at once (Zen 3, `decode`).
+inline constexpr int kPrefetchStreams = 2;
+inline constexpr int kPrefetchChunkBytes = 256;
+
+// Memory that is needed next, for a kernel to prefetch while it computes. The streams take turns.
 struct Lookahead {
-  const std::byte* const* starts;
-  int count;
-  int row_bytes;
+  const std::byte* const* chunks;  // [kPrefetchStreams][stream_chunks]
+  int stream_chunks;
+  int first_turn;
+  int turns;
 };
 
 // A panel narrower than a vector repeats its rows to fill one: entry i is for row i % rows.
@@ -56,7 +63,7 @@ struct PanelKernels {
   int rows;
   // `staged` is [rows][pitch], zero from `width` up to a multiple of the lanes.
   void (*pack_queries)(const float* staged, int pitch, int width, float scale, float* packed);
-  void (*score[kComputeEncodings])(const float* packed, RowList keys, Lookahead ahead,
+  void (*score[kComputeEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
                                    float* scores);
   void (*hide_outside)(const PanelWindows& windows, int keys, float* scores);
   // `bias` is [rows][pitch]. Minus infinity replaces the score, whatever that was.
@@ -64,7 +71,7 @@ struct PanelKernels {
   // Turns scores into weights.
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
   // totals = totals * state.rescale + weights . values
-  void (*accumulate[kComputeEncodings])(const float* weights, RowList values, Lookahead ahead,
+  void (*accumulate[kComputeEncodings])(const float* weights, const RowList& values, const Lookahead& ahead,
                                         const PanelSoftmax& state, float* totals);
   void (*unpack_totals)(const float* totals, int width, float* staged, int pitch);
 };
@@ -72,12 +79,14 @@ struct PanelKernels {
 // Strides are in bytes, between the elements of a row.
 struct RowKernels {
   // To float32 rows, zero from the width up to a multiple of the lanes. A boolean becomes a bias.
-  void (*widen[kEncodings])(RowList rows, int64_t stride, float* staged, int pitch);
+  void (*widen[kEncodings])(const RowList& rows, int64_t stride, float* staged, int pitch);
   // row = values * factor. `values` may be read up to a multiple of the lanes.
   void (*narrow[kComputeEncodings])(const float* values, float factor, int width, std::byte* row,
                                     int64_t stride);
   // Of a dense mask: empty if it hides every key, full if it changes no score.
-  TileClass (*classify[kEncodings])(RowList rows, int64_t stride);
+  TileClass (*classify[kEncodings])(const RowList& rows, int64_t stride);
+  // starts[i] = first + i * stride. It may write up to kRowListSlack entries too many.
+  void (*list_rows)(const std::byte** starts, int count, const std::byte* first, int64_t stride);
   // total = total * own + other * weight. Counts are multiples of the lanes from here on.
   void (*blend)(float* total, float own, const float* other, float weight, int count);
   bool (*all_finite)(const float* values, int64_t count);

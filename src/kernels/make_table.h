@@ -55,6 +55,7 @@ constexpr RowKernels row_kernels(ElementList<Elements...> /*encodings*/) {
       .narrow = {narrow_row<Elements>...},
       .classify = {classify_mask<Elements>..., classify_mask<Float64Elements>,
                    classify_mask<BoolElements>},
+      .list_rows = list_rows,
       .blend = blend_rows,
       .all_finite = all_finite,
   };

@@ -17,7 +17,8 @@ struct NarrowPanel {
   // Keys, or chunks of V, in a register tile. Two FMA pipes of latency 4 need 8 accumulators.
   static constexpr int kStep = 8 / kRows;
   static constexpr int kChunkFloats = kRows * kLanes;
-  // Keys between prefetches while accumulating.
+  // Between prefetches: columns while scoring, and keys while accumulating.
+  static constexpr int kRunColumns = 8 * kLanes;
   static constexpr int kPrefetchKeys = 8;
 
   SPLITCORE_INLINE static int last_chunk_column(int width) { return larger(width - kLanes, 0); }
@@ -51,17 +52,26 @@ struct NarrowPanel {
   }
 
   template <class Elements>
-  static void score(const float* packed, RowList keys, Lookahead ahead, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, float* scores) noexcept {
     const int64_t whole = keys.width / kLanes * kLanes;
-    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
+    const int64_t in_runs = keys.width / kRunColumns * kRunColumns;
+    const int steps_per_key = (keys.width + kRunColumns - 1) / kRunColumns;
+    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep * steps_per_key);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
-      prefetcher.step();
       const std::byte* key[kStep];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep; ++i) key[i] = keys.starts[first + i];
+      for (int i = 0; i < kStep; ++i) key[i] = keys.starts[first + i] + keys.offset_bytes;
       Vec sums[kStep * kRows] = {};
-#pragma GCC unroll 4
-      for (int64_t column = 0; column < whole; column += kLanes) {
+      int64_t column = 0;
+      for (; column < in_runs; column += kRunColumns) {
+        prefetcher.step();
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kRunColumns; i += kLanes) {
+          score_chunk<Elements>(sums, packed + (column + i) * kRows, key, column + i);
+        }
+      }
+      if (column < keys.width) prefetcher.step();
+      for (; column < whole; column += kLanes) {
         score_chunk<Elements>(sums, packed + column * kRows, key, column);
       }
       if (whole < keys.width) {
@@ -74,12 +84,13 @@ struct NarrowPanel {
 
   // One pass over the keys, for the kChunks chunks that start at `column`.
   template <class Elements, int kChunks>
-  SPLITCORE_INLINE static void accumulate_chunks(const float* weights, RowList values,
+  SPLITCORE_INLINE static void accumulate_chunks(const float* weights, const RowList& values,
                                                  int64_t column, Prefetcher& prefetcher,
                                                  const PanelSoftmax& state, float* totals) {
+    const int64_t offset_bytes = values.offset_bytes + column * Elements::kBytes;
     Vec tile[kChunks][kRows] = {};
     const auto add_key = [&](int64_t key) __attribute__((always_inline)) {
-      const std::byte* const value = values.starts[key] + column * Elements::kBytes;
+      const std::byte* const value = values.starts[key] + offset_bytes;
       Vec chunks[kChunks];
       SPLITCORE_UNROLL
       for (int i = 0; i < kChunks; ++i) {
@@ -112,7 +123,7 @@ struct NarrowPanel {
   }
 
   template <class Elements>
-  static void accumulate(const float* weights, RowList values, Lookahead ahead,
+  static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* totals) noexcept {
     constexpr int kPassColumns = kStep * kLanes;
     const int passes = values.width / kPassColumns + vectors_for(values.width % kPassColumns);

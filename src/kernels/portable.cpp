@@ -4,6 +4,6 @@ namespace splitcore {
 
 // Figures from `prefill` and decode sweeps with SSE2 on Zen 3.
 constinit const KernelTable kPortableKernels =
-    make_table("portable", /*narrow_rows=*/4, /*multiply_add_ns=*/0.06);
+    make_table("portable", /*narrow_rows=*/4, /*multiply_add_ns=*/0.08);
 
 }  // namespace splitcore

@@ -6,23 +6,33 @@
 namespace splitcore {
 namespace {
 
-// Spreads a lookahead's rows evenly over the steps of a loop. In one burst they would fill the
+// Spreads a lookahead's chunks evenly over the steps of a loop. In one burst they would fill the
 // miss buffers, and the arithmetic would wait for memory.
 class Prefetcher {
  public:
-  Prefetcher(Lookahead ahead, int steps) : ahead_(ahead), steps_(steps) {}
+  Prefetcher(const Lookahead& ahead, int steps)
+      : chunks_(ahead.chunks),
+        stream_chunks_(ahead.stream_chunks),
+        turn_(ahead.first_turn),
+        turns_(ahead.turns),
+        steps_(steps) {}
 
   SPLITCORE_INLINE void step() {
-    for (credit_ += ahead_.count; credit_ >= steps_; credit_ -= steps_) {
-      const std::byte* const row = *ahead_.starts++;
-      for (int offset = 0; offset < ahead_.row_bytes; offset += 64) {
-        __builtin_prefetch(row + offset, /*rw=*/0, /*locality: to L2*/ 2);
+    for (credit_ += turns_; credit_ >= steps_; credit_ -= steps_, ++turn_) {
+      const std::byte* const chunk =
+          chunks_[turn_ % kPrefetchStreams * stream_chunks_ + turn_ / kPrefetchStreams];
+      SPLITCORE_UNROLL
+      for (int offset = 0; offset < kPrefetchChunkBytes; offset += 64) {
+        __builtin_prefetch(chunk + offset, /*rw=*/0, /*locality: to L2*/ 2);
       }
     }
   }
 
  private:
-  Lookahead ahead_;
+  const std::byte* const* chunks_;
+  unsigned stream_chunks_;
+  unsigned turn_;
+  int turns_;
   int steps_;
   int credit_ = 0;
 };

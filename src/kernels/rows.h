@@ -49,10 +49,10 @@ SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int 
 }
 
 template <class Elements>
-void widen_rows(RowList rows, int64_t stride, float* staged, int pitch) noexcept {
+void widen_rows(const RowList& rows, int64_t stride, float* staged, int pitch) noexcept {
   for (int row = 0; row < rows.count; ++row, staged += pitch) {
     for_each_vector<Elements>(
-        rows.starts[row], stride, rows.width,
+        rows.starts[row] + rows.offset_bytes, stride, rows.width,
         [staged](int64_t column, Vec values, int /*count*/) { store(staged + column, values); });
   }
 }
@@ -72,13 +72,13 @@ void narrow_row(const float* values, float factor, int width, std::byte* row,
 }
 
 template <class Elements>
-TileClass classify_mask(RowList rows, int64_t stride) noexcept {
+TileClass classify_mask(const RowList& rows, int64_t stride) noexcept {
   IntVec shows{};
   IntVec changes{};
   for (int row = 0; row < rows.count; ++row) {
     // Heads and queries often share a row of the mask.
     if (row > 0 && rows.starts[row] == rows.starts[row - 1]) continue;
-    for_each_vector<Elements>(rows.starts[row], stride, rows.width,
+    for_each_vector<Elements>(rows.starts[row] + rows.offset_bytes, stride, rows.width,
                               [&](int64_t /*column*/, Vec bias, int count) {
                                 shows |= (bias != -kInfinity) & (lane_indices() < count);
                                 changes |= bias != 0;
@@ -86,6 +86,16 @@ TileClass classify_mask(RowList rows, int64_t stride) noexcept {
     if (any(shows) && any(changes)) return TileClass::kPartial;
   }
   return any(shows) ? TileClass::kFull : TileClass::kEmpty;
+}
+
+inline void list_rows(const std::byte** starts, int count, const std::byte* first,
+                      int64_t stride) noexcept {
+  using Addresses = uintptr_t __attribute__((vector_size(sizeof(Vec))));
+  constexpr int kStep = sizeof(Addresses) / sizeof(uintptr_t);
+  Addresses addresses{};
+  SPLITCORE_UNROLL
+  for (int i = 0; i < kStep; ++i) addresses[i] = reinterpret_cast<uintptr_t>(first) + i * stride;
+  for (int i = 0; i < count; i += kStep, addresses += kStep * stride) store_as(starts + i, addresses);
 }
 
 inline void blend_rows(float* total, float own, const float* other, float weight,

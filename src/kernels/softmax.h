@@ -11,34 +11,49 @@ namespace {
 template <int kRows>
 void softmax_tile(float* scores, int keys, PanelSoftmax& state) noexcept {
   using Layout = ScoreLayout<kRows>;
-  constexpr int kVectors = Layout::kVectors;
+  // Vectors for one lot of rows are taken this many steps at a time, to hide their latency.
+  constexpr int kSteps = 2;
+  static_assert(kSteps * Layout::kKeys <= kScoreSlackKeys);
+  constexpr int kBatchFloats = kSteps * Layout::kFloats;
   float* const end = scores + keys * kRows;
-  if constexpr (kRows < kLanes) store(end, splat(-kInfinity));
-
-  Vec top[kVectors];
   SPLITCORE_UNROLL
-  for (int v = 0; v < kVectors; ++v) top[v] = load(state.max + v * kLanes);
-  for (const float* step = scores; step < end; step += Layout::kFloats) {
+  for (int i = 0; i < kBatchFloats; i += kLanes) store(end + i, splat(-kInfinity));
+
+  for (int first = 0; first < Layout::kFloats; first += kLanes) {
+    const Vec old_max = load(state.max + first);
+    Vec tops[kSteps];
     SPLITCORE_UNROLL
-    for (int v = 0; v < kVectors; ++v) top[v] = maximum(load(step + v * kLanes), top[v]);
-  }
-
-  SPLITCORE_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const Vec new_max = Layout::across_keys(top[v], [](Vec a, Vec b) { return maximum(a, b); });
+    for (Vec& top : tops) top = old_max;
+    for (const float* batch = scores; batch < end; batch += kBatchFloats) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        tops[i] = maximum(load(batch + i * Layout::kFloats + first), tops[i]);
+      }
+    }
+    SPLITCORE_UNROLL
+    for (int i = 1; i < kSteps; ++i) tops[0] = maximum(tops[i], tops[0]);
+    const Vec new_max = Layout::across_keys(tops[0], [](Vec a, Vec b) { return maximum(a, b); });
     // A row that has seen no key yet must not subtract minus infinity from itself.
     const Vec base = new_max == -kInfinity ? Vec{} : new_max;
-    const Vec rescale = exp_nonpositive(load(state.max + v * kLanes) - base);
+    Vec rescale[1] = {old_max - base};
+    exp_nonpositive(rescale);
+
     Vec sum{};
-    for (float* step = scores; step < end; step += Layout::kFloats) {
-      const Vec weights = exp_nonpositive(load(step + v * kLanes) - base);
-      store(step + v * kLanes, weights);
-      sum += weights;
+    for (float* batch = scores; batch < end; batch += kBatchFloats) {
+      Vec weights[kSteps];
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kSteps; ++i) weights[i] = load(batch + i * Layout::kFloats + first) - base;
+      exp_nonpositive(weights);
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        store(batch + i * Layout::kFloats + first, weights[i]);
+        sum += weights[i];
+      }
     }
     sum = Layout::across_keys(sum, [](Vec a, Vec b) { return a + b; });
-    store(state.max + v * kLanes, new_max);
-    store(state.sum + v * kLanes, multiply_add(load(state.sum + v * kLanes), rescale, sum));
-    store(state.rescale + v * kLanes, rescale);
+    store(state.max + first, new_max);
+    store(state.sum + first, multiply_add(load(state.sum + first), rescale[0], sum));
+    store(state.rescale + first, rescale[0]);
   }
 }
 

@@ -47,13 +47,13 @@ struct WidePanel {
     }
   }
 
-  static void score(const float* packed, RowList keys, Lookahead ahead, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, float* scores) noexcept {
     Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
       prefetcher.step();
       const float* key[kStep];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep; ++i) key[i] = reinterpret_cast<const float*>(keys.starts[first + i]);
+      for (int i = 0; i < kStep; ++i) key[i] = reinterpret_cast<const float*>(keys.starts[first + i] + keys.offset_bytes);
       Tile tile = {};
 #pragma GCC unroll 4
       for (int64_t column = 0; column < keys.width; ++column) {
@@ -68,15 +68,16 @@ struct WidePanel {
   }
 
   // Rows of `values` are padded to whole vectors.
-  static void accumulate(const float* weights, RowList values, Lookahead ahead,
+  static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* totals) noexcept {
     Prefetcher prefetcher(ahead, (values.width + kStep - 1) / kStep);
     for (int64_t column = 0; column < values.width; column += kStep, totals += kStep * kRows) {
       prefetcher.step();
+      const int64_t offset_bytes = values.offset_bytes + column * int64_t{sizeof(float)};
       Tile tile = {};
 #pragma GCC unroll 4
       for (int64_t key = 0; key < values.count; ++key) {
-        const float* value = reinterpret_cast<const float*>(values.starts[key]) + column;
+        const auto* value = reinterpret_cast<const float*>(values.starts[key] + offset_bytes);
         add_outer_product(tile, weights + key * kRows, [&](int i) { return value[i]; });
       }
       SPLITCORE_UNROLL

@@ -10,6 +10,11 @@ namespace {
 // Leaves room to add a few such costs. It is over thirty years of work.
 constexpr int64_t kMaxTotalCost = int64_t{1} << 60;
 
+bool differ_only_in_head(RowBlock a, const RowBlock& b) {
+  a.first_head = b.first_head;
+  return a == b;
+}
+
 }  // namespace
 
 TileLine::TileLine(const Workload& workload, const MachineModel& model)
@@ -17,24 +22,29 @@ TileLine::TileLine(const Workload& workload, const MachineModel& model)
   costs_.reserve(blocks_.size());
   starts_.reserve(blocks_.size() + 1);
   starts_.push_back(0);
-  for (const RowBlock& block : blocks_) {
-    const Coverage coverage = coverage_of(block);
-    const int64_t tile_keys = model.tiles(block.narrow).keys;
-    const Range window = coverage.by_any.window;
-    const bool uniform = coverage.by_any.prefix.empty() && coverage.by_all.contains(window);
-    const double rows = block.total_rows();
-    costs_.push_back({
-        .tiles = coverage.by_any.tile_count(tile_keys),
-        .item = static_cast<int64_t>(model.item_ns + rows * model.item_row_ns),
-        .merge = static_cast<int64_t>(model.merge_ns + rows * model.merge_row_ns),
-        .uniform_tile = uniform ? cost_before_key(block, coverage, window.begin + tile_keys) : 0,
-    });
-    const auto tiles_cost = static_cast<int64_t>(cost_before_key(block, coverage, window.end));
-    starts_.push_back(starts_.back() + costs_.back().item + tiles_cost);
+  for (size_t index = 0; index < blocks_.size(); ++index) {
+    const bool repeats = index > 0 && differ_only_in_head(blocks_[index - 1], blocks_[index]);
+    costs_.push_back(repeats ? costs_.back() : costs_of(blocks_[index]));
+    starts_.push_back(starts_.back() + costs_.back().item + costs_.back().all_tiles);
     if (starts_.back() > kMaxTotalCost) {
       fail("these lengths and heads need over 2^60 ns of work; expected a problem that can end");
     }
   }
+}
+
+TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
+  const Coverage coverage = coverage_of(block);
+  const int64_t tile_keys = model_.tiles(block.narrow).keys;
+  const Range window = coverage.by_any.window;
+  const bool uniform = coverage.by_any.prefix.empty() && coverage.by_all.contains(window);
+  const double rows = block.total_rows();
+  return {
+      .tiles = coverage.by_any.tile_count(tile_keys),
+      .all_tiles = static_cast<int64_t>(cost_before_key(block, coverage, window.end)),
+      .item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns),
+      .merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns),
+      .uniform_tile = uniform ? cost_before_key(block, coverage, window.begin + tile_keys) : 0,
+  };
 }
 
 Coverage TileLine::coverage_of(const RowBlock& block) const {

@@ -41,11 +41,13 @@ class TileLine {
  private:
   struct BlockCosts {
     int64_t tiles;
+    int64_t all_tiles;
     int64_t item;
     int64_t merge;
     double uniform_tile;  // The cost of each tile but the last where all are full, else 0.
   };
 
+  BlockCosts costs_of(const RowBlock& block) const;
   Coverage coverage_of(const RowBlock& block) const;
   double cost_before_key(const RowBlock& block, const Coverage& coverage, int64_t key) const;
   // Where a share from `from` stands on the scale of `starts_`, less the merge that it owes.

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/row_array.h"
+#include "geometry/band.h"
 #include "splitcore/attention.h"
 
 namespace splitcore {
@@ -35,6 +36,10 @@ struct AttentionCall {
   // Rows are queries and elements are keys.
   std::optional<RowArray> bias;
   std::optional<RowArray> keep;
+
+  Band band(int64_t sequence) const {
+    return {*mask, sequence, queries.length(sequence), keys.length(sequence)};
+  }
 };
 
 }  // namespace splitcore
