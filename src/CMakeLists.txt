@@ -10,25 +10,36 @@ target_compile_options(splitcore_kernels PRIVATE -ffp-contract=fast)
 add_library(
   splitcore STATIC
   api/attention.cpp
+  api/check_batch.cpp
   api/check_call.cpp
+  api/check_inputs.cpp
+  api/check_operand.cpp
   api/machine.cpp
   api/merge.cpp
   api/plan.cpp
   api/plan_json.cpp
+  api/quantize.cpp
+  api/write_kv.cpp
   core/check.cpp
   core/overlap.cpp
   core/tensor.cpp
+  cpu/block_panels.cpp
+  cpu/convert.cpp
   cpu/item_runner.cpp
   cpu/key_tile.cpp
   cpu/merge_results.cpp
   cpu/non_finite_values.cpp
   cpu/output.cpp
-  cpu/run_schedule.cpp
+  cpu/row_encoder.cpp
+  cpu/row_reader.cpp
+  cpu/run_passes.cpp
+  cpu/score_terms.cpp
   cpu/tile_mask.cpp
   cpu/tiling.cpp
   geometry/band.cpp
   kernels/dispatch.cpp
   plan/partition.cpp
+  plan/passes.cpp
   plan/row_blocks.cpp
   plan/schedule.cpp
   plan/tile_line.cpp

@@ -6,6 +6,7 @@
 
 #include "splitcore/executor.h"
 #include "splitcore/mask.h"
+#include "splitcore/quantized.h"
 #include "splitcore/tensor.h"
 
 namespace splitcore {
@@ -13,15 +14,33 @@ namespace splitcore {
 /// One integer for each sequence, borrowed for the length of the call.
 using Lengths = std::optional<std::span<const int64_t>>;
 
+/// Keys and values of batch 1 that stand before every sequence's own. With `QkExtra`, `k` holds
+/// both parts of each key, side by side.
+struct SharedPrefix {
+  Operand k;
+  Operand v;
+};
+
+/// A second part of the dot product, such as MLA's rotated part. `k` may have a single head.
+struct QkExtra {
+  Operand q;
+  Operand k;
+};
+
 struct Inputs {
-  TensorView q;
-  TensorView k;
-  TensorView v;
+  Operand q;
+  Operand k;
+  Operand v;
   Layout layout = Layout::kBhsd;
+  /// int32 or int64 [batch, pages]. With it, the batch axis of k and v counts pages and their token
+  /// axis is the slot in a page; for kThd they are [pages, slots, heads, width].
+  std::optional<TensorView> page_table = {};
+  std::optional<SharedPrefix> shared_prefix = {};
+  std::optional<QkExtra> qk_extra = {};
 };
 
 struct Outputs {
-  /// Shaped as `output_shape` says; of q's dtype, or float32.
+  /// Shaped as `output_shape` says; of the inputs' dtype, or float32.
   MutableTensorView out;
   /// float32, shaped like `out` without its last axis: the log of the softmax denominator.
   std::optional<MutableTensorView> lse = {};
@@ -31,20 +50,30 @@ struct Outputs {
 struct Sequences {
   Lengths q_lens = {};
   Lengths kv_lens = {};
+  /// The first slot in use, for left padding.
+  Lengths q_starts = {};
+  Lengths kv_starts = {};
 };
 
-/// score = scale * q.k + bias
+/// score = softcap * tanh(scale * q.k / softcap) + bias - alibi_slope * |p - j|
 struct Scoring {
   /// By default 1 / sqrt(length of the dot product).
   std::optional<float> scale = {};
   /// Broadcasts to [batch, q_heads, queries, keys]. Minus infinity hides a key.
   std::optional<TensorView> bias = {};
+  std::optional<float> softcap = {};
+  /// [q_heads] or [batch, q_heads].
+  std::optional<TensorView> alibi_slopes = {};
+  /// [q_heads]: the exponential of each joins its head's denominators.
+  std::optional<TensorView> sinks = {};
 };
 
 struct AttentionOptions {
   Sequences sequences = {};
   Mask mask = {};
   Scoring scoring = {};
+  /// Makes a sequence's bits independent of the batch, the paging and the thread count.
+  bool batch_invariant = false;
   /// By default the built-in OpenMP executor.
   Executor* executor = nullptr;
 };

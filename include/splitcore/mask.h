@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -21,7 +20,7 @@ enum class Align : uint8_t { kBottomRight, kTopLeft };
 /// Which keys a query sees. In a sequence of q queries and k keys, query i stands at
 /// p = i + offset + (k - q if align is kBottomRight, else 0), and sees key j when
 ///   p - left <= j <= p + right, or j < prefix,
-/// unless `keep` hides it.
+/// unless `tree` or `keep` hides it.
 struct Mask {
   static constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
 
@@ -30,6 +29,8 @@ struct Mask {
   Align align = Align::kBottomRight;
   PerSequence offset = int64_t{0};
   PerSequence prefix = int64_t{0};
+  /// Boolean [batch or 1, q, q] for the longest q: which of the last q keys each query sees.
+  std::optional<TensorView> tree = {};
   /// Boolean; broadcasts to [batch, q_heads, queries, keys].
   std::optional<TensorView> keep = {};
 

@@ -22,12 +22,16 @@ struct Problem {
   std::vector<int64_t> kv_lens;
   int64_t q_heads = 0;
   int64_t kv_heads = 0;
+  /// The length of the dot product.
   int64_t head_dim = 0;
   /// By default head_dim.
   std::optional<int64_t> v_dim = {};
   DType dtype = DType::kFloat32;
+  std::optional<Format> kv_format = {};
   /// The plan borrows the mask's tensors: they must outlive it.
   Mask mask = {};
+  int64_t shared_prefix_len = 0;
+  bool batch_invariant = false;
 };
 
 struct PlanOptions {

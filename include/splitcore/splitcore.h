@@ -4,6 +4,8 @@
 #include "splitcore/error.h"
 #include "splitcore/executor.h"
 #include "splitcore/info.h"
+#include "splitcore/kv_cache.h"
 #include "splitcore/mask.h"
 #include "splitcore/plan.h"
+#include "splitcore/quantized.h"
 #include "splitcore/tensor.h"

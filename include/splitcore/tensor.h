@@ -10,7 +10,24 @@
 
 namespace splitcore {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+  kBool,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kInt8,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kFloat8E8M0,
+  kInt4,            ///< One in the low half of each byte, as is ...
+  kFloat4E2M1,      ///< ... this.
+  kInt4Pair,        ///< Two in each byte, the first in the low half, as are ...
+  kFloat4E2M1Pair,  ///< ... these.
+};
 
 enum class Device : uint8_t { kCpu, kCuda };
 

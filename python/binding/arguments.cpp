@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -9,41 +10,6 @@
 
 namespace splitcore::binding {
 namespace {
-
-using Code = nb::dlpack::dtype_code;
-
-struct KnownDType {
-  DType dtype;
-  std::string_view name;
-  Code code;
-  uint8_t bits;
-};
-
-constexpr std::array<KnownDType, 5> kDTypes = {{
-    {DType::kFloat32, "float32", Code::Float, 32},
-    {DType::kBFloat16, "bfloat16", Code::Bfloat, 16},
-    {DType::kFloat16, "float16", Code::Float, 16},
-    {DType::kFloat64, "float64", Code::Float, 64},
-    {DType::kBool, "bool", Code::Bool, 8},
-}};
-
-template <class Exception, class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::string message;
-  (message.append(parts), ...);
-  throw Exception(message);
-}
-
-DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view name) {
-  const auto code = static_cast<Code>(dtype.code);
-  for (const KnownDType& known : kDTypes) {
-    if (known.code == code && known.bits == dtype.bits && dtype.lanes == 1) return known.dtype;
-  }
-  constexpr std::array<std::string_view, 6> kKinds = {"int",    "uint",   "float",
-                                                      "opaque", "bfloat", "complex"};
-  const std::string_view kind = dtype.code < kKinds.size() ? kKinds[dtype.code] : "float";
-  return dtype_named(std::string(kind) + std::to_string(dtype.bits), name);
-}
 
 // The start of DLPack 1.x's table of C functions. It views a PyTorch tensor in a quarter of the
 // time that a capsule takes.
@@ -70,33 +36,17 @@ const ExchangeApi* exchange_api_of(nb::handle exporter) {
   refuse<TypeError>(name, " does not export its memory; expected a dense array of numbers");
 }
 
+// `_arrays.lend_output` has checked that the memory is writable.
+MutableTensorView as_mutable(const TensorView& tensor) {
+  return {const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, tensor.strides, tensor.device};
+}
+
 }  // namespace
 
-DType dtype_named(std::string_view text, std::string_view name) {
-  for (const KnownDType& known : kDTypes) {
-    if (known.name == text) return known.dtype;
-  }
-  refuse<TypeError>(name, " has dtype ", text,
-                    "; expected float32, float16 or bfloat16 (for a mask, bool)");
-}
-
-std::string_view name_of(DType dtype) {
-  return std::ranges::find(kDTypes, dtype, &KnownDType::dtype)->name;
-}
-
-nb::dlpack::dtype dlpack_dtype(DType dtype) {
-  const KnownDType& known = *std::ranges::find(kDTypes, dtype, &KnownDType::dtype);
-  return {static_cast<uint8_t>(known.code), known.bits, 1};
-}
-
-Layout layout_named(nb::handle text) {
-  std::string_view name;
-  if (nb::try_cast(text, name)) {
-    if (name == "bhsd") return Layout::kBhsd;
-    if (name == "bshd") return Layout::kBshd;
-    if (name == "thd") return Layout::kThd;
-  }
-  refuse<Error>("layout is ", nb::repr(text).c_str(), "; expected 'bhsd', 'bshd' or 'thd'");
+nb::tuple to_tuple(const Dims& dims) {
+  nb::list sizes;
+  for (const int64_t size : dims) sizes.append(size);
+  return nb::tuple(sizes);
 }
 
 nb::dlpack::dltensor Loans::borrow(nb::handle exporter, std::string_view name) {
@@ -138,10 +88,30 @@ TensorView Loans::view(nb::handle loan, std::string_view name) {
           on_cpu ? Device::kCpu : Device::kCuda};
 }
 
-// `_arrays.lend_output` has checked that the memory is writable.
 MutableTensorView Loans::mutable_view(nb::handle loan, std::string_view name) {
-  const TensorView tensor = view(loan, name);
-  return {const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, tensor.strides, tensor.device};
+  return as_mutable(view(loan, name));
+}
+
+std::optional<TensorView> Loans::optional_view(nb::handle loan, std::string_view name) {
+  if (loan.is_none()) return std::nullopt;
+  return view(loan, name);
+}
+
+Operand Loans::operand(nb::handle loan, std::string_view name) {
+  if (!nb::isinstance<nb::dict>(loan)) return view(loan, name);
+  return mutable_operand(loan, name);
+}
+
+MutableOperand Loans::mutable_operand(nb::handle loan, std::string_view name) {
+  if (!nb::isinstance<nb::dict>(loan)) return mutable_view(loan, name);
+  MutableQuantization quantization{.format = format_named(loan["format"], "format"),
+                                   .scale = mutable_view(loan["scale"], "scale"),
+                                   .block_axis = block_axis_named(loan["block_axis"]),
+                                   .width = nb::cast<std::optional<int64_t>>(loan["width"])};
+  if (const auto offset = optional_view(loan["offset"], "offset")) {
+    quantization.offset = as_mutable(*offset);
+  }
+  return {mutable_view(loan["data"], name), quantization};
 }
 
 Outputs Loans::outputs(nb::handle out, nb::handle lse) {
@@ -161,7 +131,8 @@ Mask Loans::mask(nb::handle fields) {
   read("offset", mask.offset);
   read("prefix", mask.prefix);
   if (nb::cast<bool>(fields["top_left"])) mask.align = Align::kTopLeft;
-  if (const nb::object keep = fields["keep"]; !keep.is_none()) mask.keep = view(keep, "mask.keep");
+  mask.tree = optional_view(fields["tree"], "mask.tree");
+  mask.keep = optional_view(fields["keep"], "mask.keep");
   return mask;
 }
 

@@ -1,17 +1,13 @@
 // Python objects to the library's types.
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
+#include <optional>
 #include <string_view>
 #include <vector>
 
-#include "splitcore/splitcore.h"
+#include "names.h"
 
 namespace splitcore::binding {
-
-namespace nb = nanobind;
 
 // Views what `_arrays.lend` returns, and keeps that memory alive. It is destroyed with the GIL
 // held.
@@ -21,8 +17,12 @@ class Loans {
 
   TensorView view(nb::handle loan, std::string_view name);
   MutableTensorView mutable_view(nb::handle loan, std::string_view name);
+  std::optional<TensorView> optional_view(nb::handle loan, std::string_view name);
+  // From `_quantized.lend_operand`.
+  Operand operand(nb::handle loan, std::string_view name);
+  MutableOperand mutable_operand(nb::handle loan, std::string_view name);
   Outputs outputs(nb::handle out, nb::handle lse);
-  // From `Mask._lend`.
+  // From `_mask.lend_mask`.
   Mask mask(nb::handle fields);
 
  private:
@@ -39,9 +39,6 @@ class Loans {
   std::vector<Held> held_;
 };
 
-DType dtype_named(std::string_view text, std::string_view name);
-std::string_view name_of(DType dtype);
-nb::dlpack::dtype dlpack_dtype(DType dtype);
-Layout layout_named(nb::handle text);
+nb::tuple to_tuple(const Dims& dims);
 
 }  // namespace splitcore::binding

@@ -20,19 +20,25 @@ struct PlanWithLoans {
 // One call's arguments. Python sets only the options that the user gave.
 struct Call {
   Call(nb::handle q, nb::handle k, nb::handle v, nb::handle layout)
-      : inputs{loans.view(q, "q"), loans.view(k, "k"), loans.view(v, "v"), layout_named(layout)} {}
+      : inputs{loans.operand(q, "q"), loans.operand(k, "k"), loans.operand(v, "v"), layout_named(layout)} {}
 
-  nb::tuple shape() const {
-    nb::list sizes;
-    for (const int64_t size : output_shape(inputs)) sizes.append(size);
-    return nb::tuple(sizes);
+  // That of the first operand that is not quantised.
+  std::optional<std::string_view> float_dtype() const {
+    for (const Operand* operand : {&inputs.q, &inputs.k, &inputs.v}) {
+      if (!operand->quantization) return name_of(operand->data.dtype);
+    }
+    return std::nullopt;
   }
 
-  Sequences sequences() const { return {.q_lens = q_lens, .kv_lens = kv_lens}; }
+  template <class Pair>
+  Pair pair(nb::handle loan, std::string_view name) {
+    return {loans.operand(loan[0], name), loans.operand(loan[1], name)};
+  }
 
-  void attend(nb::handle mask) {
-    const AttentionOptions options{
-        .sequences = sequences(), .mask = loans.mask(mask), .scoring = scoring};
+  Sequences sequences() const { return {q_lens, kv_lens, q_starts, kv_starts}; }
+
+  void attend(nb::handle mask, bool batch_invariant) {
+    const AttentionOptions options{sequences(), loans.mask(mask), scoring, batch_invariant};
     const nb::gil_scoped_release unlocked;
     attention(inputs, outputs, options);
   }
@@ -55,8 +61,18 @@ struct Call {
   Outputs outputs;
   std::optional<Integers> q_lens;
   std::optional<Integers> kv_lens;
+  std::optional<Integers> q_starts;
+  std::optional<Integers> kv_starts;
   Scoring scoring;
 };
+
+auto number_setter(std::optional<float> Scoring::*field) {
+  return [field](Call& call, double value) { call.scoring.*field = static_cast<float>(value); };
+}
+
+auto tensor_setter(std::optional<TensorView> Scoring::*field, const char* name) {
+  return [=](Call& call, nb::handle loan) { call.scoring.*field = call.loans.view(loan, name); };
+}
 
 PlanWithLoans make_plan(const nb::dict& fields) {
   Loans loans;
@@ -69,7 +85,12 @@ PlanWithLoans make_plan(const nb::dict& fields) {
       .v_dim = nb::cast<std::optional<int64_t>>(fields["v_dim"]),
       .dtype = dtype_named(nb::cast<std::string_view>(fields["dtype"]), "the plan"),
       .mask = loans.mask(fields["mask"]),
+      .shared_prefix_len = nb::cast<int64_t>(fields["shared_prefix_len"]),
+      .batch_invariant = nb::cast<bool>(fields["batch_invariant"]),
   };
+  if (const nb::object format = fields["kv_format"]; !format.is_none()) {
+    problem.kv_format = format_named(format, "kv_format");
+  }
   const PlanOptions options{
       .device = nb::cast<bool>(fields["cuda"]) ? Device::kCuda : Device::kCpu,
       .workers = nb::cast<std::optional<int64_t>>(fields["workers"]),
@@ -105,19 +126,36 @@ void bind_attention(nb::module_& module) {
   nb::class_<Call>(module, "Call")
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none())
-      .def("output_shape", &Call::shape)
+      .def("output_shape", [](const Call& call) { return to_tuple(output_shape(call.inputs)); })
+      .def("float_dtype", &Call::float_dtype)
       .def_rw("q_lens", &Call::q_lens)
       .def_rw("kv_lens", &Call::kv_lens)
-      .def("set_scale", [](Call& call, double scale) { call.scoring.scale = static_cast<float>(scale); })
-      .def("set_bias",
-           [](Call& call, nb::handle bias) { call.scoring.bias = call.loans.view(bias, "bias"); })
+      .def_rw("q_starts", &Call::q_starts)
+      .def_rw("kv_starts", &Call::kv_starts)
+      .def_prop_rw("scale", nullptr, number_setter(&Scoring::scale))
+      .def_prop_rw("softcap", nullptr, number_setter(&Scoring::softcap))
+      .def_prop_rw("bias", nullptr, tensor_setter(&Scoring::bias, "bias"))
+      .def_prop_rw("alibi_slopes", nullptr, tensor_setter(&Scoring::alibi_slopes, "alibi_slopes"))
+      .def_prop_rw("sinks", nullptr, tensor_setter(&Scoring::sinks, "sinks"))
+      .def_prop_rw("page_table", nullptr,
+                   [](Call& call, nb::handle loan) {
+                     call.inputs.page_table = call.loans.view(loan, "page_table");
+                   })
+      .def_prop_rw("shared_prefix", nullptr,
+                   [](Call& call, nb::handle loan) {
+                     call.inputs.shared_prefix = call.pair<SharedPrefix>(loan, "shared_prefix");
+                   })
+      .def_prop_rw("qk_extra", nullptr,
+                   [](Call& call, nb::handle loan) {
+                     call.inputs.qk_extra = call.pair<QkExtra>(loan, "qk_extra");
+                   })
       .def(
           "set_outputs",
           [](Call& call, nb::handle out, nb::handle lse) {
             call.outputs = call.loans.outputs(out, lse);
           },
           nb::arg(), nb::arg().none())
-      .def("attend", &Call::attend, nb::arg().none())
+      .def("attend", &Call::attend, nb::arg().none(), nb::arg())
       .def("run", &Call::run, nb::arg(), nb::arg().none());
 
   module.def("make_plan", &make_plan);

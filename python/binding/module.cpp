@@ -86,6 +86,7 @@ NB_MODULE(_native, module) {
   module.def("run_multiply_adds", &detail::run_multiply_adds);
   module.def("read_memory", &read_memory);
   bind_attention(module);
+  bind_caches(module);
 }
 
 }  // namespace splitcore::binding

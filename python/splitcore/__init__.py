@@ -5,15 +5,20 @@ from splitcore._machine import get_num_threads, info, set_num_threads
 from splitcore._mask import Mask
 from splitcore._native import __version__
 from splitcore._plan import Plan, plan
+from splitcore._quantized import Quantized, quantize
+from splitcore._write_kv import write_kv
 
 __all__ = [
     "Mask",
     "Plan",
+    "Quantized",
     "__version__",
     "attention",
     "get_num_threads",
     "info",
     "merge",
     "plan",
+    "quantize",
     "set_num_threads",
+    "write_kv",
 ]

@@ -9,6 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 
 from splitcore import _native
+from splitcore._numbers import integers
 
 Array = Any
 
@@ -124,6 +125,26 @@ def lend(array: Array, name: str) -> object:
 
 def lend_output(array: Array, name: str) -> object:
     return kind_of(array.__class__).lend_output(array, name)
+
+
+def lend_page_table(table: Any) -> object:
+    """Nested lists will do as well."""
+    if isinstance(table, list | tuple):
+        rows = [integers(row, "page_table") for row in table]
+        if len({len(row) for row in rows}) > 1:
+            raise ValueError("page_table has rows of different lengths; expected [batch, pages]")
+        table = np.array(rows, np.int64)
+    return lend(table, "page_table")
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """An array as it is; a number or nested lists as float32."""
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.generic):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind in "OSUc":
+        raise TypeError(f"{name} is a {type(values).__name__}; expected numbers or an array")
+    return array.astype(np.float32)
 
 
 def dtype_name(dtype: Any, name: str) -> str:

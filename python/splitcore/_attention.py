@@ -1,23 +1,34 @@
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from splitcore import _native
 from splitcore._arrays import Array, kind_of, lend
-from splitcore._call import Layout, Lengths, evaluate
+from splitcore._call import Lengths, evaluate
 from splitcore._mask import Mask, lend_mask
+from splitcore._quantized import Layout, Quantized
 
 
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
     *,
     layout: Layout = "bhsd",
     scale: float | None = None,
     mask: Mask | None = None,
     bias: Array | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     q_lens: Lengths | None = None,
     kv_lens: Lengths | None = None,
+    q_starts: Lengths | None = None,
+    kv_starts: Lengths | None = None,
+    page_table: Array | None = None,
+    shared_prefix: tuple[Array | Quantized, Array | Quantized] | None = None,
+    qk_extra: tuple[Array | Quantized, Array | Quantized] | None = None,
+    batch_invariant: bool = False,
+    compute: Literal["exact"] = "exact",
     return_lse: bool = False,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -25,12 +36,20 @@ def attention(
     """softmax(scale * q.k + bias) v over the keys that `mask` leaves visible.
 
     Args:
-        q, k, v: float32, float16 or bfloat16 arrays with any strides. q may have any multiple of
-            k's heads, and v a width of its own.
+        q, k, v: float32, float16 or bfloat16 arrays with any strides, or `Quantized`. q may have
+            any multiple of k's heads, and v a width of its own.
         layout: "bhsd", "bshd", or packed "thd", which needs both lists of lengths.
-        scale: by default 1 / sqrt(width of q).
+        scale: by default 1 / sqrt(length of the dot product).
         bias: broadcasts to [batch, q_heads, queries, keys]; -inf hides a key.
+        softcap: scores become softcap * tanh(score / softcap), before the bias.
+        alibi_slopes: [heads] or [batch, heads]; slope * distance is taken from each score.
+        sinks: [heads]; exp(sink) joins each row's denominator.
         q_lens, kv_lens: the tokens in use in each sequence.
+        q_starts, kv_starts: the first slot in use, for left padding.
+        page_table: [batch, pages]; k and v are then pools of pages, and `kv_lens` is needed.
+        shared_prefix: (k, v) of batch 1, placed before every sequence's keys.
+        qk_extra: (q, k) for a second part of the dot product, such as MLA's rotated part.
+        batch_invariant: a sequence's bits then do not depend on batch, paging or thread count.
         return_lse: also return the float32 log of each row's softmax denominator.
         out: where to write the result.
         out_dtype: q's dtype (the default) or float32.
@@ -38,21 +57,27 @@ def attention(
     Returns:
         An array of q's kind, or (out, lse). A row that sees no key is 0, with lse -inf.
     """
-    mask_loan = lend_mask(mask)
-    return evaluate(
-        lambda call: call.attend(mask_loan),
-        q,
-        k,
-        v,
-        layout=layout,
-        scale=scale,
-        bias=bias,
-        q_lens=q_lens,
-        kv_lens=kv_lens,
-        return_lse=return_lse,
-        out=out,
-        out_dtype=out_dtype,
-    )
+    if compute != "exact":
+        raise ValueError(f"compute is {compute!r}; expected 'exact'")
+    options = {
+        "scale": scale,
+        "bias": bias,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "q_lens": q_lens,
+        "kv_lens": kv_lens,
+        "q_starts": q_starts,
+        "kv_starts": kv_starts,
+        "page_table": page_table,
+        "shared_prefix": shared_prefix,
+        "qk_extra": qk_extra,
+    }
+
+    def run(call: _native.Call) -> None:
+        call.attend(lend_mask(mask), bool(batch_invariant))
+
+    return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:

@@ -1,63 +1,104 @@
 """What `attention` and `Plan.run` share: from the user's arguments to the user's result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from splitcore import _native
-from splitcore._arrays import Array, dtype_name, kind_of, lend, lend_output
+from splitcore._arrays import (
+    Array,
+    as_floats,
+    dtype_name,
+    kind_of,
+    lend,
+    lend_output,
+    lend_page_table,
+)
 from splitcore._numbers import integers, real
+from splitcore._quantized import Layout, Quantized, lend_operand
 
-Layout = Literal["bhsd", "bshd", "thd"]
 Lengths = Sequence[int] | Array
+
+
+def _lend_pair(pair: Any, name: str) -> list[object]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} is a {type(pair).__name__}; expected a pair of arrays")
+    return [lend_operand(part, f"{name}[{index}]") for index, part in enumerate(pair)]
+
+
+def _lend_floats(values: Any, name: str) -> object:
+    return lend(as_floats(values, name), name)
+
+
+# How each optional keyword reaches the attribute of its name on a `_native.Call`.
+_ADAPTERS: dict[str, Callable[[Any, str], object]] = {
+    "scale": real,
+    "softcap": real,
+    "bias": lend,
+    "alibi_slopes": _lend_floats,
+    "sinks": _lend_floats,
+    "q_lens": integers,
+    "kv_lens": integers,
+    "q_starts": integers,
+    "kv_starts": integers,
+    "page_table": lambda table, _name: lend_page_table(table),
+    "shared_prefix": _lend_pair,
+    "qk_extra": _lend_pair,
+}
 
 
 def evaluate(
     run: Callable[[_native.Call], None],
-    q: Array,
-    k: Array,
-    v: Array,
-    /,
-    *,
-    layout: Layout = "bhsd",
-    scale: float | None = None,
-    bias: Array | None = None,
-    q_lens: Lengths | None = None,
-    kv_lens: Lengths | None = None,
-    return_lse: bool = False,
-    out: Array | None = None,
-    out_dtype: Any = None,
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
+    options: dict[str, Any],
+    layout: Layout,
+    return_lse: bool,
+    out: Array | None,
+    out_dtype: Any,
 ) -> Any:
-    kind = kind_of(q.__class__)
-    borrow = kind.lend if q.__class__ is k.__class__ is v.__class__ else lend
+    is_quantized = isinstance(q, Quantized)
+    like = q.data if is_quantized else q
+    kind = kind_of(like.__class__)
+    is_plain = q.__class__ is k.__class__ is v.__class__ and not is_quantized
+    borrow = kind.lend if is_plain else lend_operand
     call = _native.Call(borrow(q, "q"), borrow(k, "k"), borrow(v, "v"), layout)
+    for name, value in options.items():
+        if value is not None:
+            setattr(call, name, _ADAPTERS[name](value, name))
     shape = call.output_shape()
-    if scale is not None:
-        call.set_scale(real(scale, "scale"))
-    if bias is not None:
-        call.set_bias(lend(bias, "bias"))
-    if q_lens is not None:
-        call.q_lens = integers(q_lens, "q_lens")
-    if kv_lens is not None:
-        call.kv_lens = integers(kv_lens, "kv_lens")
 
-    dtype = None if out_dtype is None else _checked_out_dtype(out_dtype, q, out)
+    dtype = None
+    if out_dtype is not None or is_quantized:
+        dtype = _result_dtype(call.float_dtype(), out_dtype, out)
     if out is None:
-        memory, out_loan = kind.allocate(q, shape, dtype)
+        memory, out_loan = kind.allocate(like, shape, dtype)
     else:
         out_loan = lend_output(out, "out")
-    lse, lse_loan = kind.allocate(q, shape[:-1], "float32") if return_lse else (None, None)
+    lse, lse_loan = kind.allocate(like, shape[:-1], "float32") if return_lse else (None, None)
     call.set_outputs(out_loan, lse_loan)
     run(call)
     if out is None:
-        out = kind.publish(memory, q)
-    return (out, kind.publish(lse, q)) if return_lse else out
+        out = kind.publish(memory, like)
+    return (out, kind.publish(lse, like)) if return_lse else out
 
 
-def _checked_out_dtype(out_dtype: Any, q: Array, out: Array | None) -> str:
+def check_option_names(options: dict[str, Any]) -> None:
+    for name in options.keys() - _ADAPTERS.keys():
+        raise TypeError(
+            f"{name} was given to run; expected only keywords of attention that a plan does not fix"
+        )
+
+
+def _result_dtype(input_dtype: str | None, out_dtype: Any, out: Array | None) -> str:
+    """`input_dtype` is None if q, k and v are all quantised."""
+    if out_dtype is None:
+        return input_dtype or "float32"
     wanted = dtype_name(out_dtype, "out_dtype")
-    name, source = ("q", q) if out is None else ("out", out)
-    present = _native.describe(lend(source, name), name)[1]
-    if wanted != present and (out is not None or wanted != "float32"):
-        alternative = " or float32" if out is None and present != "float32" else ""
-        raise TypeError(f"out_dtype is {wanted}; expected {name}'s {present}{alternative}")
+    if out is not None:
+        allowed = {_native.describe(lend(out, "out"), "out")[1]}
+    else:
+        allowed = {"float32", *([input_dtype] if input_dtype else ["float16", "bfloat16"])}
+    if wanted not in allowed:
+        raise TypeError(f"out_dtype is {wanted}; expected {' or '.join(sorted(allowed))}")
     return wanted

@@ -17,10 +17,11 @@ class Mask:
 
     In a sequence of q queries and k keys, query i stands at p = i + offset, plus k - q when
     `align` is "bottom_right". It sees key j if p - left <= j <= p + right (None is unbounded) or
-    j < prefix, unless `keep` is false there.
+    j < prefix, unless `tree` or `keep` is false there.
 
     `left`, `right`, `offset` and `prefix` take one value or one per sequence. `keep` is boolean
-    and broadcasts to [batch, q_heads, queries, keys].
+    and broadcasts to [batch, q_heads, queries, keys]. `tree` is boolean [batch or 1, q, q] for the
+    longest q, and says which of the last q keys each query sees.
     """
 
     left: PerSequence | None = None
@@ -34,8 +35,6 @@ class Mask:
     def __post_init__(self) -> None:
         if self.align not in ("bottom_right", "top_left"):
             raise ValueError(f"align is {self.align!r}; expected 'bottom_right' or 'top_left'")
-        if self.tree is not None:
-            raise ValueError("mask.tree is not offered; expected the tree as part of mask.keep")
         for field in ("left", "right", "offset", "prefix"):
             value = getattr(self, field)
             if value is not None or field in ("offset", "prefix"):
@@ -71,5 +70,6 @@ def lend_mask(mask: Mask | None) -> dict[str, object] | None:
         "offset": mask.offset,
         "prefix": mask.prefix,
         "top_left": mask.align == "top_left",
+        "tree": None if mask.tree is None else lend(mask.tree, "mask.tree"),
         "keep": None if mask.keep is None else lend(mask.keep, "mask.keep"),
     }

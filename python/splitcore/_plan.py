@@ -3,9 +3,10 @@ from typing import Any
 
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name, lend_output
-from splitcore._call import Lengths, evaluate
+from splitcore._call import Lengths, check_option_names, evaluate
 from splitcore._mask import Mask, lend_mask
 from splitcore._numbers import integer, integers
+from splitcore._quantized import Format, Layout, Quantized
 
 
 class Plan:
@@ -16,16 +17,31 @@ class Plan:
     def __init__(self, native: _native.Plan, /) -> None:
         self._plan = native
 
-    def run(self, q: Array, k: Array, v: Array, workspace: Array | None = None, **options: Any) -> Any:
+    def run(
+        self,
+        q: Array | Quantized,
+        k: Array | Quantized,
+        v: Array | Quantized,
+        workspace: Array | None = None,
+        *,
+        layout: Layout = "bhsd",
+        return_lse: bool = False,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        **options: Any,
+    ) -> Any:
         """Runs the plan, with those keywords of `attention` that it did not fix.
 
         `kv_lens` may be shorter than the planned ones. `workspace` is a contiguous uint8 array of
         at least `workspace_bytes`.
         """
-        if "mask" in options:
-            raise TypeError("mask was given to run; expected it in plan(), which fixes it")
+        check_option_names(options)
         loan = None if workspace is None else lend_output(workspace, "workspace")
-        return evaluate(lambda call: call.run(self._plan, loan), q, k, v, **options)
+
+        def run(call: _native.Call) -> None:
+            call.run(self._plan, loan)
+
+        return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 
     @property
     def worker_costs(self) -> list[int]:
@@ -63,7 +79,10 @@ def plan(
     head_dim: int,
     v_dim: int | None = None,
     dtype: Any = "float32",
+    kv_format: Format | None = None,
     mask: Mask | None = None,
+    shared_prefix_len: int = 0,
+    batch_invariant: bool = False,
     device: Any = "cpu",
     workers: int | None = None,
 ) -> Plan:
@@ -83,6 +102,9 @@ def plan(
         "v_dim": None if v_dim is None else integer(v_dim, "v_dim"),
         "dtype": dtype_name(dtype, "dtype"),
         "mask": lend_mask(mask),
+        "kv_format": kv_format,
+        "shared_prefix_len": integer(shared_prefix_len, "shared_prefix_len"),
+        "batch_invariant": bool(batch_invariant),
         "cuda": device_type == "cuda",
         "workers": None if workers is None else integer(workers, "workers"),
     }

@@ -1,5 +1,7 @@
 """Plain float64 attention, with which `demo` and `bench` check their results."""
 
+from collections.abc import Callable
+
 import numpy as np
 import numpy.typing as npt
 
@@ -8,12 +10,20 @@ from splitcore._arrays import Array
 Floats = npt.NDArray[np.float64]
 
 
-def reference_rows(q: Array, k: Array, v: Array, visible: Array) -> Floats:
-    """One KV head: q is [rows, width], k and v are [keys, width], and visible is [rows, keys]."""
+def reference_rows(
+    q: Array, k: Array, v: Array, visible: Array, adjust: Callable[[Floats], Floats] | None = None
+) -> Floats:
+    """One KV head: q is [..., rows, width], k and v are [keys, width], visible is [rows, keys].
+
+    `adjust` changes the scores. Columns that it appends are sinks: they have weight but no value.
+    """
     q, k, v = (np.asarray(array, np.float64) for array in (q, k, v))
-    scores = np.where(visible, q @ k.T / np.sqrt(q.shape[-1]), -np.inf)
+    scores = q @ k.T / np.sqrt(q.shape[-1])
+    if adjust is not None:
+        scores = adjust(scores)
+    scores[..., : len(k)] += np.where(visible, 0, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    result: Floats = weights @ v / weights.sum(axis=-1, keepdims=True)
+    result: Floats = weights[..., : len(k)] @ v / weights.sum(axis=-1, keepdims=True)
     return result
 
 

@@ -4,8 +4,9 @@
 #include <vector>
 
 #include "api/check_call.h"
+#include "api/check_inputs.h"
 #include "core/stated_limits.h"
-#include "cpu/run_schedule.h"
+#include "cpu/run_passes.h"
 #include "kernels/dispatch.h"
 #include "runtime/executor.h"
 
@@ -14,14 +15,13 @@ namespace {
 
 struct CallPlan {
   std::vector<Band> bands;
+  int64_t shared_keys;
+  bool batch_invariant;
   Tiling tiling;
-  Schedule schedule;
+  Passes passes;
 
-  bool serves(const AttentionCall& call, const KernelTable& kernels, int workers) const {
-    if (tiling.kernels != &kernels || tiling.model.workers != workers ||
-        tiling.shape != HeadShape::of(call) || std::ssize(bands) != call.batch) {
-      return false;
-    }
+  bool has_bands_of(const AttentionCall& call) const {
+    if (std::ssize(bands) != call.batch || shared_keys != call.shared_keys) return false;
     for (int64_t index = 0; index < call.batch; ++index) {
       if (bands[index] != call.band(index)) return false;
     }
@@ -30,34 +30,41 @@ struct CallPlan {
 };
 
 // A model's layers make the same call one after another, so each thread keeps its last plan.
-std::shared_ptr<const CallPlan> plan_for(const AttentionCall& call, int workers) {
+std::shared_ptr<const CallPlan> plan_for(const AttentionCall& call, bool batch_invariant,
+                                         int workers) {
   thread_local std::shared_ptr<const CallPlan> last;
   const KernelTable& kernels = active_kernels();
-  if (last && last->serves(call, kernels, workers)) return last;
+  const HeadShape shape = HeadShape::of(call);
+  if (last && last->tiling.kernels == &kernels && last->tiling.model.workers == workers &&
+      last->tiling.shape == shape && last->batch_invariant == batch_invariant &&
+      last->has_bands_of(call)) {
+    return last;
+  }
 
   std::vector<Band> bands(call.batch);
   for (int64_t index = 0; index < call.batch; ++index) bands[index] = call.band(index);
-  const Tiling tiling(kernels, HeadShape::of(call), workers);
-  Schedule schedule = make_schedule({bands, call.k.heads, call.group}, tiling.model);
-  last = std::make_shared<const CallPlan>(CallPlan{std::move(bands), tiling, std::move(schedule)});
+  const Tiling tiling(kernels, shape, workers);
+  Passes passes = plan_passes({bands, shape.kv_heads, shape.group, batch_invariant},
+                              call.shared_keys, tiling.model);
+  last = std::make_shared<const CallPlan>(
+      CallPlan{std::move(bands), call.shared_keys, batch_invariant, tiling, std::move(passes)});
   return last;
 }
 
 }  // namespace
 
 Dims output_shape(const Inputs& inputs) {
-  check_inputs(inputs);
-  Dims shape = inputs.q.shape;
-  shape[shape.rank() - 1] = inputs.v.shape[shape.rank() - 1];
-  return shape;
+  AttentionCall call;
+  check_inputs(inputs, call);
+  return result_shape(inputs, call);
 }
 
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options) {
   const AttentionCall call =
       check_call(inputs, outputs, options.sequences, options.mask, options.scoring);
   Executor& executor = executor_or_default(options.executor);
-  const auto plan = plan_for(call, task_count(executor, kMaxWorkers));
-  run_schedule(plan->schedule, plan->tiling, call, {}, executor);
+  const auto plan = plan_for(call, options.batch_invariant, task_count(executor, kMaxWorkers));
+  run_passes(plan->passes, plan->tiling, call, {}, executor);
 }
 
 }  // namespace splitcore

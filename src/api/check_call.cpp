@@ -2,46 +2,34 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "core/check.h"
+#include "api/check_batch.h"
+#include "api/check_inputs.h"
 #include "core/overlap.h"
 #include "core/stated_limits.h"
-#include "geometry/band.h"
 
 namespace splitcore {
 namespace {
 
-RowArray check_operand(std::string_view name, const TensorView& tensor, Layout layout,
-                       DTypes dtypes) {
-  const AxisOrder axes = AxisOrder::of(layout);
-  if (tensor.shape.rank() != axes.element + 1) {
-    fail(name, " has shape ", tensor.shape, "; expected ", axes.element + 1, " axes for layout '",
-         layout, "'");
-  }
-  const int64_t width = tensor.shape[axes.element];
-  if (width < 1 || width > kMaxWidth) {
-    fail(name, " has width ", width, "; expected 1 to ", kMaxWidth);
-  }
-  check_tensor(name, tensor, dtypes);
-  if (layout != Layout::kThd && tensor.shape[axes.token] > kMaxTokens) {
-    fail(name, " has ", tensor.shape[axes.token], " tokens; expected at most ", kMaxTokens);
-  }
-  return as_rows(tensor, axes);
-}
+struct SpanNames {
+  std::string_view lens;
+  std::string_view starts;
+};
 
-TokenSpans check_spans(std::string_view name, const Lengths& lens, const AttentionCall& call,
-                       int64_t capacity) {
-  if (!lens) {
-    if (call.packed) fail(name, " is missing; expected q_lens and kv_lens for layout 'thd'");
-    return {lens, capacity};
+// `kind` is null for a padded array, and else says what the tokens are.
+void check_spans(SpanNames names, const TokenSpans& spans, int64_t batch, const char* kind) {
+  if (kind != nullptr && !spans.lens) fail(names.lens, " is missing; expected it for ", kind);
+  if (kind != nullptr && spans.starts) fail(names.starts, " was given; expected none for ", kind);
+  if (spans.lens) check_lengths(names.lens, *spans.lens, batch, std::min(spans.capacity, kMaxTokens));
+  if (!spans.starts) return;
+  check_lengths(names.starts, *spans.starts, batch, spans.capacity);
+  for (int64_t index = 0; index < batch; ++index) {
+    const int64_t end = spans.start(index) + spans.length(index);
+    if (end > spans.capacity) {
+      fail(names.starts, "[", index, "] + ", names.lens, "[", index, "] is ", end,
+           "; expected at most the capacity of ", spans.capacity);
+    }
   }
-  check_lengths(name, *lens, call.batch, std::min(capacity, kMaxTokens));
-  const int64_t total = std::reduce(lens->begin(), lens->end());
-  if (call.packed && total != capacity) {
-    fail(name, " adds up to ", total, "; expected the ", capacity, " packed tokens");
-  }
-  return {lens, capacity};
 }
 
 int64_t longest(const TokenSpans& spans, int64_t batch) {
@@ -50,80 +38,96 @@ int64_t longest(const TokenSpans& spans, int64_t batch) {
   return length;
 }
 
-// A padded layout indexes the mask by slot, so it must match. Otherwise it is indexed by position,
-// and need only be long enough.
-RowArray check_dense_mask(std::string_view name, const TensorView& tensor, DTypes dtypes,
+void check_sequences(const Inputs& inputs, const Sequences& sequences, AttentionCall& call) {
+  const RowArray& q = call.q.data;
+  const RowArray& k = call.own.k.data;
+  call.batch = call.packed && sequences.q_lens ? std::ssize(*sequences.q_lens) : q.batch;
+  check_between("the batch size", call.batch, 0, kMaxBatch);
+  const char* const packing = call.packed ? "layout 'thd'" : nullptr;
+  call.queries = {sequences.q_lens, sequences.q_starts, q.tokens};
+  check_spans({"q_lens", "q_starts"}, call.queries, call.batch, packing);
+  if (call.packed) check_total("q_lens", *sequences.q_lens, q.tokens);
+
+  call.keys = {sequences.kv_lens, sequences.kv_starts, k.tokens};
+  if (inputs.page_table) {
+    const PageTable& pages = call.pages.emplace(check_page_table(*inputs.page_table, call.batch, k.tokens));
+    call.keys.capacity = capacity_of(pages);
+    check_spans({"kv_lens", "kv_starts"}, call.keys, call.batch, "a paged cache");
+    for (int64_t index = 0; index < call.batch; ++index) {
+      check_page_ids(pages, index, {0, call.keys.length(index)}, k.batch);
+    }
+  } else {
+    check_spans({"kv_lens", "kv_starts"}, call.keys, call.batch, packing);
+    if (call.packed) check_total("kv_lens", *sequences.kv_lens, k.tokens);
+  }
+  if (call.shared) {
+    check_between("the number of keys with the shared prefix",
+                  call.shared_keys + longest(call.keys, call.batch), 0, kMaxTokens);
+  }
+}
+
+// An axis that is indexed by slot must match. One indexed by position need only be long enough.
+RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dtypes,
                           const AttentionCall& call) {
   check_tensor(name, tensor, dtypes);
   const RowArray rows = as_rows(tensor, AxisOrder::trailing(tensor.shape.rank()));
+  const bool keys_by_position = call.packed || call.pages;
+  const int64_t heads = call.q.data.heads;
   const int64_t queries = call.packed ? longest(call.queries, call.batch) : call.queries.capacity;
-  const int64_t keys = call.packed ? longest(call.keys, call.batch) : call.keys.capacity;
+  const int64_t keys =
+      call.shared_keys + (keys_by_position ? longest(call.keys, call.batch) : call.keys.capacity);
   const auto fits = [](int64_t size, int64_t wanted, bool may_be_longer = false) {
     return size == 1 || size == wanted || (may_be_longer && size > wanted);
   };
-  if (tensor.shape.rank() > 4 || !fits(rows.batch, call.batch) || !fits(rows.heads, call.q.heads) ||
-      !fits(rows.tokens, queries, call.packed) || !fits(rows.width, keys, call.packed)) {
+  if (tensor.shape.rank() > 4 || !fits(rows.batch, call.batch) || !fits(rows.heads, heads) ||
+      !fits(rows.tokens, queries, call.packed) || !fits(rows.width, keys, keys_by_position)) {
     fail(name, " has shape ", tensor.shape, "; expected it to broadcast to ",
-         Dims{call.batch, call.q.heads, queries, keys});
+         Dims{call.batch, heads, queries, keys});
   }
   return rows;
 }
 
+// Its side is the longest q, or that with its padding.
+RowArray check_tree(const TensorView& tree, const AttentionCall& call) {
+  check_tensor("mask.tree", tree, {DType::kBool});
+  const Dims& shape = tree.shape;
+  const int64_t side = longest(call.queries, call.batch);
+  if (shape.rank() != 3 || (shape[0] != 1 && shape[0] != call.batch) || shape[1] != shape[2] ||
+      (shape[1] != side && (call.packed || shape[1] != call.queries.capacity))) {
+    fail("mask.tree has shape ", shape, "; expected [", call.batch, " or 1, ", side, ", ", side, "]");
+  }
+  return as_rows(tree, {.batch = 0, .head = -1, .token = 1, .element = 2});
+}
+
+RowArray check_per_head(const Name& name, const TensorView& values, const AttentionCall& call,
+                        bool may_have_batch) {
+  check_tensor(name, values, kFloatDTypes);
+  const int64_t heads = call.q.data.heads;
+  const int rank = values.shape.rank();
+  const bool batched = may_have_batch && rank == 2;
+  check_shape(name, values.shape, batched ? Dims{call.batch, heads} : Dims{heads});
+  return as_rows(values, {.batch = rank - 2, .head = rank - 1, .token = -1, .element = -1});
+}
+
+void check_scoring(const Scoring& scoring, AttentionCall& call) {
+  call.scale = scoring.scale.value_or(1 / std::sqrt(static_cast<float>(call.qk_width())));
+  if (!std::isfinite(call.scale)) fail("scale is ", call.scale, "; expected a finite float32");
+  call.softcap = scoring.softcap;
+  if (const auto& cap = call.softcap; cap && !(*cap > 0 && std::isnormal(*cap) && std::isnormal(1 / *cap))) {
+    fail("softcap is ", *cap, "; expected a positive, finite number");
+  }
+  if (scoring.bias) call.bias = check_dense_mask("bias", *scoring.bias, kFloatDTypes, call);
+  if (const auto& slopes = scoring.alibi_slopes) {
+    call.alibi_slopes = check_per_head("alibi_slopes", *slopes, call, /*may_have_batch=*/true);
+  }
+  if (scoring.sinks) call.sinks = check_per_head("sinks", *scoring.sinks, call, /*may_have_batch=*/false);
+}
+
 }  // namespace
 
-void check_inputs(const Inputs& inputs) {
-  const RowArray q = check_operand("q", inputs.q, inputs.layout, kComputeDTypes);
-  const RowArray k = check_operand("k", inputs.k, inputs.layout, {q.dtype});
-  const RowArray v = check_operand("v", inputs.v, inputs.layout, {q.dtype});
-  check_between("the batch size", q.batch, 0, kMaxBatch);
-  check_heads(q.heads, k.heads);
-  if (k.batch != q.batch) fail("k has batch size ", k.batch, "; expected q's ", q.batch);
-  if (k.width != q.width) fail("k has width ", k.width, "; expected q's ", q.width);
-  Dims v_shape = inputs.k.shape;
-  v_shape[v_shape.rank() - 1] = v.width;
-  check_shape("v", inputs.v.shape, v_shape);
-}
-
-void check_heads(int64_t q_heads, int64_t kv_heads) {
-  check_between("the number of KV heads", kv_heads, 1, kMaxHeads);
-  check_between("the number of query heads", q_heads, 1, kMaxHeads);
-  if (q_heads % kv_heads != 0) {
-    fail("q has ", q_heads, " heads; expected a multiple of the ", kv_heads, " KV heads");
-  }
-}
-
-void check_lengths(std::string_view name, std::span<const int64_t> lens, int64_t batch,
-                   int64_t capacity) {
-  if (std::ssize(lens) != batch) {
-    fail(name, " has ", lens.size(), " entries; expected one for each of ", batch, " sequences");
-  }
-  for (size_t index = 0; index < lens.size(); ++index) {
-    if (lens[index] < 0 || lens[index] > capacity) {
-      fail(name, "[", index, "] is ", lens[index], "; expected 0 to ", capacity);
-    }
-  }
-}
-
-void check_band(const Mask& mask, int64_t batch) {
-  const auto check_count = [batch](std::string_view name, const PerSequence& field) {
-    const auto* values = std::get_if<std::vector<int64_t>>(&field);
-    if (values != nullptr && std::ssize(*values) != batch) {
-      fail(name, " has ", values->size(), " entries; expected one value, or one for each of ",
-           batch, " sequences");
-    }
-  };
-  check_count("mask.left", mask.left);
-  check_count("mask.right", mask.right);
-  check_count("mask.offset", mask.offset);
-  check_count("mask.prefix", mask.prefix);
-  for (int64_t sequence = 0; sequence < batch; ++sequence) {
-    const int64_t prefix = value_for(mask.prefix, sequence);
-    if (prefix < 0) fail("mask.prefix is ", prefix, "; expected 0 or more");
-  }
-}
-
-void check_outputs(const Outputs& outputs, const Dims& shape, DType dtype) {
-  check_tensor("out", outputs.out, {dtype, DType::kFloat32});
+void check_outputs(const Outputs& outputs, const Dims& shape, std::optional<DType> dtype) {
+  if (dtype) check_dtype("out", outputs.out.dtype, {*dtype, DType::kFloat32});
+  check_tensor("out", outputs.out, kComputeDTypes);
   check_shape("out", outputs.out.shape, shape);
   check_distinct_elements("out", outputs.out);
   if (!outputs.lse) return;
@@ -133,44 +137,28 @@ void check_outputs(const Outputs& outputs, const Dims& shape, DType dtype) {
   check_disjoint("lse", *outputs.lse, "out", outputs.out);
 }
 
-void check_not_overwritten(const Outputs& outputs, std::string_view name, const TensorView& input) {
+void check_not_overwritten(const Outputs& outputs, const Name& name, const TensorView& input) {
   check_disjoint("out", outputs.out, name, input);
   if (outputs.lse) check_disjoint("lse", *outputs.lse, name, input);
 }
 
 AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Sequences& sequences,
                          const Mask& mask, const Scoring& scoring) {
-  check_outputs(outputs, output_shape(inputs), inputs.q.dtype);
-
-  const AxisOrder axes = AxisOrder::of(inputs.layout);
   AttentionCall call;
-  call.q = as_rows(inputs.q, axes);
-  call.k = as_rows(inputs.k, axes);
-  call.v = as_rows(inputs.v, axes);
+  const std::optional<DType> dtype = check_inputs(inputs, call);
+  check_outputs(outputs, result_shape(inputs, call), dtype);
+  const AxisOrder axes = AxisOrder::of(inputs.layout);
   call.out = as_rows(outputs.out, axes);
   if (outputs.lse) call.lse = as_rows(*outputs.lse, axes.without_elements());
-  call.group = call.q.heads / call.k.heads;
-  call.packed = inputs.layout == Layout::kThd;
-  call.batch = call.packed && sequences.q_lens ? std::ssize(*sequences.q_lens) : call.q.batch;
-  check_between("the batch size", call.batch, 0, kMaxBatch);
-  call.queries = check_spans("q_lens", sequences.q_lens, call, call.q.tokens);
-  call.keys = check_spans("kv_lens", sequences.kv_lens, call, call.k.tokens);
 
+  check_sequences(inputs, sequences, call);
   check_band(mask, call.batch);
   call.mask = &mask;
-  if (mask.keep) {
-    call.keep = check_dense_mask("mask.keep", *mask.keep, {DType::kBool}, call);
-  }
+  if (mask.tree) call.tree = check_tree(*mask.tree, call);
+  if (mask.keep) call.keep = check_dense_mask("mask.keep", *mask.keep, {DType::kBool}, call);
+  check_scoring(scoring, call);
 
-  call.scale = scoring.scale.value_or(1 / std::sqrt(static_cast<float>(call.q.width)));
-  if (!std::isfinite(call.scale)) fail("scale is ", call.scale, "; expected a finite float32");
-  if (scoring.bias) {
-    call.bias = check_dense_mask(
-        "bias", *scoring.bias, {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64},
-        call);
-  }
-
-  for_each_input(inputs, mask, scoring, [&](std::string_view name, const TensorView& input) {
+  for_each_input(inputs, mask, scoring, [&](const Name& name, const TensorView& input) {
     check_not_overwritten(outputs, name, input);
   });
   return call;

@@ -1,33 +1,37 @@
 #pragma once
 
-#include <string_view>
+#include <optional>
 
+#include "api/check_operand.h"
 #include "geometry/attention_call.h"
 
 namespace splitcore {
 
-// Checks that q, k and v fit together.
-void check_inputs(const Inputs& inputs);
-
-void check_heads(int64_t q_heads, int64_t kv_heads);
-void check_lengths(std::string_view name, std::span<const int64_t> lens, int64_t batch,
-                   int64_t capacity);
-// The fields of a mask that are not tensors.
-void check_band(const Mask& mask, int64_t batch);
-
-// `shape` is that of the result, and `dtype` that of the inputs.
-void check_outputs(const Outputs& outputs, const Dims& shape, DType dtype);
-void check_not_overwritten(const Outputs& outputs, std::string_view name, const TensorView& input);
+// `shape` is that of the result, and `dtype` that of the inputs if they have one.
+void check_outputs(const Outputs& outputs, const Dims& shape, std::optional<DType> dtype);
+void check_not_overwritten(const Outputs& outputs, const Name& name, const TensorView& input);
 
 // Calls visit(name, tensor) for every tensor that a call reads.
 template <class Visit>
 void for_each_input(const Inputs& inputs, const Mask& mask, const Scoring& scoring,
                     const Visit& visit) {
-  visit("q", inputs.q);
-  visit("k", inputs.k);
-  visit("v", inputs.v);
+  for_each_tensor("q", inputs.q, visit);
+  for_each_tensor("k", inputs.k, visit);
+  for_each_tensor("v", inputs.v, visit);
+  if (const auto& prefix = inputs.shared_prefix) {
+    for_each_tensor("shared_prefix[0]", prefix->k, visit);
+    for_each_tensor("shared_prefix[1]", prefix->v, visit);
+  }
+  if (const auto& extra = inputs.qk_extra) {
+    for_each_tensor("qk_extra[0]", extra->q, visit);
+    for_each_tensor("qk_extra[1]", extra->k, visit);
+  }
+  if (inputs.page_table) visit("page_table", *inputs.page_table);
+  if (mask.tree) visit("mask.tree", *mask.tree);
   if (mask.keep) visit("mask.keep", *mask.keep);
   if (scoring.bias) visit("bias", *scoring.bias);
+  if (scoring.alibi_slopes) visit("alibi_slopes", *scoring.alibi_slopes);
+  if (scoring.sinks) visit("sinks", *scoring.sinks);
 }
 
 // Checks a whole call, without allocating.

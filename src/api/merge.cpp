@@ -19,7 +19,8 @@ void merge(std::span<const PartialResult> parts, const Outputs& outputs, Executo
   for (size_t index = 0; index < parts.size(); ++index) {
     const auto check_part = [&](const char* list, const TensorView& tensor, DType dtype,
                                 const Dims& shape) {
-      const std::string name = std::string(list) + "[" + std::to_string(index) + "]";
+      const std::string text = std::string(list) + "[" + std::to_string(index) + "]";
+      const Name name(text);
       check_tensor(name, tensor, {dtype});
       check_shape(name, tensor.shape, shape);
       check_not_overwritten(outputs, name, tensor);

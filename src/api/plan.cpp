@@ -1,11 +1,13 @@
 #include "splitcore/plan.h"
 
+#include "api/check_batch.h"
 #include "api/check_call.h"
+#include "api/check_inputs.h"
 #include "api/plan_state.h"
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/stated_limits.h"
-#include "cpu/run_schedule.h"
+#include "cpu/run_passes.h"
 #include "kernels/dispatch.h"
 #include "runtime/executor.h"
 
@@ -16,14 +18,15 @@ HeadShape check_problem(const Problem& problem) {
   const int64_t batch = std::ssize(problem.q_lens);
   check_between("the batch size", batch, 0, kMaxBatch);
   check_lengths("q_lens", problem.q_lens, batch, kMaxTokens);
-  check_lengths("kv_lens", problem.kv_lens, batch, kMaxTokens);
+  check_between("shared_prefix_len", problem.shared_prefix_len, 0, kMaxTokens);
+  check_lengths("kv_lens", problem.kv_lens, batch, kMaxTokens - problem.shared_prefix_len);
   check_heads(problem.q_heads, problem.kv_heads);
   const int64_t v_dim = problem.v_dim.value_or(problem.head_dim);
   check_between("head_dim", problem.head_dim, 1, kMaxWidth);
   check_between("v_dim", v_dim, 1, kMaxWidth);
   check_dtype("the plan", problem.dtype, kComputeDTypes);
   check_band(problem.mask, batch);
-  return {static_cast<int>(problem.head_dim), static_cast<int>(v_dim), problem.dtype, problem.kv_heads, problem.q_heads / problem.kv_heads};
+  return {static_cast<int>(problem.head_dim), static_cast<int>(v_dim), problem.dtype, problem.kv_format, problem.kv_heads, problem.q_heads / problem.kv_heads};
 }
 
 template <class Exception = Error, class Value>
@@ -35,16 +38,25 @@ void check_as_planned(std::string_view what, Value given, Value planned) {
 void check_fits_plan(const detail::PlanState& plan, const Inputs& inputs,
                      const Sequences& sequences) {
   const Problem& problem = plan.problem;
-  const AxisOrder axes = AxisOrder::of(inputs.layout);
-  const RowArray q = as_rows(inputs.q, axes);
-  const RowArray v = as_rows(inputs.v, axes);
+  AttentionCall call;
+  const std::optional<DType> dtype = check_inputs(inputs, call);
+  const RowArray& q = call.q.data;
+  const RowArray& v = call.own.v.data;
   const int64_t batch = std::ssize(problem.q_lens);
-  if (inputs.layout != Layout::kThd) check_as_planned("the batch size", q.batch, batch);
+  if (!call.packed) check_as_planned("the batch size", q.batch, batch);
   check_as_planned("the number of query heads", q.heads, problem.q_heads);
   check_as_planned("the number of KV heads", v.heads, problem.kv_heads);
-  check_as_planned("the width of q", q.width, problem.head_dim);
+  // head_dim may leave out an extra part that is no wider than itself.
+  if (q.width != problem.head_dim || call.qk_width() > 2 * q.width) {
+    check_as_planned("the width of the dot product", call.qk_width(), problem.head_dim);
+  }
   check_as_planned("the width of v", v.width, int64_t{plan.tiling.shape.v_width});
-  check_as_planned<TypeError>("the dtype of q", q.dtype, problem.dtype);
+  check_as_planned("the length of the shared prefix", call.shared_keys, problem.shared_prefix_len);
+  if (dtype) check_as_planned<TypeError>("the dtype", *dtype, problem.dtype);
+  if (call.kv_format != problem.kv_format) {
+    fail("the cache's format is ", name_of(call.kv_format), "; the plan expected kv_format ",
+         name_of(problem.kv_format));
+  }
 
   if (sequences.q_lens && !std::ranges::equal(*sequences.q_lens, problem.q_lens)) {
     fail("q_lens differs from the plan's; expected the planned lengths");
@@ -70,18 +82,17 @@ Plan::Plan(Problem problem, const PlanOptions& options) {
   std::vector<Band> bands;
   bands.reserve(problem.q_lens.size());
   for (int64_t index = 0; index < std::ssize(problem.q_lens); ++index) {
-    bands.emplace_back(problem.mask, index, problem.q_lens[index], problem.kv_lens[index]);
+    bands.emplace_back(problem.mask, index, problem.q_lens[index], problem.shared_prefix_len + problem.kv_lens[index]);
   }
   const Tiling tiling(active_kernels(), shape, static_cast<int>(workers));
-  Schedule schedule =
-      make_schedule({bands, problem.kv_heads, problem.q_heads / problem.kv_heads}, tiling.model);
+  Passes passes = plan_passes({bands, shape.kv_heads, shape.group, problem.batch_invariant},
+                              problem.shared_prefix_len, tiling.model);
   state_ = std::make_shared<const detail::PlanState>(
-      detail::PlanState{std::move(problem), tiling, std::move(schedule)});
+      detail::PlanState{std::move(problem), tiling, std::move(passes)});
 }
 
 void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options) const {
   const Problem& problem = state_->problem;
-  check_inputs(inputs);
   check_fits_plan(*state_, inputs, options.sequences);
   Sequences sequences = options.sequences;
   sequences.q_lens = problem.q_lens;
@@ -95,18 +106,24 @@ void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& o
     const TensorView bytes(memory.data(), DType::kBool, {std::ssize(memory)});
     check_not_overwritten(outputs, "workspace", bytes);
     for_each_input(inputs, problem.mask, options.scoring,
-                   [&](std::string_view name, const TensorView& input) {
+                   [&](const Name& name, const TensorView& input) {
                      check_disjoint("workspace", bytes, name, input);
                    });
   }
-  run_schedule(state_->schedule, state_->tiling, call, options.workspace,
+  run_passes(state_->passes, state_->tiling, call, options.workspace,
                executor_or_default(options.executor));
 }
 
-std::vector<int64_t> Plan::worker_costs() const { return state_->schedule.worker_costs; }
+std::vector<int64_t> Plan::worker_costs() const {
+  std::vector<int64_t> costs = state_->passes.main.worker_costs;
+  const std::vector<int64_t>& pooled = state_->passes.pooled.worker_costs;
+  costs.resize(std::max(costs.size(), pooled.size()));
+  for (size_t worker = 0; worker < pooled.size(); ++worker) costs[worker] += pooled[worker];
+  return costs;
+}
 
 size_t Plan::workspace_bytes() const {
-  return splitcore::workspace_bytes(state_->schedule, state_->tiling,
+  return splitcore::workspace_bytes(state_->passes, state_->tiling,
                                     std::ssize(state_->problem.q_lens));
 }
 

@@ -44,7 +44,14 @@ void write_problem(std::ostream& json, const Problem& problem) {
   write_integers(json << R"(,"kv_lens":)", problem.kv_lens);
   json << R"(,"q_heads":)" << problem.q_heads << R"(,"kv_heads":)" << problem.kv_heads
        << R"(,"head_dim":)" << problem.head_dim << R"(,"v_dim":)"
-       << problem.v_dim.value_or(problem.head_dim) << R"(,"dtype":")" << problem.dtype << '"';
+       << problem.v_dim.value_or(problem.head_dim) << R"(,"dtype":")" << problem.dtype << R"(","kv_format":)";
+  if (problem.kv_format) {
+    json << '"' << *problem.kv_format << '"';
+  } else {
+    json << "null";
+  }
+  json << R"(,"shared_prefix_len":)" << problem.shared_prefix_len << R"(,"batch_invariant":)"
+       << problem.batch_invariant;
   write_mask_field(json << R"(,"mask":{"left":)", mask.left, true);
   write_mask_field(json << R"(,"right":)", mask.right, true);
   write_mask_field(json << R"(,"offset":)", mask.offset, false);
@@ -59,41 +66,59 @@ void write_block_fields(std::ostream& json, const RowBlock& block) {
        << Range{block.first_row, block.first_row + block.rows};
 }
 
-void write_item(std::ostream& json, const detail::PlanState& plan, const Item& item) {
+// The keys that a pass takes a block through.
+KeySet keys_of(const detail::PlanState& plan, const Schedule& schedule, const RowBlock& block) {
   const Problem& problem = plan.problem;
-  const RowBlock& block = item.block;
-  const Band band(problem.mask, block.sequence, problem.q_lens[block.sequence],
-                  problem.kv_lens[block.sequence]);
-  const KeySet visible = band.coverage(block.queries(problem.q_heads / problem.kv_heads)).by_any;
-  const int tile_keys = plan.tiling.model.tiles(block.narrow).keys;
+  const int64_t shared = problem.shared_prefix_len;
+  if (&schedule == &plan.passes.pooled) return {{}, {0, shared}};
+  const int64_t index = block.sequence;
+  const Band band(problem.mask, index, problem.q_lens[index], shared + problem.kv_lens[index]);
+  return band.from_key(plan.passes.pool_start(index) == Passes::kNotPooled ? 0 : shared)
+      .coverage(block.queries(plan.tiling.shape.group))
+      .by_any;
+}
+
+void write_item(std::ostream& json, const detail::PlanState& plan, const Schedule& schedule,
+                const Item& item) {
+  const KeySet visible = keys_of(plan, schedule, item.block);
+  const int tile_keys = plan.tiling.model.tiles(item.block.narrow).keys;
   const Range keys = item.tiles.empty() ? Range{}
                                         : hull(visible.tile(item.tiles.begin, tile_keys),
                                                visible.tile(item.tiles.end - 1, tile_keys));
-  write_block_fields(json << '{', block);
+  write_block_fields(json << '{', item.block);
   json << R"(,"keys":)" << keys << R"(,"tiles":)" << item.tiles.size() << R"(,"split":)"
-       << std::boolalpha << (item.first_partial_row != Item::kWholeBlock) << '}';
+       << (item.first_partial_row != Item::kWholeBlock) << '}';
 }
 
-}  // namespace
-
-std::string Plan::to_json() const {
-  const Schedule& schedule = state_->schedule;
-  std::ostringstream json;
-  json.imbue(std::locale::classic());
-  json << R"({"version":)" << kFormatVersion << R"(,"isa":")" << state_->tiling.kernels->name
-       << R"(","workspace_bytes":)" << workspace_bytes();
-  write_problem(json << R"(,"problem":)", state_->problem);
-  write_list(json << R"(,"workers":)", {0, std::ssize(schedule.worker_items)}, [&](int64_t worker) {
+void write_schedule_fields(std::ostream& json, const detail::PlanState& plan,
+                           const Schedule& schedule) {
+  write_list(json << R"("workers":)", {0, std::ssize(schedule.worker_items)}, [&](int64_t worker) {
     json << R"({"cost":)" << schedule.worker_costs[worker] << R"(,"items":)";
     write_list(json, schedule.worker_items[worker],
-               [&](int64_t item) { write_item(json, *state_, schedule.items[item]); });
+               [&](int64_t item) { write_item(json, plan, schedule, schedule.items[item]); });
     json << '}';
   });
   write_list(json << R"(,"merges":)", {0, std::ssize(schedule.merges)}, [&](int64_t merge) {
     write_block_fields(json << '{', schedule.merges[merge].block);
     json << R"(,"parts":)" << schedule.merges[merge].parts << '}';
   });
-  json << '}';
+}
+
+}  // namespace
+
+std::string Plan::to_json() const {
+  const Passes& passes = state_->passes;
+  std::ostringstream json;
+  json.imbue(std::locale::classic());
+  json << std::boolalpha << R"({"version":)" << kFormatVersion << R"(,"isa":")"
+       << state_->tiling.kernels->name << R"(","workspace_bytes":)" << workspace_bytes();
+  write_problem(json << R"(,"problem":)", state_->problem);
+  write_schedule_fields(json << ',', *state_, passes.main);
+  write_list(json << R"(,"pooled":{"queries":)", {0, std::ssize(passes.pool)}, [&](int64_t index) {
+    json << '[' << passes.pool[index].sequence << ',' << passes.pool[index].query << ']';
+  });
+  write_schedule_fields(json << ',', *state_, passes.pooled);
+  json << "}}";
   return json.str();
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/tiling.h"
-#include "plan/schedule.h"
+#include "plan/passes.h"
 #include "splitcore/plan.h"
 
 namespace splitcore::detail {
@@ -9,7 +9,7 @@ namespace splitcore::detail {
 struct PlanState {
   Problem problem;
   Tiling tiling;
-  Schedule schedule;
+  Passes passes;
 };
 
 }  // namespace splitcore::detail

@@ -20,19 +20,26 @@ std::ostream& operator<<(std::ostream& stream, Layout layout) {
   return stream << (layout == Layout::kBhsd ? "bhsd" : "bshd");
 }
 
+std::ostream& operator<<(std::ostream& stream, Format format) { return stream << name_of(format); }
+
+std::string_view name_of(std::optional<Format> format) {
+  constexpr std::array kNames = {"int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"};
+  return format ? kNames.at(static_cast<size_t>(*format)) : "none";
+}
+
 std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
   stream << '[';
   for (int axis = 0; axis < dims.rank(); ++axis) stream << (axis > 0 ? ", " : "") << dims[axis];
   return stream << ']';
 }
 
-void check_between(std::string_view name, int64_t value, int64_t lowest, int64_t highest) {
+void check_between(const Name& name, int64_t value, int64_t lowest, int64_t highest) {
   if (value < lowest || value > highest) {
     fail(name, " is ", value, "; expected ", lowest, " to ", highest);
   }
 }
 
-void check_dtype(std::string_view name, DType dtype, DTypes allowed) {
+void check_dtype(const Name& name, DType dtype, DTypes allowed) {
   if (std::ranges::find(allowed, dtype) != allowed.end()) return;
   std::ostringstream choices;
   for (const DType* choice = allowed.begin(); choice != allowed.end(); ++choice) {
@@ -42,11 +49,11 @@ void check_dtype(std::string_view name, DType dtype, DTypes allowed) {
   fail<TypeError>(name, " has dtype ", dtype, "; expected ", choices.str());
 }
 
-void check_shape(std::string_view name, const Dims& shape, const Dims& expected) {
+void check_shape(const Name& name, const Dims& shape, const Dims& expected) {
   if (shape != expected) fail(name, " has shape ", shape, "; expected ", expected);
 }
 
-void check_tensor(std::string_view name, const TensorView& tensor, DTypes allowed) {
+void check_tensor(const Name& name, const TensorView& tensor, DTypes allowed) {
   check_dtype(name, tensor.dtype, allowed);
   if (tensor.device != Device::kCpu) fail(name, " is on a GPU; expected CPU memory");
   if (tensor.strides.rank() != tensor.shape.rank()) {

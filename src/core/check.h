@@ -8,12 +8,15 @@
 #include <string_view>
 
 #include "splitcore/error.h"
-#include "splitcore/tensor.h"
+#include "splitcore/quantized.h"
 
 namespace splitcore {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Layout layout);
+std::ostream& operator<<(std::ostream& stream, Format format);
+// "none" for no format.
+std::string_view name_of(std::optional<Format> format);
 std::ostream& operator<<(std::ostream& stream, const Dims& dims);
 
 template <class Exception = Error, class... Parts>
@@ -26,11 +29,27 @@ template <class Exception = Error, class... Parts>
 using DTypes = std::initializer_list<DType>;
 inline constexpr DTypes kComputeDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
-void check_between(std::string_view name, int64_t value, int64_t lowest, int64_t highest);
-void check_dtype(std::string_view name, DType dtype, DTypes allowed);
-void check_shape(std::string_view name, const Dims& shape, const Dims& expected);
+inline constexpr DTypes kFloatDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                        DType::kFloat64};
+
+// An argument's name and, where it has parts, which one: "k" or "k.scale".
+struct Name {
+  Name(const char* argument) : argument(argument) {}
+  Name(std::string_view argument, std::string_view part = {}) : argument(argument), part(part) {}
+
+  std::string_view argument;
+  std::string_view part;
+};
+
+inline std::ostream& operator<<(std::ostream& stream, const Name& name) {
+  return stream << name.argument << (name.part.empty() ? "" : ".") << name.part;
+}
+
+void check_between(const Name& name, int64_t value, int64_t lowest, int64_t highest);
+void check_dtype(const Name& name, DType dtype, DTypes allowed);
+void check_shape(const Name& name, const Dims& shape, const Dims& expected);
 
 // After this, the view is aligned CPU memory whose byte offsets all fit in 64 bits.
-void check_tensor(std::string_view name, const TensorView& tensor, DTypes allowed);
+void check_tensor(const Name& name, const TensorView& tensor, DTypes allowed);
 
 }  // namespace splitcore

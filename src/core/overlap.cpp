@@ -101,7 +101,7 @@ bool overlap(const TensorView& a, const TensorView& b) {
 
 }  // namespace
 
-void check_distinct_elements(std::string_view name, const TensorView& output) {
+void check_distinct_elements(const Name& name, const TensorView& output) {
   if (is_empty(output)) return;
   const Dims& shape = output.shape;
   const Dims& strides = output.strides;
@@ -120,7 +120,7 @@ void check_distinct_elements(std::string_view name, const TensorView& output) {
   }
 }
 
-void check_disjoint(std::string_view name, const TensorView& output, std::string_view other_name,
+void check_disjoint(const Name& name, const TensorView& output, const Name& other_name,
                     const TensorView& other) {
   if (overlap(output, other)) fail(name, " overlaps ", other_name, "; expected separate memory");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -29,10 +30,24 @@ struct BasicRowArray {
   }
 
   bool has_dense_rows() const { return element_stride_bytes == traits(dtype).bytes; }
+  // Of a dense row.
+  int64_t row_bytes() const {
+    return holds_pairs(dtype) ? (width + 1) / 2 : width * traits(dtype).bytes;
+  }
 };
 
 using RowArray = BasicRowArray<const std::byte>;
 using MutableRowArray = BasicRowArray<std::byte>;
+
+inline RowArray as_const(const MutableRowArray& rows) { return std::bit_cast<RowArray>(rows); }
+
+// Whether `array` has memory of its own for each row of `like`, and does not broadcast.
+template <class Byte>
+bool has_own_rows(const BasicRowArray<Byte>& array, const BasicRowArray<Byte>& like) {
+  return (like.batch < 2 || array.batch_stride_bytes != 0) &&
+         (like.heads < 2 || array.head_stride_bytes != 0) &&
+         (like.tokens < 2 || array.token_stride_bytes != 0);
+}
 
 // Which of a tensor's axes plays each part; negative where it has none.
 struct AxisOrder {
@@ -47,14 +62,22 @@ struct AxisOrder {
   }
 
   // For a tensor that broadcasts to [batch, head, token, element].
-  static constexpr AxisOrder trailing(int rank) { return {rank - 4, rank - 3, rank - 2, rank - 1}; }
+  static constexpr AxisOrder trailing(int rank) { return of(Layout::kBhsd).broadcast(4 - rank); }
+
+  // For a tensor with `missing` fewer leading axes than this order has.
+  constexpr AxisOrder broadcast(int missing) const {
+    return {batch - missing, head - missing, token - missing, element - missing};
+  }
 
   constexpr AxisOrder without_elements() const { return {batch, head, token, -1}; }
 };
 
 template <class Void>
+using ByteOf = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+
+template <class Void>
 auto as_rows(const BasicTensorView<Void>& tensor, AxisOrder axes) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  using Byte = ByteOf<Void>;
   const auto size = [&](int axis) { return axis < 0 ? 1 : tensor.shape[axis]; };
   const auto stride = [&](int axis) {
     return size(axis) < 2 ? 0 : tensor.strides[axis] * traits(tensor.dtype).bytes;

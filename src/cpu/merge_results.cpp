@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/dtype.h"
+#include "core/row_array.h"
 #include "core/integers.h"
 #include "core/stated_limits.h"
 #include "geometry/softmax_state.h"
@@ -18,10 +18,9 @@ constexpr int64_t kMinTaskElements = 16384;
 // `index` covers the axes before the width.
 template <class Void>
 auto* row_at(const BasicTensorView<Void>& tensor, const Dims& index) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
   int64_t offset = 0;
   for (int axis = 0; axis < index.rank(); ++axis) offset += index[axis] * tensor.strides[axis];
-  return static_cast<Byte*>(tensor.data) + offset * traits(tensor.dtype).bytes;
+  return static_cast<ByteOf<Void>*>(tensor.data) + offset * traits(tensor.dtype).bytes;
 }
 
 int64_t element_stride_bytes(const TensorView& tensor) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/key_tile.h"
-#include "cpu/panel.h"
+#include "cpu/block_panels.h"
 
 namespace splitcore {
 

@@ -3,15 +3,16 @@
 #include <array>
 
 #include "core/stated_limits.h"
+#include "cpu/row_reader.h"
 #include "kernels/dispatch.h"
 
 namespace splitcore {
 namespace {
 
 void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t slot,
-                SoftmaxState state, const float* totals) {
+                SoftmaxState state, const float* totals, float weight = 1) {
   const MutableRowArray& out = run.call.out;
-  run.kernels.rows.narrow[encoding_of(out.dtype)](totals, state.normaliser(),
+  run.kernels.rows.narrow[encoding_of(out.dtype)](totals, weight * state.normaliser(),
                                                   static_cast<int>(out.width),
                                                   out.row(sequence, head, slot),
                                                   out.element_stride_bytes);
@@ -20,26 +21,41 @@ void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t s
   }
 }
 
-}  // namespace
-
-void write_row(const RunContext& run, QueryRow row, SoftmaxState state, const float* totals) {
-  const int64_t slot = run.sequences[row.sequence].q_start + row.query;
-  write_slot(run, row.sequence, row.head, slot, state, totals);
+void absorb(const RunContext& run, const PartialRows& rows, int64_t row, SoftmaxState& state,
+            float* totals) {
+  const auto weights = state.merge(rows.states[row]);
+  run.kernels.rows.blend(totals, weights.own, rows.totals_of(row), weights.other, rows.pitch);
 }
 
-void merge_and_write(const RunContext& run, const Merge& merge, Range rows) {
-  const PartialRows& partials = run.partials;
+}  // namespace
+
+void finish_row(const RunContext& run, QueryRow row, SoftmaxState state, float* totals) {
+  const Sequence& sequence = run.sequences[row.sequence];
+  if (sequence.is_pooled()) {
+    const int64_t pooled_row = (sequence.pool_start + row.query) * run.call.out.heads + row.head;
+    if (!run.pool.empty()) {
+      run.pooled_rows.put(pooled_row, state, totals);
+      return;
+    }
+    absorb(run, run.pooled_rows, pooled_row, state, totals);
+  }
+  float weight = 1;
+  if (const auto& sinks = run.call.sinks) {
+    const float sink = read_scalar(run.kernels.rows, sinks->dtype, sinks->row(0, row.head, 0));
+    weight = state.merge(SoftmaxState::from_lse(sink)).own;
+  }
+  write_slot(run, row.sequence, row.head, sequence.q_start + row.query, state, totals, weight);
+}
+
+void merge_and_finish(const RunContext& run, const Merge& merge, Range rows) {
   for (auto row = static_cast<int>(rows.begin); row < rows.end; ++row) {
     const int64_t first = merge.first_partial_row + row;
-    SoftmaxState state = partials.states[first];
-    float* const totals = partials.totals_of(first);
+    SoftmaxState state = run.parts.states[first];
+    float* const totals = run.parts.totals_of(first);
     for (int64_t part = 1; part < merge.parts; ++part) {
-      const int64_t other = first + part * merge.block.total_rows();
-      const auto weights = state.merge(partials.states[other]);
-      run.kernels.rows.blend(totals, weights.own, partials.totals_of(other), weights.other,
-                             partials.pitch);
+      absorb(run, run.parts, first + part * merge.block.total_rows(), state, totals);
     }
-    write_row(run, row_of_block(merge.block, run.call.group, row), state, totals);
+    finish_row(run, run.row_of(merge.block, row), state, totals);
   }
 }
 

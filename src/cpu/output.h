@@ -6,11 +6,12 @@
 
 namespace splitcore {
 
-// Normalises a row's totals into the output.
-void write_row(const RunContext& run, QueryRow row, SoftmaxState state, const float* totals);
+// Takes a row that has seen all of this pass's keys. The pooled pass keeps it for the main pass,
+// which adds that and the sink, and writes the output. `totals` may be overwritten.
+void finish_row(const RunContext& run, QueryRow row, SoftmaxState state, float* totals);
 
-// Joins the parts of these rows of a split block, in key order, and writes them.
-void merge_and_write(const RunContext& run, const Merge& merge, Range rows);
+// Joins the parts of these rows of a split block, in key order, and finishes them.
+void merge_and_finish(const RunContext& run, const Merge& merge, Range rows);
 
 // Writes empty rows in the query slots that no sequence uses. Task `task` of `tasks` does its part.
 void write_padding(const RunContext& run, int task, int tasks);

@@ -37,7 +37,7 @@ class PrefetchList {
   }
 
   // Closes the list, to be taken in `calls` parts.
-  void deal(int calls) {
+  void deal(int64_t calls) {
     for (; count_ % kPrefetchStreams != 0; ++count_) chunks_[count_] = chunks_[count_ - 1];
     turns_per_call_ = ceil_div(count_, calls);
     turn_ = 0;

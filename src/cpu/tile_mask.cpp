@@ -14,7 +14,7 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
   const int rows = panel.kernels->rows;
   PanelWindows windows;
   for (int lane = 0; lane < std::max(rows, run.kernels.lanes); ++lane) {
-    const QueryRow row = panel.rows[lane < rows ? lane : lane % rows];
+    const QueryRow row = panel.row_in_lane(lane);
     const Band& band = run.sequences[row.sequence].band;
     const Range window = band.window(row.query);
     windows.prefix_end[lane] = in_tile(band.prefix().end);
@@ -22,6 +22,39 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
     windows.end[lane] = in_tile(window.end);
   }
   panel.kernels->hide_outside(windows, static_cast<int>(keys.size()), scores);
+}
+
+// The tree rules over as many of the last keys as there are queries.
+Range tree_keys(const Band& band) { return {band.keys().end - band.queries(), band.keys().end}; }
+
+bool meets_tree(const RunContext& run, const Panel& panel, Range keys) {
+  return run.call.tree && std::any_of(panel.rows, panel.rows + panel.used_rows, [&](QueryRow row) {
+           return keys.end > tree_keys(run.sequences[row.sequence].band).begin;
+         });
+}
+
+void hide_outside_tree(const RunContext& run, const RowArray& tree, const Panel& panel, Range keys,
+                       float* scores) {
+  const int rows = panel.kernels->rows;
+  for (int index = 0; index < rows; ++index) {
+    const QueryRow row = panel.rows[index];
+    const Range ruled = tree_keys(run.sequences[row.sequence].band);
+    const std::byte* const shown = tree.row(row.sequence, 0, row.query);
+    for (int64_t key = std::max(keys.begin, ruled.begin); key < keys.end; ++key) {
+      if (shown[(key - ruled.begin) * tree.element_stride_bytes] == std::byte{0}) {
+        scores[(key - keys.begin) * rows + index] = kMinusInfinity;
+      }
+    }
+  }
+}
+
+// A padded layout indexes dense masks by slot, and the others by position.
+const std::byte* dense_entry(const RunContext& run, const RowArray& array, QueryRow row,
+                             int64_t key) {
+  const AttentionCall& call = run.call;
+  const int64_t query = row.query + call.queries.start(row.sequence);
+  const int64_t column = key < call.shared_keys ? key : key + call.keys.start(row.sequence);
+  return array.row(row.sequence, row.head, query) + column * array.element_stride_bytes;
 }
 
 }  // namespace
@@ -36,7 +69,8 @@ TileClass TileMask::classify(const RunContext& run, const Panel& panel, Range ke
   for (const auto* dense : {&run.call.bias, &run.call.keep}) {
     if (*dense && !add_dense(run, **dense, panel, keys)) return TileClass::kEmpty;
   }
-  const bool full = dense_count_ == 0 && panel.coverage.by_all.contains(keys);
+  meets_tree_ = meets_tree(run, panel, keys);
+  const bool full = dense_count_ == 0 && !meets_tree_ && panel.coverage.by_all.contains(keys);
   return full ? TileClass::kFull : TileClass::kPartial;
 }
 
@@ -46,9 +80,7 @@ bool TileMask::add_dense(const RunContext& run, const RowArray& array, const Pan
   part.array = &array;
   const int rows = panel.kernels->rows;
   for (int index = 0; index < rows; ++index) {
-    const QueryRow row = panel.rows[index];
-    part.starts[index] =
-        array.row(row.sequence, row.head, row.query) + keys.begin * array.element_stride_bytes;
+    part.starts[index] = dense_entry(run, array, panel.rows[index], keys.begin);
   }
   const TileClass tile_class = run.kernels.rows.classify[encoding_of(array.dtype)](
       {part.starts.data(), rows, static_cast<int>(keys.size())}, array.element_stride_bytes);
@@ -64,6 +96,7 @@ void TileMask::apply(const RunContext& run, const Panel& panel, Range keys, floa
         pitch_);
     panel.kernels->add_bias(staged_, pitch_, count, scores);
   }
+  if (meets_tree_) hide_outside_tree(run, *run.call.tree, panel, keys, scores);
   if (!panel.coverage.by_all.contains(keys)) hide_outside_band(run, panel, keys, scores);
 }
 

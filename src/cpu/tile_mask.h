@@ -2,13 +2,13 @@
 
 #include <array>
 
-#include "cpu/panel.h"
+#include "cpu/block_panels.h"
 #include "cpu/run_context.h"
 #include "runtime/arena.h"
 
 namespace splitcore {
 
-// The band and the dense masks, over one panel's part of a tile.
+// The band, the tree and the dense masks, over one panel's part of a tile.
 class TileMask {
  public:
   TileMask(Arena& arena, const Tiling& tiling);
@@ -31,6 +31,7 @@ class TileMask {
   float* staged_;  // [panel rows][pitch]
   std::array<DensePart, 2> dense_;
   int dense_count_ = 0;
+  bool meets_tree_ = false;
 };
 
 }  // namespace splitcore

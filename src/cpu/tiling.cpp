@@ -19,6 +19,12 @@ constexpr double kReadNsPerByte = 0.03;
 // Softmax, as the multiply-adds that take as long for one score.
 constexpr int kSoftmaxWidth = 12;
 
+// What an element of K or V counts as. Formats that decode has to stage take the time of 2 bytes.
+int element_bytes(const HeadShape& shape) {
+  if (shape.kv_format) return shape.kv_format == Format::kInt8 ? 1 : 2;
+  return static_cast<int>(traits(shape.dtype).bytes);
+}
+
 int tile_keys(int64_t tile_bytes, int key_bytes, int least, int most) {
   const auto fitting = static_cast<int>(std::bit_floor<uint64_t>(tile_bytes / key_bytes));
   return std::clamp(fitting, least, most);
@@ -39,7 +45,7 @@ Tiling::Tiling(const KernelTable& kernels, HeadShape shape, int workers)
     : kernels(&kernels), shape(shape) {
   const int width = padded(shape.qk_width) + padded(shape.v_width);
   const int float_bytes = width * static_cast<int>(sizeof(float));
-  const int stored_bytes = width * static_cast<int>(traits(shape.dtype).bytes);
+  const int stored_bytes = width * element_bytes(shape);
   const int panel_rows = kernels.wide[kWidePanels - 1].rows;
   const double pair_ns = (width + kSoftmaxWidth) * kernels.multiply_add_ns;
   model = {

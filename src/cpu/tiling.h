@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/stated_limits.h"
 #include "geometry/attention_call.h"
 #include "kernels/kernel_table.h"
 #include "plan/machine_model.h"
@@ -10,15 +11,17 @@
 namespace splitcore {
 
 struct HeadShape {
-  int qk_width = 0;
+  int qk_width = 0;  // No part of the dot product is wider.
   int v_width = 0;
   DType dtype = DType::kFloat32;
+  std::optional<Format> kv_format;
   int64_t kv_heads = 1;
   int64_t group = 1;
 
   static HeadShape of(const AttentionCall& call) {
-    return {static_cast<int>(call.q.width), static_cast<int>(call.v.width), call.k.dtype,
-            call.k.heads, call.group};
+    const RowArray& v = call.own.v.data;
+    return {static_cast<int>(std::min(call.qk_width(), kMaxWidth)),
+            static_cast<int>(v.width), v.dtype, call.kv_format, v.heads, call.group};
   }
   bool operator==(const HeadShape&) const = default;
 };

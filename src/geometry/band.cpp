@@ -21,6 +21,7 @@ Band::Band(const Mask& mask, int64_t sequence, int64_t queries, int64_t keys)
     : queries_(queries), keys_{0, keys}, prefix_(value_for(mask.prefix, sequence)) {
   const Wide position = Wide{value_for(mask.offset, sequence)} +
                         (mask.align == Align::kBottomRight ? keys - queries : 0);
+  position_ = static_cast<double>(position);
   const int64_t left = value_for(mask.left, sequence);
   const int64_t right = value_for(mask.right, sequence);
   // An edge further out than this is outside the keys for every query.

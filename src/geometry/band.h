@@ -70,6 +70,8 @@ class Band {
 
   int64_t queries() const { return queries_; }
   Range keys() const { return keys_; }
+  // Query 0's p, for ALiBi.
+  double position() const { return position_; }
   Range prefix() const { return intersect(keys_, {0, prefix_}); }
   Range window(int64_t query) const { return intersect(keys_, {begin_ + query, end_ + query}); }
 
@@ -81,6 +83,13 @@ class Band {
             KeySet::of(prefix(), intersect(keys_, {begin_ + last, end_ + first}))};
   }
 
+  // The same band, less the keys before `key`.
+  Band from_key(int64_t key) const {
+    Band rest = *this;
+    rest.keys_.begin = key;
+    return rest;
+  }
+
   // How many visible pairs these queries form with the keys before `key`.
   int64_t pairs_before(Range queries, int64_t key) const;
 
@@ -90,6 +99,7 @@ class Band {
   int64_t queries_ = 0;
   Range keys_;
   int64_t prefix_ = 0;
+  double position_ = 0;
   // Query 0's window before it is clipped to the keys.
   int64_t begin_ = 0;
   int64_t end_ = 0;

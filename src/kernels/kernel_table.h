@@ -8,16 +8,30 @@
 
 namespace splitcore {
 
-inline constexpr int kMaxPanelRows = 48;
-inline constexpr int kMaxTileKeys = 256;
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxPanelRows = 3 * kMaxLanes;
 // Kernels take keys in steps, so lists of rows and buffers of scores extend past the last key.
 inline constexpr int kRowListSlack = 8;
 inline constexpr int kScoreSlackKeys = 16;
 
-// How a row's elements are stored. Indexes the tables below.
-enum Encoding : uint8_t { kFloat32Row, kFloat16Row, kBFloat16Row, kFloat64Row, kBoolRow };
-inline constexpr int kComputeEncodings = 3;  // Those of q, k, v and the output come first.
-inline constexpr int kEncodings = 5;
+// How a row's elements are stored. Indexes the tables below, which hold null where there is no
+// such kernel.
+enum Encoding : uint8_t {
+  kFloat32Row,
+  kFloat16Row,
+  kBFloat16Row,
+  kFloat64Row,
+  kBoolRow,
+  kInt8Row,
+  kFloat8E4M3Row,
+  kFloat8E5M2Row,
+  kFloat8E8M0Row,
+  kInt4Row,
+  kFloat4Row,
+  kInt4PairRow,
+  kFloat4PairRow,
+  kEncodings,
+};
 
 enum class TileClass : uint8_t { kEmpty, kPartial, kFull };
 
@@ -54,6 +68,22 @@ struct PanelWindows {
   int32_t end[kMaxPanelRows];
 };
 
+struct PanelSlopes {
+  float slope[kMaxPanelRows];
+  float position[kMaxPanelRows];  // Counted from the tile's first key.
+};
+
+// value = (code + offset) * scale
+struct Scaling {
+  static constexpr int kPerColumn = 0;
+  static constexpr int kBlockWidth = 32;
+
+  const float* scale;
+  const float* offset;  // Null, or laid out as the scales are.
+  // The arrays are [width] for kPerColumn, and else [row][blocks]. A single block spans its row.
+  int blocks;
+};
+
 // The stages of a tile, for a panel of `rows` query rows. Scores are laid out [key][row].
 //
 // A wide panel has its rows in the vector lanes, and takes float32 K and V. A narrow one has the
@@ -63,15 +93,18 @@ struct PanelKernels {
   int rows;
   // `staged` is [rows][pitch], zero from `width` up to a multiple of the lanes.
   void (*pack_queries)(const float* staged, int pitch, int width, float scale, float* packed);
-  void (*score[kComputeEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
-                                   float* scores);
+  // With `add`, the products are added to the scores already there.
+  void (*score[kEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
+                            bool add, float* scores);
+  void (*scale_keys)(const float* factors, int keys, float* scores);
+  void (*subtract_distances)(const PanelSlopes& alibi, int keys, float* scores);
   void (*hide_outside)(const PanelWindows& windows, int keys, float* scores);
   // `bias` is [rows][pitch]. Minus infinity replaces the score, whatever that was.
   void (*add_bias)(const float* bias, int pitch, int keys, float* scores);
   // Turns scores into weights.
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
   // totals = totals * state.rescale + weights . values
-  void (*accumulate[kComputeEncodings])(const float* weights, const RowList& values, const Lookahead& ahead,
+  void (*accumulate[kEncodings])(const float* weights, const RowList& values, const Lookahead& ahead,
                                         const PanelSoftmax& state, float* totals);
   void (*unpack_totals)(const float* totals, int width, float* staged, int pitch);
 };
@@ -80,16 +113,20 @@ struct PanelKernels {
 struct RowKernels {
   // To float32 rows, zero from the width up to a multiple of the lanes. A boolean becomes a bias.
   void (*widen[kEncodings])(const RowList& rows, int64_t stride, float* staged, int pitch);
+  void (*dequantize[kEncodings])(const RowList& rows, int64_t stride, const Scaling& scaling,
+                                 float* staged, int pitch);
   // row = values * factor. `values` may be read up to a multiple of the lanes.
-  void (*narrow[kComputeEncodings])(const float* values, float factor, int width, std::byte* row,
+  void (*narrow[kEncodings])(const float* values, float factor, int width, std::byte* row,
                                     int64_t stride);
   // Of a dense mask: empty if it hides every key, full if it changes no score.
   TileClass (*classify[kEncodings])(const RowList& rows, int64_t stride);
-  // starts[i] = first + i * stride. It may write up to kRowListSlack entries too many.
+  // starts[i] = first + i * stride. It writes up to the next multiple of kRowListSlack.
   void (*list_rows)(const std::byte** starts, int count, const std::byte* first, int64_t stride);
   // total = total * own + other * weight. Counts are multiples of the lanes from here on.
   void (*blend)(float* total, float own, const float* other, float weight, int count);
   bool (*all_finite)(const float* values, int64_t count);
+  // score = cap * tanh(score / cap). The count is rounded up to the lanes.
+  void (*soft_cap)(float cap, int count, float* scores);
 };
 
 // Loops that find the machine's limits.

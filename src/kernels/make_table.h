@@ -1,10 +1,13 @@
 // Fills a kernel table from the generic kernels, for the including file's instruction set.
 #pragma once
 
+#include "kernels/codes.h"
+#include "kernels/dequantize.h"
 #include "kernels/masking.h"
 #include "kernels/narrow.h"
 #include "kernels/probes.h"
 #include "kernels/rows.h"
+#include "kernels/score_steps.h"
 #include "kernels/softmax.h"
 #include "kernels/wide.h"
 
@@ -16,6 +19,7 @@ constexpr PanelKernels shared_stages() {
   PanelKernels kernels{};
   kernels.rows = kRows;
   kernels.pack_queries = Panel::pack_queries;
+  kernels.subtract_distances = subtract_distances<kRows>;
   kernels.hide_outside = hide_outside<kRows>;
   kernels.add_bias = add_bias<kRows>;
   kernels.softmax = softmax_tile<kRows>;
@@ -32,45 +36,71 @@ constexpr PanelKernels wide_kernels() {
   return kernels;
 }
 
-template <class... Elements>
-struct ElementList {};
-// In the order of `Encoding`.
-using ComputeElements = ElementList<Float32Elements, Float16Elements, BFloat16Elements>;
+// Calls visit(encoding, Elements{}) for the encodings of q, k, v and the output.
+template <class Visit>
+constexpr void for_each_float(const Visit& visit) {
+  visit(kFloat32Row, Float32Elements{});
+  visit(kFloat16Row, Float16Elements{});
+  visit(kBFloat16Row, BFloat16Elements{});
+}
 
-template <int kRows, class... Elements>
-constexpr PanelKernels narrow_kernels(ElementList<Elements...> /*encodings*/) {
+template <class Visit>
+constexpr void for_each_code(const Visit& visit) {
+  visit(kInt8Row, Int8Elements{});
+  visit(kFloat8E4M3Row, Float8E4M3Elements{});
+  visit(kFloat8E5M2Row, Float8E5M2Elements{});
+  visit(kInt4Row, SingleNibbleElements<Int4Codes>{});
+  visit(kFloat4Row, SingleNibbleElements<Float4E2M1Codes>{});
+  visit(kInt4PairRow, PairedNibbleElements<Int4Codes>{});
+  visit(kFloat4PairRow, PairedNibbleElements<Float4E2M1Codes>{});
+}
+
+template <int kRows>
+constexpr PanelKernels narrow_kernels() {
   using Panel = NarrowPanel<kRows>;
   PanelKernels kernels = shared_stages<Panel, kRows>();
-  int encoding = 0;
-  ((kernels.score[encoding] = Panel::template score<Elements>,
-    kernels.accumulate[encoding++] = Panel::template accumulate<Elements>),
-   ...);
+  kernels.scale_keys = scale_keys<kRows>;
+  const auto add = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.score[encoding] = Panel::template score<Elements>;
+    kernels.accumulate[encoding] = Panel::template accumulate<Elements>;
+  };
+  for_each_float(add);
+  add(kInt8Row, Int8Elements{});
   return kernels;
 }
 
-template <class... Elements>
-constexpr RowKernels row_kernels(ElementList<Elements...> /*encodings*/) {
-  return {
-      .widen = {widen_rows<Elements>..., widen_rows<Float64Elements>, widen_rows<BoolElements>},
-      .narrow = {narrow_row<Elements>...},
-      .classify = {classify_mask<Elements>..., classify_mask<Float64Elements>,
-                   classify_mask<BoolElements>},
-      .list_rows = list_rows,
-      .blend = blend_rows,
-      .all_finite = all_finite,
+constexpr RowKernels row_kernels() {
+  RowKernels kernels{};
+  const auto add_mask = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.widen[encoding] = widen_rows<Elements>;
+    kernels.classify[encoding] = classify_mask<Elements>;
   };
+  for_each_float(add_mask);
+  add_mask(kFloat64Row, Float64Elements{});
+  add_mask(kBoolRow, BoolElements{});
+  kernels.widen[kFloat8E8M0Row] = widen_rows<Float8E8M0Elements>;
+  for_each_float([&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.narrow[encoding] = narrow_row<Elements>;
+  });
+  for_each_code([&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.dequantize[encoding] = dequantize_rows<Elements>;
+  });
+  kernels.list_rows = list_rows;
+  kernels.blend = blend_rows;
+  kernels.all_finite = all_finite;
+  kernels.soft_cap = soft_cap;
+  return kernels;
 }
 
 constexpr KernelTable make_table(const char* name, int narrow_rows, double multiply_add_ns) {
-  constexpr ComputeElements kAll;
   return {
       .name = name,
       .lanes = kLanes,
       .narrow_rows = narrow_rows,
       .multiply_add_ns = multiply_add_ns,
-      .narrow = {narrow_kernels<1>(kAll), narrow_kernels<2>(kAll), narrow_kernels<4>(kAll)},
+      .narrow = {narrow_kernels<1>(), narrow_kernels<2>(), narrow_kernels<4>()},
       .wide = {wide_kernels<1>(), wide_kernels<2>(), wide_kernels<3>()},
-      .rows = row_kernels(kAll),
+      .rows = row_kernels(),
       .probes = {multiply_adds, read_streams},
   };
 }

@@ -40,7 +40,7 @@ struct NarrowPanel {
                                            const std::byte* const (&key)[kStep], int64_t column) {
     Vec keys[kStep];
     SPLITCORE_UNROLL
-    for (int i = 0; i < kStep; ++i) keys[i] = Elements::read(key[i] + column * Elements::kBytes);
+    for (int i = 0; i < kStep; ++i) keys[i] = Elements::read(key[i] + bytes_before<Elements>(column));
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vec query = in_register(load(queries + row * kLanes));
@@ -52,7 +52,7 @@ struct NarrowPanel {
   }
 
   template <class Elements>
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add, float* scores) noexcept {
     const int64_t whole = keys.width / kLanes * kLanes;
     const int64_t in_runs = keys.width / kRunColumns * kRunColumns;
     const int steps_per_key = (keys.width + kRunColumns - 1) / kRunColumns;
@@ -78,7 +78,10 @@ struct NarrowPanel {
         score_chunk<Elements>(sums, packed + whole * kRows, key, last_chunk_column(keys.width));
       }
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep * kRows; i += kLanes) store(scores + i, sum_each(sums + i));
+      for (int i = 0; i < kStep * kRows; i += kLanes) {
+        const Vec products = sum_each(sums + i);
+        store(scores + i, add ? load(scores + i) + products : products);
+      }
     }
   }
 
@@ -87,14 +90,14 @@ struct NarrowPanel {
   SPLITCORE_INLINE static void accumulate_chunks(const float* weights, const RowList& values,
                                                  int64_t column, Prefetcher& prefetcher,
                                                  const PanelSoftmax& state, float* totals) {
-    const int64_t offset_bytes = values.offset_bytes + column * Elements::kBytes;
+    const int64_t offset_bytes = values.offset_bytes + bytes_before<Elements>(column);
     Vec tile[kChunks][kRows] = {};
     const auto add_key = [&](int64_t key) __attribute__((always_inline)) {
       const std::byte* const value = values.starts[key] + offset_bytes;
       Vec chunks[kChunks];
       SPLITCORE_UNROLL
       for (int i = 0; i < kChunks; ++i) {
-        chunks[i] = Elements::read(value + i * kLanes * Elements::kBytes);
+        chunks[i] = Elements::read(value + bytes_before<Elements>(i * kLanes));
       }
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {

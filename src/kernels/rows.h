@@ -7,29 +7,36 @@
 namespace splitcore {
 namespace {
 
+// What a stride steps over: an element, or a byte of two.
+template <class Elements>
+constexpr int kUnitBytes = larger(Elements::kBits / 8, 1);
+template <class Elements>
+constexpr int kUnitElements = larger(8 / Elements::kBits, 1);
+
 // Reads `count` elements and nothing beyond them; the other lanes are zero.
 template <class Elements>
 inline Vec gather(const std::byte* from, int64_t stride, int count) {
-  std::byte dense[kLanes * Elements::kBytes] = {};
-  for (int lane = 0; lane < count; ++lane) {
-    __builtin_memcpy(dense + lane * Elements::kBytes, from + lane * stride, Elements::kBytes);
+  constexpr int kBytes = kUnitBytes<Elements>;
+  std::byte dense[kLanes * kBytes] = {};
+  for (int unit = 0; unit * kUnitElements<Elements> < count; ++unit) {
+    __builtin_memcpy(dense + unit * kBytes, from + unit * stride, kBytes);
   }
   return lane_indices() < count ? Elements::read(dense) : Vec{};
 }
 
 template <class Elements>
 inline void scatter(std::byte* to, int64_t stride, int count, Vec values) {
-  std::byte dense[kLanes * Elements::kBytes];
+  std::byte dense[kLanes * kUnitBytes<Elements>];
   Elements::write(dense, values);
   for (int lane = 0; lane < count; ++lane) {
-    __builtin_memcpy(to + lane * stride, dense + lane * Elements::kBytes, Elements::kBytes);
+    __builtin_memcpy(to + lane * stride, dense + lane * kUnitBytes<Elements>, kUnitBytes<Elements>);
   }
 }
 
 // How many of a row's leading elements can be moved as whole vectors.
 template <class Elements>
 SPLITCORE_INLINE int dense_width(int width, int64_t stride) {
-  return stride == Elements::kBytes ? width / kLanes * kLanes : 0;
+  return stride == kUnitBytes<Elements> ? width / kLanes * kLanes : 0;
 }
 
 // Calls visit(column, values, lanes in use) for each vector of a row.
@@ -40,11 +47,11 @@ SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int 
   int64_t column = 0;
 #pragma GCC unroll 4
   for (; column < dense; column += kLanes) {
-    visit(column, Elements::read(row + column * Elements::kBytes), kLanes);
+    visit(column, Elements::read(row + bytes_before<Elements>(column)), kLanes);
   }
   for (; column < width; column += kLanes) {
     const int count = smaller(kLanes, static_cast<int>(width - column));
-    visit(column, gather<Elements>(row + column * stride, stride, count), count);
+    visit(column, gather<Elements>(row + column / kUnitElements<Elements> * stride, stride, count), count);
   }
 }
 
@@ -63,7 +70,7 @@ void narrow_row(const float* values, float factor, int width, std::byte* row,
   const int64_t dense = dense_width<Elements>(width, stride);
   int64_t column = 0;
   for (; column < dense; column += kLanes) {
-    Elements::write(row + column * Elements::kBytes, load(values + column) * factor);
+    Elements::write(row + bytes_before<Elements>(column), load(values + column) * factor);
   }
   for (; column < width; column += kLanes) {
     const int count = smaller(kLanes, static_cast<int>(width - column));

@@ -47,7 +47,7 @@ struct WidePanel {
     }
   }
 
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add, float* scores) noexcept {
     Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
       prefetcher.step();
@@ -62,7 +62,10 @@ struct WidePanel {
       SPLITCORE_UNROLL
       for (int i = 0; i < kStep; ++i) {
         SPLITCORE_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(scores + i * kRows + v * kLanes, tile[i][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          float* const at = scores + i * kRows + v * kLanes;
+          store(at, __builtin_expect(add, false) ? load(at) + tile[i][v] : tile[i][v]);
+        }
       }
     }
   }

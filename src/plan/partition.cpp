@@ -15,7 +15,7 @@ bool fill_shares(const TileLine& line, int workers, int64_t budget, std::vector<
     if (std::ssize(cuts) > workers) return false;
     const Cut from = cuts.back();
     Cut to = line.reach(from, budget);
-    if (from.tile > 0 && line.cost_within_block(from) < line.merge_cost(from.block)) {
+    if (from.step > 0 && line.cost_within_block(from) < line.merge_cost(from.block)) {
       const Cut block_start{from.block, 0};
       if (const Cut further = line.reach(block_start, budget); further > to) {
         while (!cuts.empty() && cuts.back() >= block_start) cuts.pop_back();

@@ -74,8 +74,10 @@ class BlockCutter {
       const int64_t heads = std::min({fitting, units_per_tile_, int64_t{model_.block_heads}});
       return {ceil_div(workload_.kv_heads, heads), 1};
     }
-    const int64_t panels = std::min<int64_t>(model_.block_rows / model_.panel_rows,
-                                             std::max(units_per_tile_, kMinBlockPanels));
+    int64_t panels = model_.block_rows / model_.panel_rows;
+    if (!workload_.batch_invariant) {
+      panels = std::min(panels, std::max(units_per_tile_, kMinBlockPanels));
+    }
     return {workload_.kv_heads, ceil_div(rows, panels * model_.panel_rows)};
   }
 

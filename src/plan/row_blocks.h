@@ -13,6 +13,8 @@ struct Workload {
   std::span<const Band> sequences;
   int64_t kv_heads = 1;
   int64_t group = 1;  // Query heads for each KV head.
+  // Rows and keys are then cut at places that depend on their own sequence alone.
+  bool batch_invariant = false;
 };
 
 // Rows that go through their keys together. The query heads of a KV head are folded into its

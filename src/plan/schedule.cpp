@@ -52,9 +52,13 @@ Schedule schedule_cuts(const TileLine& line, const std::vector<Cut>& cuts,
     const Cut to = cuts[share];
     const int64_t first_item = std::ssize(schedule.items);
     for (Cut at = cuts[share - 1]; at < to; at = {at.block + 1, 0}) {
-      const Range all{0, line.tile_count(at.block)};
-      const Range tiles{at.tile, at.block == to.block ? to.tile : all.end};
-      add_item(line.block(at.block), tiles, tiles != all, schedule);
+      const Range all{0, line.step_count(at.block)};
+      const int64_t end = at.block == to.block ? to.step : all.end;
+      do {
+        const Range steps{at.step, line.steps_are_items() ? std::min(at.step + 1, end) : end};
+        add_item(line.block(at.block), line.tiles_of(at.block, steps), steps != all, schedule);
+        at.step = steps.end;
+      } while (at.step < end);
     }
     schedule.worker_items.push_back({first_item, std::ssize(schedule.items)});
     schedule.worker_costs.push_back(line.share_cost(cuts[share - 1], to));

@@ -1,6 +1,7 @@
 #include "plan/tile_line.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 
@@ -9,6 +10,10 @@ namespace {
 
 // Leaves room to add a few such costs. It is over thirty years of work.
 constexpr int64_t kMaxTotalCost = int64_t{1} << 60;
+
+// The fixed parts of a batch-invariant row. Their partial results stay a small share of K and V.
+constexpr int64_t kMinFixedPartKeys = 1024;
+constexpr int64_t kFixedPartKeysPerRow = 64;
 
 bool differ_only_in_head(RowBlock a, const RowBlock& b) {
   a.first_head = b.first_head;
@@ -25,26 +30,48 @@ TileLine::TileLine(const Workload& workload, const MachineModel& model)
   for (size_t index = 0; index < blocks_.size(); ++index) {
     const bool repeats = index > 0 && differ_only_in_head(blocks_[index - 1], blocks_[index]);
     costs_.push_back(repeats ? costs_.back() : costs_of(blocks_[index]));
-    starts_.push_back(starts_.back() + costs_.back().item + costs_.back().all_tiles);
+    starts_.push_back(starts_.back() + costs_.back().item + costs_.back().all_steps);
     if (starts_.back() > kMaxTotalCost) {
       fail("these lengths and heads need over 2^60 ns of work; expected a problem that can end");
     }
   }
 }
 
+int64_t TileLine::step_tiles(const RowBlock& block, int64_t tiles) const {
+  if (!steps_are_items()) return 1;
+  // A sequence of several row blocks has work enough to share without splitting its keys.
+  const int64_t rows = workload_.sequences[block.sequence].queries() * workload_.group;
+  if (rows > block.rows) return std::max<int64_t>(tiles, 1);
+  return ceil_div(std::max(kMinFixedPartKeys, kFixedPartKeysPerRow * rows),
+                  model_.tiles(block.narrow).keys);
+}
+
 TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   const Coverage coverage = coverage_of(block);
   const int64_t tile_keys = model_.tiles(block.narrow).keys;
-  const Range window = coverage.by_any.window;
-  const bool uniform = coverage.by_any.prefix.empty() && coverage.by_all.contains(window);
   const double rows = block.total_rows();
-  return {
-      .tiles = coverage.by_any.tile_count(tile_keys),
-      .all_tiles = static_cast<int64_t>(cost_before_key(block, coverage, window.end)),
-      .item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns),
-      .merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns),
-      .uniform_tile = uniform ? cost_before_key(block, coverage, window.begin + tile_keys) : 0,
-  };
+  BlockCosts costs{};
+  costs.tiles = coverage.by_any.tile_count(tile_keys);
+  costs.step_tiles = step_tiles(block, costs.tiles);
+  costs.steps = ceil_div(costs.tiles, costs.step_tiles);
+  costs.item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns);
+  costs.merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns);
+  if (steps_are_items() && costs.steps > 1) {
+    costs.step_overhead = std::exchange(costs.item, 0) + std::exchange(costs.merge, 0);
+  }
+  const Range window = coverage.by_any.window;
+  costs.all_steps = static_cast<int64_t>(cost_before_key(block, coverage, window.end)) +
+                    costs.steps * costs.step_overhead;
+  if (coverage.by_any.prefix.empty() && coverage.by_all.contains(window)) {
+    costs.uniform_step =
+        cost_before_key(block, coverage, window.begin + costs.step_tiles * tile_keys);
+  }
+  return costs;
+}
+
+Range TileLine::tiles_of(int64_t block, Range steps) const {
+  const BlockCosts& costs = costs_[block];
+  return {steps.begin * costs.step_tiles, std::min(steps.end * costs.step_tiles, costs.tiles)};
 }
 
 Coverage TileLine::coverage_of(const RowBlock& block) const {
@@ -65,25 +92,28 @@ double TileLine::cost_before_key(const RowBlock& block, const Coverage& coverage
 }
 
 int64_t TileLine::cost_within_block(Cut cut) const {
-  if (cut.tile == 0) return 0;
-  const double uniform_tile = costs_[cut.block].uniform_tile;
-  if (uniform_tile > 0) return static_cast<int64_t>(uniform_tile * static_cast<double>(cut.tile));
-  const RowBlock& block = blocks_[cut.block];
-  const Coverage coverage = coverage_of(block);
-  const int64_t key = coverage.by_any.tile(cut.tile, model_.tiles(block.narrow).keys).begin;
-  return static_cast<int64_t>(cost_before_key(block, coverage, key));
+  if (cut.step == 0) return 0;
+  const BlockCosts& costs = costs_[cut.block];
+  double tiles_cost = costs.uniform_step * static_cast<double>(cut.step);
+  if (tiles_cost == 0) {
+    const RowBlock& block = blocks_[cut.block];
+    const Coverage coverage = coverage_of(block);
+    const Range next = coverage.by_any.tile(cut.step * costs.step_tiles, model_.tiles(block.narrow).keys);
+    tiles_cost = cost_before_key(block, coverage, next.begin);
+  }
+  return static_cast<int64_t>(tiles_cost) + cut.step * costs.step_overhead;
 }
 
 int64_t TileLine::origin(Cut from) const {
-  if (from.tile == 0) return starts_[from.block];
+  if (from.step == 0) return starts_[from.block];
   return starts_[from.block] + cost_within_block(from) - merge_cost(from.block);
 }
 
 int64_t TileLine::share_cost(Cut from, Cut to) const {
   if (from == to) return 0;
   const int64_t cost = starts_[to.block] + cost_within_block(to) - origin(from);
-  if (to.tile == 0) return cost;
-  const bool merge_counted = from.block == to.block && from.tile > 0;
+  if (to.step == 0) return cost;
+  const bool merge_counted = from.block == to.block && from.step > 0;
   return cost + costs_[to.block].item + (merge_counted ? 0 : merge_cost(to.block));
 }
 
@@ -92,12 +122,12 @@ Cut TileLine::reach(Cut from, int64_t budget) const {
                                      origin(from) + budget);
   Cut fits = std::max(from, Cut{past - starts_.begin() - 1, 0});
   if (fits == end()) return fits;
-  for (int64_t too_far = tile_count(fits.block); too_far - fits.tile > 1;) {
-    const Cut middle{fits.block, (fits.tile + too_far) / 2};
+  for (int64_t too_far = step_count(fits.block); too_far - fits.step > 1;) {
+    const Cut middle{fits.block, (fits.step + too_far) / 2};
     if (share_cost(from, middle) <= budget) {
       fits = middle;
     } else {
-      too_far = middle.tile;
+      too_far = middle.step;
     }
   }
   return fits;

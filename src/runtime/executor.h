@@ -17,10 +17,10 @@ inline int task_count(const Executor& executor, int64_t shares) {
 }
 
 // Runs task(0) ... task(count - 1) in the library's floating-point mode, without allocating.
-template <class Task>
+template <Subnormals kSubnormals = Subnormals::kMayFlush, class Task>
 void run_tasks(Executor& executor, int count, const Task& task) {
   const auto in_float_mode = [&task](int index) {
-    const ScopedFloatMode mode;
+    const ScopedFloatMode mode(kSubnormals);
     task(index);
   };
   if (count == 1) {

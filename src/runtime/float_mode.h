@@ -6,12 +6,16 @@
 
 namespace splitcore {
 
-// Gives every thread the same arithmetic, so that bits do not depend on who runs an item. On x86
-// it also flushes subnormal results to zero: vanishing softmax weights would otherwise take the
-// slow microcode path.
+// On x86, attention flushes subnormal results to zero: vanishing softmax weights would otherwise
+// take the slow microcode path.
+enum class Subnormals : bool { kKeep, kMayFlush };
+
+// Gives every thread the same arithmetic, so that bits do not depend on who runs an item.
 class ScopedFloatMode {
  public:
-  ScopedFloatMode() : saved_(read()) { write(kMode); }
+  explicit ScopedFloatMode(Subnormals subnormals) : saved_(read()) {
+    write(subnormals == Subnormals::kKeep ? kMode : kMode | kFlush);
+  }
   ~ScopedFloatMode() { write(saved_); }
   ScopedFloatMode(const ScopedFloatMode&) = delete;
   ScopedFloatMode& operator=(const ScopedFloatMode&) = delete;
@@ -19,12 +23,14 @@ class ScopedFloatMode {
  private:
 #if defined(__x86_64__)
   using Mode = unsigned;
-  static constexpr Mode kMode = _MM_MASK_MASK | _MM_ROUND_NEAREST | _MM_FLUSH_ZERO_ON;
+  static constexpr Mode kMode = _MM_MASK_MASK | _MM_ROUND_NEAREST;
+  static constexpr Mode kFlush = _MM_FLUSH_ZERO_ON;
   static Mode read() { return _mm_getcsr(); }
   static void write(Mode mode) { _mm_setcsr(mode); }
 #elif defined(__aarch64__)
   using Mode = unsigned long;
   static constexpr Mode kMode = 0;
+  static constexpr Mode kFlush = 0;
   static Mode read() {
     Mode mode = 0;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -34,6 +40,7 @@ class ScopedFloatMode {
 #else
   using Mode = int;
   static constexpr Mode kMode = 0;
+  static constexpr Mode kFlush = 0;
   static Mode read() { return 0; }
   static void write(Mode /*mode*/) {}
 #endif

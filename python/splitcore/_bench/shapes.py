@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from splitcore._bench.timing import COLD_BYTES, Run
 from splitcore._reference import reference_rows, relative_error
 
 Qkv = tuple[Array, Array, Array]
+# Changes the reference's scores, given their query heads and their queries.
+Adjust = Callable[[Array, slice, Array], Array]
 
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 _POOL_SIZE = 4_000_037  # Prime, so that no row repeats another.
@@ -78,9 +81,9 @@ class Shape:
 
         def random(lens: Sequence[int], heads: int) -> Array:
             if self.tokens_first:
-                array = _zeros((len(lens), max(lens), heads, self.width), self.dtype).swapaxes(1, 2)
+                array = aligned_zeros((len(lens), max(lens), heads, self.width), self.dtype).swapaxes(1, 2)
             else:
-                array = _zeros((len(lens), heads, max(lens), self.width), self.dtype)
+                array = aligned_zeros((len(lens), heads, max(lens), self.width), self.dtype)
             for sequence, length in enumerate(lens):
                 numbers = np.roll(pool, rng.integers(_POOL_SIZE))
                 array[sequence, :, :length] = np.resize(numbers, (heads, length, self.width))
@@ -93,7 +96,7 @@ class Shape:
             sets.append((random(self.q_lens, self.q_heads), k, v))
         return sets
 
-    def error(self, data: Qkv, result: Array) -> float:
+    def error(self, data: Qkv, result: Array, adjust: Adjust | None = None) -> float:
         """Against float64, over some queries of every sequence's first and last KV head.
 
         `result[sequence]` is [heads, queries, width].
@@ -109,17 +112,22 @@ class Shape:
                 k[sequence, head, keys],
                 v[sequence, head, keys],
                 self.visible(sequence, queries),
+                None if adjust is None else partial(_adjusted, adjust, heads, queries),
             )
             errors.append(relative_error(result[sequence][heads][:, queries], expected))
         return float(np.max(errors))
 
-    def check(self, contender: str, data: Qkv, result: Array) -> None:
-        error = self.error(data, result)
+    def check(self, contender: str, data: Qkv, result: Array, adjust: Adjust | None = None) -> None:
+        error = self.error(data, result, adjust)
         if not error <= _TOLERANCES[self.dtype]:
             raise RuntimeError(f"{contender} is wrong: its error against float64 is {error:.2g}")
 
 
-def _zeros(shape: tuple[int, ...], dtype: str) -> Array:
+def _adjusted(adjust: Adjust, heads: slice, queries: Array, scores: Array) -> Array:
+    return adjust(scores, heads, queries)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
     """Aligned to a cache line, as PyTorch's tensors are."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)

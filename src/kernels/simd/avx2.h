@@ -28,6 +28,14 @@ SPLITCORE_INLINE Vec swap_lanes(Vec value) {
   return _mm256_permute_ps(value, kDistance == 2 ? 0x4E : 0xB1);
 }
 
+SPLITCORE_INLINE Vec permute(Vec value, IntVec from) {
+  return _mm256_permutevar8x32_ps(value, __builtin_bit_cast(__m256i, from));
+}
+
+SPLITCORE_INLINE Vec look_up(const float (&table)[8], BitsVec index) {
+  return permute(load(table), __builtin_bit_cast(IntVec, index));
+}
+
 SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   Vec quads[kLanes];
   SPLITCORE_UNROLL
@@ -69,6 +77,14 @@ SPLITCORE_INLINE BitsVec load_bits8(const std::byte* from) {
   return __builtin_bit_cast(BitsVec, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
+SPLITCORE_INLINE IntVec load_int8(const std::byte* from) {
+  return __builtin_bit_cast(IntVec, _mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
+  return __builtin_bit_cast(Bits16Vec, _mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+}
+
 // The load fills both halves for free, which leaves one shuffle and no shift.
 SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
@@ -77,7 +93,9 @@ SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, to_high_halves));
 }
 
-SPLITCORE_INLINE Vec load_float16(const std::byte* from) { return _mm256_cvtph_ps(load_128(from)); }
+SPLITCORE_INLINE Vec from_float16(Bits16Vec halves) {
+  return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, halves));
+}
 
 SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
   store_as(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

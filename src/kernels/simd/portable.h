@@ -23,6 +23,16 @@ SPLITCORE_INLINE Vec swap_lanes(Vec value) {
                                  3 ^ kDistance);
 }
 
+// Lane i takes lane from[i].
+SPLITCORE_INLINE Vec permute(Vec value, IntVec from) {
+  return Vec{value[from[0]], value[from[1]], value[from[2]], value[from[3]]};
+}
+
+// By the low three bits of each index.
+SPLITCORE_INLINE Vec look_up(const float (&table)[8], BitsVec index) {
+  return Vec{table[index[0] & 7], table[index[1] & 7], table[index[2] & 7], table[index[3] & 7]};
+}
+
 SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   const Vec low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
   const Vec high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
@@ -49,6 +59,15 @@ SPLITCORE_INLINE BitsVec load_bits8(const std::byte* from) {
   return __builtin_convertvector(load_as<ByteVec>(from), BitsVec);
 }
 
+SPLITCORE_INLINE IntVec load_int8(const std::byte* from) {
+  return __builtin_bit_cast(IntVec, load_bits8(from) << 24) >> 24;
+}
+
+// Sign-extended.
+SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
+  return __builtin_convertvector(load_int8(from), Bits16Vec);
+}
+
 SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   return from_bits(load_bits16(from) << 16);
 }
@@ -56,15 +75,15 @@ SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
 // float32's exponent bias less float16's, in place.
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
-SPLITCORE_INLINE Vec load_float16(const std::byte* from) {
-  const BitsVec half = load_bits16(from);
+SPLITCORE_INLINE Vec from_float16(Bits16Vec halves) {
+  const auto half = __builtin_convertvector(halves, BitsVec);
   const BitsVec exponent = half & 0x7C00;
   const BitsVec normal = ((half & 0x7FFF) << 13) + kFloat16Rebias;
   // A subnormal is read with the smallest normal exponent, less the leading one that implies.
   const BitsVec subnormal = bits_of(from_bits(normal + (1 << 23)) - 0x1p-14F);
   const BitsVec finite = exponent == 0 ? subnormal : normal;
-  const BitsVec magnitude = exponent == 0x7C00 ? normal + kFloat16Rebias : finite;
-  return from_bits(magnitude | (half & 0x8000) << 16);
+  const BitsVec unsigned_bits = exponent == 0x7C00 ? normal + kFloat16Rebias : finite;
+  return from_bits(unsigned_bits | (half & 0x8000) << 16);
 }
 
 SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
@@ -75,8 +94,8 @@ SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
   const BitsVec subnormal = bits_of(size + 0.5F) - bits_of(splat(0.5F));
   const BitsVec finite = size < 0x1p-14F ? subnormal : normal;
   const BitsVec special = size >= 0x1p16F ? BitsVec{} + 0x7C00 : BitsVec{} + 0x7E00;
-  const BitsVec magnitude = size < 0x1p16F ? finite : special;
-  store_as(to, __builtin_convertvector(magnitude | ((bits_of(value) >> 16) & 0x8000), Bits16Vec));
+  const BitsVec unsigned_bits = size < 0x1p16F ? finite : special;
+  store_as(to, __builtin_convertvector(unsigned_bits | ((bits_of(value) >> 16) & 0x8000), Bits16Vec));
 }
 
 }  // namespace

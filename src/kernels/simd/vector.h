@@ -24,7 +24,6 @@ using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bits16Vec = uint16_t __attribute__((vector_size(2 * kLanes)));
 using ByteVec = uint8_t __attribute__((vector_size(kLanes)));
-using DoubleVec = double __attribute__((vector_size(8 * kLanes)));
 using UnalignedVec [[gnu::aligned(4)]] = Vec;
 
 SPLITCORE_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
@@ -51,6 +50,8 @@ SPLITCORE_INLINE void store_as(void* to, Vector value) {
 
 SPLITCORE_INLINE BitsVec bits_of(Vec value) { return __builtin_bit_cast(BitsVec, value); }
 SPLITCORE_INLINE Vec from_bits(BitsVec bits) { return __builtin_bit_cast(Vec, bits); }
+
+SPLITCORE_INLINE Vec magnitude(Vec value) { return from_bits(bits_of(value) & 0x7FFFFFFF); }
 
 SPLITCORE_INLINE IntVec lane_indices() {
   IntVec indices{};

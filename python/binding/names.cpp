@@ -1,0 +1,108 @@
+#include "names.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+
+namespace splitcore::binding {
+namespace {
+
+// DLPack's type codes.
+enum Code : uint8_t {
+  kInt = 0,
+  kUInt = 1,
+  kFloat = 2,
+  kBFloat = 4,
+  kBool = 6,
+  kE4M3 = 10,
+  kE5M2 = 12,
+  kE8M0 = 14,
+  kE2M1 = 17,
+};
+
+struct KnownDType {
+  DType dtype;
+  std::string_view name;
+  nb::dlpack::dtype dlpack;  // No lanes where DLPack has no such type.
+};
+
+constexpr auto kDTypes = std::to_array<KnownDType>({
+    {DType::kFloat32, "float32", {kFloat, 32, 1}},
+    {DType::kBFloat16, "bfloat16", {kBFloat, 16, 1}},
+    {DType::kFloat16, "float16", {kFloat, 16, 1}},
+    {DType::kFloat64, "float64", {kFloat, 64, 1}},
+    {DType::kBool, "bool", {kBool, 8, 1}},
+    {DType::kInt32, "int32", {kInt, 32, 1}},
+    {DType::kInt64, "int64", {kInt, 64, 1}},
+    {DType::kUInt8, "uint8", {kUInt, 8, 1}},
+    {DType::kInt8, "int8", {kInt, 8, 1}},
+    {DType::kFloat8E4M3, "float8_e4m3fn", {kE4M3, 8, 1}},
+    {DType::kFloat8E5M2, "float8_e5m2", {kE5M2, 8, 1}},
+    {DType::kFloat8E8M0, "float8_e8m0fnu", {kE8M0, 8, 1}},
+    {DType::kFloat4E2M1Pair, "float4_e2m1fn_x2", {kE2M1, 4, 2}},
+    {DType::kFloat4E2M1, "float4_e2m1fn", {}},
+    {DType::kInt4, "int4", {}},
+});
+
+// `names` are in the order of the enumeration.
+template <class Enum>
+Enum choose(nb::handle text, std::string_view argument,
+            std::initializer_list<std::string_view> names) {
+  if (std::string_view name; nb::try_cast(text, name)) {
+    const auto* const found = std::ranges::find(names, name);
+    if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  }
+  std::string choices;
+  for (const std::string_view name : names) {
+    choices.append(choices.empty() ? "'" : ", '").append(name).append("'");
+  }
+  refuse<Error>(argument, " is ", nb::repr(text).c_str(), "; expected one of ", choices);
+}
+
+}  // namespace
+
+DType dtype_named(std::string_view text, std::string_view argument) {
+  const auto* const known = std::ranges::find(kDTypes, text, &KnownDType::name);
+  if (known == kDTypes.end()) {
+    refuse<TypeError>(argument, " has dtype ", text,
+                      ", which no argument takes; expected float32, float16 or bfloat16 for "
+                      "values, bool for masks, and int32 or int64 for pages");
+  }
+  return known->dtype;
+}
+
+DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view argument) {
+  const auto* const known = std::ranges::find(kDTypes, dtype, &KnownDType::dlpack);
+  if (known != kDTypes.end()) return known->dtype;
+  constexpr std::array kKinds = {"int", "uint", "float", "opaque", "bfloat", "complex"};
+  const char* const kind = dtype.code < kKinds.size() ? kKinds[dtype.code] : "an unusual float";
+  std::string name = std::string(kind).append(std::to_string(dtype.bits));
+  if (dtype.lanes != 1) name.append("x").append(std::to_string(dtype.lanes));
+  return dtype_named(name, argument);
+}
+
+std::string_view name_of(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &KnownDType::dtype)->name;
+}
+
+nb::dlpack::dtype dlpack_dtype(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &KnownDType::dtype)->dlpack;
+}
+
+Layout layout_named(nb::handle text) {
+  return choose<Layout>(text, "layout", {"bhsd", "bshd", "thd"});
+}
+
+Format format_named(nb::handle text, std::string_view argument) {
+  return choose<Format>(text, argument, {"int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"});
+}
+
+Per per_named(nb::handle text) {
+  return choose<Per>(text, "per", {"tensor", "head", "channel", "token"});
+}
+
+BlockAxis block_axis_named(nb::handle text) {
+  return choose<BlockAxis>(text, "block_axis", {"dim", "tokens"});
+}
+
+}  // namespace splitcore::binding

@@ -1,0 +1,34 @@
+// The library's enumerations, by their names in Python and their codes in DLPack.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <string>
+#include <string_view>
+
+#include "splitcore/splitcore.h"
+
+namespace splitcore::binding {
+
+namespace nb = nanobind;
+
+template <class Exception, class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  std::string message;
+  (message.append(parts), ...);
+  throw Exception(message);
+}
+
+// `argument` is for the error message.
+DType dtype_named(std::string_view text, std::string_view argument);
+DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view argument);
+std::string_view name_of(DType dtype);
+nb::dlpack::dtype dlpack_dtype(DType dtype);
+
+Layout layout_named(nb::handle text);
+Format format_named(nb::handle text, std::string_view argument);
+Per per_named(nb::handle text);
+BlockAxis block_axis_named(nb::handle text);
+
+}  // namespace splitcore::binding

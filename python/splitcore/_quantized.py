@@ -1,0 +1,107 @@
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from splitcore import _native
+from splitcore._arrays import Array, as_floats, kind_of, lend, lend_output
+from splitcore._numbers import integer
+
+Format = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"]
+BlockAxis = Literal["dim", "tokens"]
+Layout = Literal["bhsd", "bshd", "thd"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """Stored codes that stand for (code + offset) * scale. It wraps its arrays without a copy.
+
+    `scale` and `offset` broadcast against the values. For the MX formats, `scale` instead holds
+    one E8M0 byte for every 32 elements along `block_axis`. The 4-bit formats keep two codes in
+    each uint8, and need `width` only if that is odd.
+    """
+
+    data: Array
+    scale: Array
+    _: KW_ONLY
+    format: Format
+    offset: Array | None = None
+    block_axis: BlockAxis = "dim"
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", as_floats(self.scale, "scale"))
+        if self.offset is not None:
+            object.__setattr__(self, "offset", as_floats(self.offset, "offset"))
+        if self.width is not None:
+            object.__setattr__(self, "width", integer(self.width, "width"))
+        _native.value_shape(lend_operand(self, "data"))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values."""
+        return _native.value_shape(lend_operand(self, "data"))
+
+    def dequantize(self) -> Array:
+        """The values, as float32."""
+        kind = kind_of(self.data.__class__)
+        values, loan = kind.allocate(self.data, self.shape, "float32")
+        _native.dequantize(lend_operand(self, "data"), loan)
+        return kind.publish(values, self.data)
+
+    def __repr__(self) -> str:
+        scale_shape = _shape_of(self.scale)
+        return f"<Quantized: {self.format} {list(self.shape)}, scale {scale_shape}>"
+
+
+def quantize(
+    x: Array,
+    format: Format,
+    per: Literal["tensor", "head", "channel", "token"] = "token",
+    block_axis: BlockAxis = "dim",
+    layout: Layout = "bhsd",
+) -> Quantized:
+    """Rounds `x` to a format, with scales that fit each group's largest magnitude.
+
+    `per` says what shares a scale; the MX formats go by blocks of 32 along `block_axis` instead.
+    A group that holds NaN or infinity gets a NaN scale.
+    """
+    kind, source = kind_of(x.__class__), lend(x, "x")
+    options = {"format": format, "per": per, "block_axis": block_axis, "layout": layout}
+    data_shape, data_dtype, scale_shape, scale_dtype = _native.quantized_shapes(source, options)
+    data, data_loan = kind.allocate(x, data_shape, data_dtype)
+    scale, scale_loan = kind.allocate(x, scale_shape, scale_dtype)
+    _native.quantize(source, data_loan, scale_loan, options)
+    return Quantized(
+        kind.publish(data, x),
+        kind.publish(scale, x),
+        format=format,
+        block_axis=block_axis,
+        width=_shape_of(x)[-1],
+    )
+
+
+def lend_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:
+    if not isinstance(operand, Quantized):
+        return lend_output(operand, name) if written else lend(operand, name)
+
+    def lend_factors(factors: Array, part: str) -> object:
+        # Only factors with a row for each token are ever written.
+        is_output = written and _row_count(factors) == _row_count(operand.data)
+        return (lend_output if is_output else lend)(factors, f"{name}.{part}")
+
+    return {
+        "data": lend_operand(operand.data, name, written=written),
+        "scale": lend_factors(operand.scale, "scale"),
+        "offset": None if operand.offset is None else lend_factors(operand.offset, "offset"),
+        "format": operand.format,
+        "block_axis": operand.block_axis,
+        "width": operand.width,
+    }
+
+
+def _shape_of(array: Array) -> list[int]:
+    return _native.describe(lend(array, "array"), "array")[0]
+
+
+def _row_count(array: Array) -> int:
+    return math.prod(_shape_of(array)[:-1])

@@ -1,0 +1,33 @@
+from splitcore import _native
+from splitcore._arrays import Array, lend, lend_page_table
+from splitcore._call import Lengths
+from splitcore._numbers import integers
+from splitcore._quantized import Layout, Quantized, lend_operand
+
+
+def write_kv(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
+    k: Array,
+    v: Array,
+    starts: Lengths,
+    lens: Lengths | None = None,
+    page_table: Array | None = None,
+    layout: Layout = "bhsd",
+) -> None:
+    """Puts each sequence's new tokens in the cache, at the positions from its entry in `starts`.
+
+    Tokens are converted to the cache's dtype or format. Scales that belong to one token are chosen
+    and stored too; others are used as they are. A refused call leaves the cache untouched.
+    """
+    fields = {
+        "k": lend(k, "k"),
+        "v": lend(v, "v"),
+        "starts": integers(starts, "starts"),
+        "lens": None if lens is None else integers(lens, "lens"),
+        "page_table": None if page_table is None else lend_page_table(page_table),
+        "layout": layout,
+        "k_cache": lend_operand(k_cache, "k_cache", written=True),
+        "v_cache": lend_operand(v_cache, "v_cache", written=True),
+    }
+    _native.write_kv(fields)

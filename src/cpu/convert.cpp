@@ -1,0 +1,144 @@
+#include "cpu/convert.h"
+
+#include <vector>
+
+#include "cpu/row_reader.h"
+#include "kernels/dispatch.h"
+#include "runtime/executor.h"
+
+namespace splitcore {
+namespace {
+
+// Some microseconds of converting.
+constexpr int64_t kMinTaskElements = 8192;
+
+int tasks_for(const Executor& executor, int64_t elements) {
+  return task_count(executor, ceil_div(elements, kMinTaskElements));
+}
+
+template <class Byte>
+int64_t row_count(const BasicRowArray<Byte>& array) {
+  return array.batch * array.heads * array.tokens;
+}
+
+template <class Byte>
+RowIndex row_index(const BasicRowArray<Byte>& array, int64_t row) {
+  return {row / array.tokens / array.heads, row / array.tokens % array.heads, row % array.tokens};
+}
+
+// Scales that several tokens share need the largest magnitude of all of those first.
+void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
+                          const MutableStoredRows& target) {
+  const MutableRowArray& scale = *target.scale;
+  std::vector<float> largest(row_count(scale) * scale.width, 0.0F);
+  FloatRow values;
+  for (int64_t row = 0; row < row_count(source); ++row) {
+    const RowIndex at = row_index(source, row);
+    read_row(kernels, source, at, source.width, values);
+    // The remainders send a whole axis to index 0 where the scales broadcast.
+    const int64_t scale_row = (at.outer % scale.batch * scale.heads + at.head % scale.heads) * scale.tokens +
+                              target.scale_token(at.slot) % scale.tokens;
+    float* const group = largest.data() + scale_row * scale.width;
+    for (int64_t column = 0; column < source.width; ++column) {
+      float& slot = group[scale.width == 1 ? 0 : column];
+      slot = larger_magnitude(slot, values[column]);
+    }
+  }
+
+  const CodeFormat format = code_format(target.data.dtype);
+  for (int64_t index = 0; index < std::ssize(largest); ++index) {
+    const RowIndex at = row_index(scale, index / scale.width);
+    std::byte* const element =
+        scale.row(at.outer, at.head, at.slot) + index % scale.width * scale.element_stride_bytes;
+    if (target.mx_axis) {
+      *element = std::byte{mx_scale(largest[index], format)};
+    } else {
+      *reinterpret_cast<float*>(element) = scale_for(largest[index], format);
+    }
+  }
+}
+
+}  // namespace
+
+void move_tokens(const RowArray& source, const MutableStoredRows& target,
+                 std::span<const TokenMove> moves, Executor& executor) {
+  const RowKernels& kernels = active_kernels().rows;
+  int64_t rows = 0;
+  for (const TokenMove& move : moves) rows += move.to.count * source.heads;
+  const int tasks = tasks_for(executor, rows * source.width);
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    RowEncoder encoder(kernels, target, has_token_scales(target));
+    FloatRow values;
+    Range own = even_piece(rows, tasks, task);  // Counted from the start of each move in turn.
+    for (const auto& [from, to] : moves) {
+      const Range all{0, to.count * source.heads};
+      for (int64_t row = std::max<int64_t>(own.begin, 0); row < std::min(own.end, all.end); ++row) {
+        const int64_t head = row / to.count;
+        const int64_t token = row % to.count;
+        read_row(kernels, source, {from.outer, head, from.first_slot + token}, source.width, values);
+        encoder.write({to.outer, head, to.first_slot + token}, values);
+      }
+      own = {own.begin - all.end, own.end - all.end};
+    }
+  });
+}
+
+bool all_finite(const RowArray& source, std::span<const TokenMove> moves) {
+  const KernelTable& kernels = active_kernels();
+  FloatRow values;
+  for (const auto& [from, to] : moves) {
+    for (int64_t row = 0; row < from.count * source.heads; ++row) {
+      const RowIndex at{from.outer, row / from.count, from.first_slot + row % from.count};
+      read_row(kernels.rows, source, at, source.width, values);
+      if (!kernels.rows.all_finite(values.data(), round_up(source.width, kernels.lanes))) return false;
+    }
+  }
+  return true;
+}
+
+void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor) {
+  const RowKernels& kernels = active_kernels().rows;
+  const int64_t rows = row_count(source);
+  const bool token_scales = rows > 0 && has_token_scales(target);
+  if (!token_scales) {
+    const ScopedFloatMode mode(Subnormals::kKeep);
+    choose_shared_scales(kernels, source, target);
+  }
+  const int tasks = tasks_for(executor, rows * source.width);
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    RowEncoder encoder(kernels, target, token_scales);
+    FloatRow values;
+    const Range own = even_piece(rows, tasks, task);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      const RowIndex at = row_index(source, row);
+      read_row(kernels, source, at, source.width, values);
+      encoder.write(at, values);
+    }
+  });
+}
+
+void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Executor& executor) {
+  const KernelTable& kernels = active_kernels();
+  const auto width = static_cast<int>(out.width);
+  const int64_t rows = row_count(out);
+  const int tasks = tasks_for(executor, rows * width);
+  Arena counter;
+  const RowReader measured(counter, kernels, 1, width);
+  std::vector<std::byte> scratch(tasks * counter.buffer_bytes());
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    Arena arena(scratch.data() + task * counter.buffer_bytes());
+    RowReader reader(arena, kernels, 1, width);
+    FloatRow values;
+    const Range own = even_piece(rows, tasks, task);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      const RowIndex at = row_index(out, row);
+      reader.begin(source);
+      reader.add({at.outer, at.slot, 1}, at.head);
+      reader.decode(0, values.data(), 0);
+      kernels.rows.narrow[kFloat32Row](values.data(), 1, width, out.row(at.outer, at.head, at.slot),
+                                       out.element_stride_bytes);
+    }
+  });
+}
+
+}  // namespace splitcore

@@ -1,0 +1,27 @@
+// The loops of quantize, dequantize and write_kv, for arguments that have passed their checks.
+#pragma once
+
+#include <span>
+
+#include "cpu/row_encoder.h"
+#include "geometry/pages.h"
+#include "splitcore/executor.h"
+
+namespace splitcore {
+
+// Tokens to copy from one array to another, for every head.
+struct TokenMove {
+  SlotRun from;
+  SlotRun to;
+};
+
+// Token scales are chosen and written; other scales are used as they are.
+void move_tokens(const RowArray& source, const MutableStoredRows& target,
+                 std::span<const TokenMove> moves, Executor& executor);
+bool all_finite(const RowArray& source, std::span<const TokenMove> moves);
+
+// The target has the source's shape, and float32 or E8M0 scales.
+void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor);
+void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Executor& executor);
+
+}  // namespace splitcore

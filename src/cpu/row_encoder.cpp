@@ -1,0 +1,121 @@
+#include "cpu/row_encoder.h"
+
+#include <numeric>
+#include <span>
+
+#include "cpu/row_reader.h"
+#include "kernels/dispatch.h"
+
+namespace splitcore {
+namespace {
+
+// Of the scale's dtype, so that a scale is never rounded to zero.
+float least_scale(DType dtype) { return dtype == DType::kFloat16 ? 0x1p-24F : 0x1p-126F; }
+
+void write_scalar(const RowKernels& kernels, const MutableRowArray& array, RowIndex at,
+                  float value) {
+  const std::array<float, kMaxLanes> values{value};
+  kernels.narrow[encoding_of(array.dtype)](values.data(), 1, 1,
+                                           array.row(at.outer, at.head, at.slot), 0);
+}
+
+}  // namespace
+
+void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int64_t width,
+              FloatRow& values) {
+  const std::byte* const row = array.row(at.outer, at.head, at.slot);
+  kernels.widen[encoding_of(array.dtype)]({&row, 1, static_cast<int>(width)},
+                                          array.element_stride_bytes, values.data(), 0);
+}
+
+float scale_for(float largest, const CodeFormat& format) {
+  if (std::isinf(largest)) return std::numeric_limits<float>::quiet_NaN();
+  return largest == 0 ? 1 : std::max(largest / format.highest, least_scale(DType::kFloat32));
+}
+
+bool has_token_scales(const MutableStoredRows& target) {
+  return target.scale && target.mx_axis != BlockAxis::kTokens &&
+         (target.mx_axis || target.scale->width == 1) && has_own_rows(*target.scale, target.data);
+}
+
+RowEncoder::RowEncoder(const RowKernels& kernels, const MutableStoredRows& target,
+                       bool choose_scales)
+    : kernels_(kernels),
+      target_(target),
+      choose_scales_(choose_scales),
+      format_(code_format(target.data.dtype)) {}
+
+void RowEncoder::write(RowIndex at, const FloatRow& values) {
+  const MutableRowArray data = target_.data;
+  std::byte* const row = data.row(at.outer, at.head, at.slot);
+  if (!target_.scale) {
+    kernels_.narrow[encoding_of(data.dtype)](values.data(), 1, static_cast<int>(data.width), row,
+                                             data.element_stride_bytes);
+    return;
+  }
+
+  if (choose_scales_) write_token_scales(at, values);
+  // Codes are made with the scales as they were stored, after any rounding.
+  read_factors(*target_.scale, {at.outer, at.head, target_.scale_token(at.slot)}, scales_);
+  if (target_.offset) read_factors(*target_.offset, at, offsets_);
+  std::array<uint8_t, kMaxWidth + 1> codes;
+  const CodeFormat format = format_;
+  for (int64_t column = 0; column < data.width; ++column) {
+    // An overflowing quotient saturates; only a value that is not finite is stored as NaN.
+    const float quotient = values[column] / scales_[column] - offsets_[column];
+    codes[column] = std::isfinite(values[column]) ? format.encode(quotient) : format.nan;
+  }
+
+  codes[data.width] = 0;
+  for (int64_t byte = 0; byte < data.row_bytes(); ++byte) {
+    const int bits = holds_pairs(data.dtype) ? codes[2 * byte] | codes[2 * byte + 1] << 4 : codes[byte];
+    row[byte * data.element_stride_bytes] = static_cast<std::byte>(bits);
+  }
+}
+
+void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
+  const MutableRowArray& scale = *target_.scale;
+  const std::span row(values.data(), target_.data.width);
+  const auto largest_of = [](std::span<const float> part) {
+    return std::accumulate(part.begin(), part.end(), 0.0F, larger_magnitude);
+  };
+  if (target_.mx_axis) {
+    std::byte* code = scale.row(at.outer, at.head, at.slot);
+    for (size_t first = 0; first < row.size(); first += kMxBlock, code += scale.element_stride_bytes) {
+      const auto block = row.subspan(first, std::min<size_t>(kMxBlock, row.size() - first));
+      *code = std::byte{mx_scale(largest_of(block), format_)};
+    }
+    return;
+  }
+
+  const float largest = largest_of(row);
+  float centre = 0;
+  float reach = largest;
+  if (target_.offset && std::isfinite(largest)) {
+    const auto [low, high] = std::ranges::minmax(row);
+    centre = low / 2 + high / 2;
+    // A nearly constant row must not get an offset too large for 16 bits to hold exactly enough.
+    reach = std::max(high / 2 - low / 2, largest / 2);
+  }
+  write_scalar(kernels_, scale, at, std::max(scale_for(reach, format_), least_scale(scale.dtype)));
+  if (target_.offset) {
+    const float stored = read_scalar(kernels_, scale.dtype, scale.row(at.outer, at.head, at.slot));
+    write_scalar(kernels_, *target_.offset, at, centre / stored);
+  }
+}
+
+void RowEncoder::read_factors(const MutableRowArray& array, RowIndex at, FloatRow& factors) const {
+  const int64_t width = target_.data.width;
+  if (array.width > 1 && target_.mx_axis != BlockAxis::kDim) {
+    read_row(kernels_, as_const(array), at, width, factors);
+    return;
+  }
+  const int64_t block = array.width == 1 ? width : kMxBlock;
+  const std::byte* element = array.row(at.outer, at.head, at.slot);
+  for (int64_t first = 0; first < width; first += block, element += array.element_stride_bytes) {
+    std::fill_n(factors.begin() + first, std::min(block, width - first),
+                read_scalar(kernels_, array.dtype, element));
+  }
+}
+
+}  // namespace splitcore

@@ -1,0 +1,127 @@
+#include "cpu/row_reader.h"
+
+#include <algorithm>
+
+#include "core/codes.h"
+#include "kernels/dispatch.h"
+
+namespace splitcore {
+
+static_assert(Scaling::kBlockWidth == kMxBlock);
+
+float read_scalar(const RowKernels& kernels, DType dtype, const std::byte* element) {
+  if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(element);
+  std::array<float, kMaxLanes> values;
+  kernels.widen[encoding_of(dtype)]({&element, 1, 1}, 0, values.data(), 0);
+  return values[0];
+}
+
+RowReader::RowReader(Arena& arena, const KernelTable& kernels, int most_rows, int most_width)
+    : kernels_(kernels.rows), starts_(arena.take<const std::byte*>(most_rows + kRowListSlack)) {
+  for (Factors* factors : {&scale_, &offset_}) {
+    factors->starts = arena.take<const std::byte*>(most_rows + kRowListSlack);
+    factors->values = arena.take<float>(
+        std::max(most_rows * ceil_div(most_width, kMxBlock), most_width) + kMaxLanes);
+  }
+}
+
+void RowReader::begin(const StoredRows& source) {
+  source_ = &source;
+  scale_.array = source.scale ? &*source.scale : nullptr;
+  offset_.array = source.offset ? &*source.offset : nullptr;
+  count_ = 0;
+}
+
+void RowReader::add(SlotRun run, int64_t head) {
+  const auto list = [&](const std::byte** starts, const RowArray& array) {
+    const std::byte* const first = array.row(run.outer, head, run.first_slot);
+    if (run.count == 1) {
+      starts[count_] = first;
+    } else {
+      kernels_.list_rows(starts + count_, run.count, first, array.token_stride_bytes);
+    }
+  };
+  list(starts_, source_->data);
+  if (source_->mx_axis == BlockAxis::kTokens) {
+    for (int row = 0; row < run.count; ++row) {
+      scale_.starts[count_ + row] =
+          scale_.array->row(run.outer, head, source_->scale_token(run.first_slot + row));
+    }
+  } else if (scale_.array != nullptr) {
+    list(scale_.starts, *scale_.array);
+    if (offset_.array != nullptr) list(offset_.starts, *offset_.array);
+  }
+  count_ += run.count;
+}
+
+RowList RowReader::rows(int64_t head) {
+  // Kernels step past the last row, and find it again there.
+  kernels_.list_rows(starts_ + count_, kRowListSlack, starts_[count_ - 1], 0);
+  const RowArray& data = source_->data;
+  return {starts_, count_, static_cast<int>(data.width), head * data.head_stride_bytes};
+}
+
+void RowReader::decode(int64_t head, float* staged, int pitch) {
+  const RowArray& data = source_->data;
+  RowList rows{starts_, count_, static_cast<int>(data.width), head * data.head_stride_bytes};
+  if (scale_.array == nullptr) {
+    kernels_.widen[encoding_of(data.dtype)](rows, data.element_stride_bytes, staged, pitch);
+    return;
+  }
+
+  const auto dequantize = kernels_.dequantize[encoding_of(data.dtype)];
+  const bool has_offset = offset_.array != nullptr;
+  Scaling scaling{scale_.values, has_offset ? offset_.values : nullptr, Scaling::kPerColumn};
+  if (!source_->varies_by_column()) {
+    stage_blocks(scale_, head);
+    if (has_offset) stage_blocks(offset_, head);
+    scaling.blocks = static_cast<int>(scale_.array->width);
+    dequantize(rows, data.element_stride_bytes, scaling, staged, pitch);
+    return;
+  }
+
+  // Neighbouring rows mostly share their scales, which are then converted once.
+  for (int first = 0, end = 0; first < count_; first = end) {
+    while (end < count_ && scale_.starts[end] == scale_.starts[first] &&
+           (!has_offset || offset_.starts[end] == offset_.starts[first])) {
+      ++end;
+    }
+    stage_columns(scale_, head, first);
+    if (has_offset) stage_columns(offset_, head, first);
+    rows.starts = starts_ + first;
+    rows.count = end - first;
+    dequantize(rows, data.element_stride_bytes, scaling, staged + int64_t{first} * pitch, pitch);
+  }
+}
+
+float* RowReader::row_scales(int64_t head) {
+  stage_blocks(scale_, head);
+  return scale_.values;
+}
+
+void RowReader::stage_blocks(const Factors& factors, int64_t head) const {
+  const RowArray array = *factors.array;
+  const int64_t head_offset = head * array.head_stride_bytes;
+  float* values = factors.values;
+  if (array.dtype == DType::kFloat8E8M0) {
+    for (int row = 0; row < count_; ++row) {
+      const std::byte* const codes = factors.starts[row] + head_offset;
+      for (int64_t block = 0; block < array.width; ++block) {
+        *values++ = kE8M0Values[static_cast<uint8_t>(codes[block * array.element_stride_bytes])];
+      }
+    }
+    return;
+  }
+  for (int row = 0; row < count_; ++row) {
+    values[row] = read_scalar(kernels_, array.dtype, factors.starts[row] + head_offset);
+  }
+}
+
+void RowReader::stage_columns(const Factors& factors, int64_t head, int row) const {
+  const RowArray& array = *factors.array;
+  kernels_.widen[encoding_of(array.dtype)](
+      {factors.starts + row, 1, static_cast<int>(source_->data.width), head * array.head_stride_bytes},
+      array.element_stride_bytes, factors.values, 0);
+}
+
+}  // namespace splitcore

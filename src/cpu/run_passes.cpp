@@ -1,0 +1,145 @@
+#include "cpu/run_passes.h"
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "cpu/item_runner.h"
+#include "cpu/output.h"
+#include "runtime/executor.h"
+
+namespace splitcore {
+namespace {
+
+struct alignas(kCacheLineBytes) NextItem {
+  std::atomic<int64_t> index;
+};
+
+// One task is needed even without items, for the padding.
+int64_t most_workers(const Passes& passes) {
+  return std::max({std::ssize(passes.pooled.worker_items), std::ssize(passes.main.worker_items), ptrdiff_t{1}});
+}
+
+PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
+  const int pitch = tiling.padded(tiling.shape.v_width);
+  return {arena.take<SoftmaxState>(rows), arena.take<float>(rows * pitch), pitch};
+}
+
+struct Workspace {
+  Workspace(Arena& arena, const Passes& passes, const Tiling& tiling, int64_t batch, int tasks)
+      : sequences(arena.take<Sequence>(batch)),
+        next_items(arena.take<NextItem>(most_workers(passes))),
+        parts(take_rows(arena, tiling, std::max(passes.pooled.partial_rows, passes.main.partial_rows))),
+        pooled_rows(take_rows(arena, tiling, std::ssize(passes.pool) * tiling.shape.kv_heads * tiling.shape.group)),
+        tasks(tasks) {
+    Arena counter;
+    const ItemRunner measured(counter, tiling);
+    scratch_bytes = static_cast<int64_t>(counter.buffer_bytes());
+    scratch = arena.take<std::byte>(tasks * scratch_bytes);
+  }
+
+  static size_t bytes(const Passes& passes, const Tiling& tiling, int64_t batch, int tasks) {
+    Arena counter;
+    const Workspace measured(counter, passes, tiling, batch, tasks);
+    return counter.buffer_bytes();
+  }
+
+  Sequence* sequences;
+  NextItem* next_items;  // For each worker.
+  PartialRows parts;
+  PartialRows pooled_rows;
+  int tasks;
+  int64_t scratch_bytes;  // For each task.
+  std::byte* scratch;
+};
+
+void place_sequences(const AttentionCall& call, const Passes& passes, Sequence* sequences) {
+  int64_t packed_queries = 0;
+  int64_t packed_keys = 0;
+  for (int64_t index = 0; index < call.batch; ++index) {
+    std::construct_at(sequences + index,
+                      Sequence{call.band(index), packed_queries + call.queries.start(index),
+                               packed_keys + call.keys.start(index), passes.pool_start(index)});
+    if (call.packed) {
+      packed_queries += call.queries.length(index);
+      packed_keys += call.keys.length(index);
+    }
+  }
+}
+
+// The caller has just written the call. Its cache lines then cross to this core all at once, and
+// not one by one as they are needed.
+void fetch(const AttentionCall& call) {
+  for (size_t offset = 0; offset < sizeof call; offset += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(&call) + offset);
+  }
+}
+
+// A task starts on its own workers' shares and then takes what is left of the others, because
+// cores are noisy or unequal. Who runs an item does not change its bits.
+void run_items(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
+               int task, int tasks) {
+  Arena scratch(workspace.scratch + task * workspace.scratch_bytes);
+  ItemRunner runner(scratch, run.tiling);
+  const int64_t workers = std::ssize(schedule.worker_items);
+  const int64_t first_worker = even_piece(workers, tasks, task).begin;
+  for (int64_t turn = 0; turn < workers; ++turn) {
+    const int64_t worker = (first_worker + turn) % workers;
+    const int64_t end = schedule.worker_items[worker].end;
+    std::atomic<int64_t>& next = workspace.next_items[worker].index;
+    while (next.load(std::memory_order_relaxed) < end) {
+      const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
+      if (item < end) runner.run(run, schedule.items[item]);
+    }
+  }
+}
+
+void run_merges(const RunContext& run, const Schedule& schedule, int task, int tasks) {
+  const Range mergers = even_piece(std::ssize(schedule.merger_slices), tasks, task);
+  const int64_t end = schedule.merger_slices[mergers.end - 1].end;
+  for (int64_t slice = schedule.merger_slices[mergers.begin].begin; slice < end; ++slice) {
+    merge_and_finish(run, schedule.merges[schedule.slices[slice].merge], schedule.slices[slice].rows);
+  }
+}
+
+void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
+              Executor& executor) {
+  const int64_t workers = std::ssize(schedule.worker_items);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    std::construct_at(workspace.next_items + worker)
+        ->index.store(schedule.worker_items[worker].begin, std::memory_order_relaxed);
+  }
+  const auto tasks = static_cast<int>(std::clamp<int64_t>(workers, 1, workspace.tasks));
+  run_tasks(executor, tasks, [run, workspace, tasks, &schedule](int task) {
+    fetch(run.call);
+    if (run.pool.empty()) write_padding(run, task, tasks);
+    run_items(run, schedule, workspace, task, tasks);
+  });
+  const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));
+  run_tasks(executor, merge_tasks, [&](int task) { run_merges(run, schedule, task, merge_tasks); });
+}
+
+}  // namespace
+
+size_t workspace_bytes(const Passes& passes, const Tiling& tiling, int64_t batch) {
+  return Workspace::bytes(passes, tiling, batch, static_cast<int>(most_workers(passes)));
+}
+
+void run_passes(const Passes& passes, const Tiling& tiling, const AttentionCall& call,
+                std::span<std::byte> memory, Executor& executor) {
+  const int tasks = task_count(executor, most_workers(passes));
+  std::optional<ThreadBuffer> own_memory;
+  Arena arena(memory.empty()
+                  ? own_memory.emplace(Workspace::bytes(passes, tiling, call.batch, tasks)).data()
+                  : memory.data());
+  const Workspace workspace(arena, passes, tiling, call.batch, tasks);
+  place_sequences(call, passes, workspace.sequences);
+
+  RunContext run{call, tiling, *tiling.kernels, std::span(workspace.sequences, call.batch),
+                 workspace.parts, workspace.pooled_rows, passes.pool};
+  if (!passes.pool.empty()) run_pass(run, passes.pooled, workspace, executor);
+  run.pool = {};
+  run_pass(run, passes.main, workspace, executor);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,34 @@
+#include "plan/passes.h"
+
+#include <algorithm>
+
+namespace splitcore {
+
+Passes plan_passes(const Workload& workload, int64_t shared_keys, const MachineModel& model) {
+  const auto joins_pool = [&](const Band& band) {
+    return band.queries() > 0 && band.queries() * workload.group <= model.block_rows / 2 &&
+           band.coverage({0, band.queries()}).by_all.contains({0, shared_keys});
+  };
+  Passes passes;
+  if (shared_keys == 0 || workload.batch_invariant ||
+      std::ranges::count_if(workload.sequences, joins_pool) < 2) {
+    passes.main = make_schedule(workload, model);
+    return passes;
+  }
+
+  std::vector<Band> bands(workload.sequences.begin(), workload.sequences.end());
+  passes.pool_starts.assign(bands.size(), Passes::kNotPooled);
+  for (int32_t sequence = 0; sequence < std::ssize(bands); ++sequence) {
+    Band& band = bands[sequence];
+    if (!joins_pool(band)) continue;
+    passes.pool_starts[sequence] = std::ssize(passes.pool);
+    for (int32_t query = 0; query < band.queries(); ++query) passes.pool.push_back({sequence, query});
+    band = band.from_key(shared_keys);
+  }
+  const Band pool_band(Mask{}, 0, std::ssize(passes.pool), shared_keys);
+  passes.pooled = make_schedule({{&pool_band, 1}, workload.kv_heads, workload.group}, model);
+  passes.main = make_schedule({bands, workload.kv_heads, workload.group}, model);
+  return passes;
+}
+
+}  // namespace splitcore
