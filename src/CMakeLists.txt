@@ -35,6 +35,7 @@ add_library(
   cpu/run_passes.cpp
   cpu/score_terms.cpp
   cpu/tile_mask.cpp
+  cpu/tile_place.cpp
   cpu/tiling.cpp
   geometry/band.cpp
   kernels/dispatch.cpp

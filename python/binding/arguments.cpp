@@ -38,7 +38,8 @@ const ExchangeApi* exchange_api_of(nb::handle exporter) {
 
 // `_arrays.lend_output` has checked that the memory is writable.
 MutableTensorView as_mutable(const TensorView& tensor) {
-  return {const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, tensor.strides, tensor.device};
+  return {const_cast<void*>(tensor.data), tensor.dtype, tensor.shape, tensor.strides,
+          tensor.device};
 }
 
 }  // namespace
@@ -124,7 +125,8 @@ Mask Loans::mask(nb::handle fields) {
   Mask mask;
   if (fields.is_none()) return mask;
   const auto read = [&](const char* key, PerSequence& field) {
-    if (const nb::object value = fields[key]; !value.is_none()) field = nb::cast<PerSequence>(value);
+    if (const nb::object value = fields[key]; !value.is_none())
+      field = nb::cast<PerSequence>(value);
   };
   read("left", mask.left);
   read("right", mask.right);

@@ -20,7 +20,8 @@ struct PlanWithLoans {
 // One call's arguments. Python sets only the options that the user gave.
 struct Call {
   Call(nb::handle q, nb::handle k, nb::handle v, nb::handle layout)
-      : inputs{loans.operand(q, "q"), loans.operand(k, "k"), loans.operand(v, "v"), layout_named(layout)} {}
+      : inputs{loans.operand(q, "q"), loans.operand(k, "k"), loans.operand(v, "v"),
+               layout_named(layout)} {}
 
   // That of the first operand that is not quantised.
   std::optional<std::string_view> float_dtype() const {

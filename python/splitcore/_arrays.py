@@ -32,7 +32,9 @@ class ArrayKind:
             raise ValueError(f"{name} is read-only; expected a writable array")
         return array
 
-    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+    def allocate(
+        self, like: Array, shape: Sequence[int], dtype: str | None
+    ) -> tuple[Array, object]:
         """Memory for a result, and its loan. The dtype is by default that of `like`."""
         memory = np.empty(shape, dtype or _native.describe(like, "q")[1])
         return memory, NUMPY.lend(memory, "out")
@@ -60,7 +62,9 @@ class NumPyKind(ArrayKind):
             raise ValueError(f"{name} is misaligned or byte-swapped; expected a native array")
         return self.lend(array, name)
 
-    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+    def allocate(
+        self, like: Array, shape: Sequence[int], dtype: str | None
+    ) -> tuple[Array, object]:
         memory = np.empty(shape, dtype or like.dtype.type)
         return memory, self.lend(memory, "out")
 
@@ -70,6 +74,13 @@ class NumPyKind(ArrayKind):
     @staticmethod
     def _is_addressable(array: Array) -> bool:
         return bool(array.dtype.isnative and array.flags.aligned)
+
+
+class MaskedKind(NumPyKind):
+    def lend(self, array: Array, name: str) -> object:
+        if np.ma.is_masked(array):
+            raise TypeError(f"{name} is a masked array; expected its mask as Mask(keep=...)")
+        return super().lend(np.asarray(array), name)
 
 
 class TorchKind(ArrayKind):
@@ -93,7 +104,9 @@ class TorchKind(ArrayKind):
         self._torch.autograd.graph.increment_version(array)
         return loan
 
-    def allocate(self, like: Array, shape: Sequence[int], dtype: str | None) -> tuple[Array, object]:
+    def allocate(
+        self, like: Array, shape: Sequence[int], dtype: str | None
+    ) -> tuple[Array, object]:
         if dtype is None:
             memory = like.new_empty(size=shape)
         else:
@@ -112,7 +125,8 @@ NUMPY = NumPyKind()
 @cache
 def kind_of(array_type: type) -> ArrayKind:
     if issubclass(array_type, np.ndarray):
-        return NUMPY
+        masked = sys.modules.get("numpy.ma")
+        return MaskedKind() if masked and issubclass(array_type, masked.MaskedArray) else NUMPY
     torch = sys.modules.get("torch")  # No tensor can exist unless the user has imported it.
     if torch is not None and issubclass(array_type, torch.Tensor):
         return TorchKind(torch)

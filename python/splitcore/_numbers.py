@@ -21,11 +21,15 @@ def integers(values: Any, name: str) -> list[int]:
     """From a list, or from an array shaped [n] or [n, 1]."""
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         values = np.from_dlpack(values)
-    array = np.asarray(values)
+    # As objects, so that large or mixed entries are not converted to floats.
+    array = np.asarray(values, None if hasattr(values, "__array__") else object)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} has shape {list(array.shape)}; expected one integer per sequence")
     numbers: list[int] = array.ravel().tolist()
-    return numbers if array.dtype.kind == "i" else [integer(n, f"an entry of {name}") for n in numbers]
+    if array.dtype.kind == "i":
+        return numbers
+    entry = f"an entry of {name}"
+    return [n if type(n) is int and n in _INT64 else integer(n, entry) for n in numbers]
 
 
 def real(value: Any, name: str) -> float:

@@ -30,7 +30,8 @@ void check_lengths(std::string_view name, std::span<const int64_t> lens, int64_t
 
 void check_total(std::string_view name, std::span<const int64_t> lens, int64_t tokens) {
   const int64_t total = std::reduce(lens.begin(), lens.end());
-  if (total != tokens) fail(name, " adds up to ", total, "; expected the ", tokens, " packed tokens");
+  if (total != tokens)
+    fail(name, " adds up to ", total, "; expected the ", tokens, " packed tokens");
 }
 
 void check_band(const Mask& mask, int64_t batch) {

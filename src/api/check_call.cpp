@@ -20,7 +20,8 @@ struct SpanNames {
 void check_spans(SpanNames names, const TokenSpans& spans, int64_t batch, const char* kind) {
   if (kind != nullptr && !spans.lens) fail(names.lens, " is missing; expected it for ", kind);
   if (kind != nullptr && spans.starts) fail(names.starts, " was given; expected none for ", kind);
-  if (spans.lens) check_lengths(names.lens, *spans.lens, batch, std::min(spans.capacity, kMaxTokens));
+  if (spans.lens)
+    check_lengths(names.lens, *spans.lens, batch, std::min(spans.capacity, kMaxTokens));
   if (!spans.starts) return;
   check_lengths(names.starts, *spans.starts, batch, spans.capacity);
   for (int64_t index = 0; index < batch; ++index) {
@@ -50,7 +51,8 @@ void check_sequences(const Inputs& inputs, const Sequences& sequences, Attention
 
   call.keys = {sequences.kv_lens, sequences.kv_starts, k.tokens};
   if (inputs.page_table) {
-    const PageTable& pages = call.pages.emplace(check_page_table(*inputs.page_table, call.batch, k.tokens));
+    const PageTable& pages =
+        call.pages.emplace(check_page_table(*inputs.page_table, call.batch, k.tokens));
     call.keys.capacity = capacity_of(pages);
     check_spans({"kv_lens", "kv_starts"}, call.keys, call.batch, "a paged cache");
     for (int64_t index = 0; index < call.batch; ++index) {
@@ -94,7 +96,8 @@ RowArray check_tree(const TensorView& tree, const AttentionCall& call) {
   const int64_t side = longest(call.queries, call.batch);
   if (shape.rank() != 3 || (shape[0] != 1 && shape[0] != call.batch) || shape[1] != shape[2] ||
       (shape[1] != side && (call.packed || shape[1] != call.queries.capacity))) {
-    fail("mask.tree has shape ", shape, "; expected [", call.batch, " or 1, ", side, ", ", side, "]");
+    fail("mask.tree has shape ", shape, "; expected [", call.batch, " or 1, ", side, ", ", side,
+         "]");
   }
   return as_rows(tree, {.batch = 0, .head = -1, .token = 1, .element = 2});
 }
@@ -113,14 +116,16 @@ void check_scoring(const Scoring& scoring, AttentionCall& call) {
   call.scale = scoring.scale.value_or(1 / std::sqrt(static_cast<float>(call.qk_width())));
   if (!std::isfinite(call.scale)) fail("scale is ", call.scale, "; expected a finite float32");
   call.softcap = scoring.softcap;
-  if (const auto& cap = call.softcap; cap && !(*cap > 0 && std::isnormal(*cap) && std::isnormal(1 / *cap))) {
+  if (const auto& cap = call.softcap;
+      cap && !(*cap > 0 && std::isnormal(*cap) && std::isnormal(1 / *cap))) {
     fail("softcap is ", *cap, "; expected a positive, finite number");
   }
   if (scoring.bias) call.bias = check_dense_mask("bias", *scoring.bias, kFloatDTypes, call);
   if (const auto& slopes = scoring.alibi_slopes) {
     call.alibi_slopes = check_per_head("alibi_slopes", *slopes, call, /*may_have_batch=*/true);
   }
-  if (scoring.sinks) call.sinks = check_per_head("sinks", *scoring.sinks, call, /*may_have_batch=*/false);
+  if (scoring.sinks)
+    call.sinks = check_per_head("sinks", *scoring.sinks, call, /*may_have_batch=*/false);
 }
 
 }  // namespace

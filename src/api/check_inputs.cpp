@@ -34,7 +34,8 @@ StoredRows columns_of(StoredRows rows, int64_t first, int64_t width) {
   };
   cut(rows.data, first / per_byte, width);
   for (auto* factors : {&rows.scale, &rows.offset}) {
-    if (*factors && (*factors)->width > 1) cut(**factors, first / granule, ceil_div(width, granule));
+    if (*factors && (*factors)->width > 1)
+      cut(**factors, first / granule, ceil_div(width, granule));
   }
   return rows;
 }
@@ -86,7 +87,8 @@ std::optional<DType> check_inputs(const Inputs& inputs, AttentionCall& call) {
     check_size("qk_extra[1]", "width", k_extra.width, "qk_extra[0]'s", q_extra.width);
   }
   if (const auto& prefix = inputs.shared_prefix) {
-    call.shared_keys = call.shared.emplace(check_shared_prefix(*prefix, inputs.layout, call, dtype)).k.data.tokens;
+    call.shared_keys =
+        call.shared.emplace(check_shared_prefix(*prefix, inputs.layout, call, dtype)).k.data.tokens;
   }
   return dtype;
 }

@@ -29,7 +29,8 @@ DType check_codes(const Name& name, const TensorView& data, Format format) {
   }
 }
 
-int64_t check_code_width(const Name& name, DType dtype, int64_t stored, std::optional<int64_t> width) {
+int64_t check_code_width(const Name& name, DType dtype, int64_t stored,
+                         std::optional<int64_t> width) {
   const int64_t full = holds_pairs(dtype) ? 2 * stored : stored;
   if (width && *width != full && !(holds_pairs(dtype) && *width == full - 1)) {
     fail(name, " has width ", *width, "; expected the ", full, " codes that each row stores");
@@ -120,13 +121,18 @@ template MutableStoredRows check_operand(const Name&, const MutableOperand&, Lay
 
 AxisOrder own_axes(const Operand& operand) {
   const Dims& shape = operand.data.shape;
-  if (shape.rank() < 1 || shape.rank() > 4) fail("data has shape ", shape, "; expected 1 to 4 axes");
-  // Only blocks along the tokens care which axis is which, and they shorten that axis.
-  const auto& quantization = operand.quantization;
-  const int before_heads = shape.rank() - 3;
-  const bool tokens_first = quantization && before_heads >= 0 &&
-                            quantization->scale.shape.rank() == shape.rank() &&
-                            quantization->scale.shape[before_heads] != shape[before_heads];
+  if (shape.rank() < 1 || shape.rank() > 4)
+    fail("data has shape ", shape, "; expected 1 to 4 axes");
+  // Only blocks along the tokens care which axis is which. They shorten that axis, unless it is too
+  // short already.
+  bool tokens_first = false;
+  if (const auto& quantization = operand.quantization;
+      quantization && shape.rank() >= 3 && quantization->scale.shape.rank() == shape.rank()) {
+    const Dims& scale = quantization->scale.shape;
+    const int first = shape.rank() - 3;
+    tokens_first =
+        scale[first] != shape[first] || (shape[first] <= 1 && scale[first + 1] == shape[first + 1]);
+  }
   return AxisOrder::of(tokens_first ? Layout::kBshd : Layout::kBhsd).broadcast(4 - shape.rank());
 }
 

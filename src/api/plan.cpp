@@ -26,7 +26,12 @@ HeadShape check_problem(const Problem& problem) {
   check_between("v_dim", v_dim, 1, kMaxWidth);
   check_dtype("the plan", problem.dtype, kComputeDTypes);
   check_band(problem.mask, batch);
-  return {static_cast<int>(problem.head_dim), static_cast<int>(v_dim), problem.dtype, problem.kv_format, problem.kv_heads, problem.q_heads / problem.kv_heads};
+  return {static_cast<int>(problem.head_dim),
+          static_cast<int>(v_dim),
+          problem.dtype,
+          problem.kv_format,
+          problem.kv_heads,
+          problem.q_heads / problem.kv_heads};
 }
 
 template <class Exception = Error, class Value>
@@ -65,8 +70,8 @@ void check_fits_plan(const detail::PlanState& plan, const Inputs& inputs,
   check_lengths("kv_lens", *sequences.kv_lens, batch, kMaxTokens);
   for (int64_t index = 0; index < batch; ++index) {
     if ((*sequences.kv_lens)[index] > problem.kv_lens[index]) {
-      fail("kv_lens[", index, "] is ", (*sequences.kv_lens)[index],
-           "; the plan expected at most ", problem.kv_lens[index]);
+      fail("kv_lens[", index, "] is ", (*sequences.kv_lens)[index], "; the plan expected at most ",
+           problem.kv_lens[index]);
     }
   }
 }
@@ -82,7 +87,8 @@ Plan::Plan(Problem problem, const PlanOptions& options) {
   std::vector<Band> bands;
   bands.reserve(problem.q_lens.size());
   for (int64_t index = 0; index < std::ssize(problem.q_lens); ++index) {
-    bands.emplace_back(problem.mask, index, problem.q_lens[index], problem.shared_prefix_len + problem.kv_lens[index]);
+    bands.emplace_back(problem.mask, index, problem.q_lens[index],
+                       problem.shared_prefix_len + problem.kv_lens[index]);
   }
   const Tiling tiling(active_kernels(), shape, static_cast<int>(workers));
   Passes passes = plan_passes({bands, shape.kv_heads, shape.group, problem.batch_invariant},
@@ -111,7 +117,7 @@ void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& o
                    });
   }
   run_passes(state_->passes, state_->tiling, call, options.workspace,
-               executor_or_default(options.executor));
+             executor_or_default(options.executor));
 }
 
 std::vector<int64_t> Plan::worker_costs() const {

@@ -44,7 +44,8 @@ void write_problem(std::ostream& json, const Problem& problem) {
   write_integers(json << R"(,"kv_lens":)", problem.kv_lens);
   json << R"(,"q_heads":)" << problem.q_heads << R"(,"kv_heads":)" << problem.kv_heads
        << R"(,"head_dim":)" << problem.head_dim << R"(,"v_dim":)"
-       << problem.v_dim.value_or(problem.head_dim) << R"(,"dtype":")" << problem.dtype << R"(","kv_format":)";
+       << problem.v_dim.value_or(problem.head_dim) << R"(,"dtype":")" << problem.dtype
+       << R"(","kv_format":)";
   if (problem.kv_format) {
     json << '"' << *problem.kv_format << '"';
   } else {

@@ -64,7 +64,8 @@ MutableOperand quantize(const TensorView& x, const MutableTensorView& data,
   if (!is_mx(options.format)) check_dtype("scale", scale.dtype, {shapes.scale_dtype});
   const MutableOperand result(data, {options.format, scale, {}, options.block_axis, source.width});
   std::optional<DType> any_dtype;
-  const MutableStoredRows target = check_operand("data", result, layout_of(x, options.layout), any_dtype);
+  const MutableStoredRows target =
+      check_operand("data", result, layout_of(x, options.layout), any_dtype);
   for_each_tensor("data", result, [&](const Name& name, const TensorView& output) {
     check_distinct_elements(name, output);
     check_disjoint(name, output, "x", x);

@@ -38,7 +38,8 @@ struct Side {
       if (!part.part.empty()) check_dtype(part, tensor.dtype, kComputeDTypes);
     });
     if (target.offset && (target.offset->width > 1 || !has_own_rows(*target.offset, target.data))) {
-      fail(cache_name, " has a scale for each token; expected an offset for each token too, or none");
+      fail(cache_name,
+           " has a scale for each token; expected an offset for each token too, or none");
     }
   }
 
@@ -53,7 +54,8 @@ struct Side {
   void refuse_non_finite(std::span<const TokenMove> moves) const {
     if (target.scale && !has_token_scales(target) && code_format(target.data.dtype).nan == 0 &&
         !all_finite(source, moves)) {
-      fail(name, " holds NaN or infinity; expected finite values for ", cache_name, "'s fixed scale");
+      fail(name, " holds NaN or infinity; expected finite values for ", cache_name,
+           "'s fixed scale");
     }
   }
 
@@ -95,7 +97,8 @@ std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens,
   if (packed && !tokens.lens) fail("lens is missing; expected it for layout 'thd'");
   const int64_t batch = packed ? std::ssize(*tokens.lens) : k.source.batch;
   check_between("the batch size", batch, 0, kMaxBatch);
-  if (tokens.lens) check_lengths("lens", *tokens.lens, batch, std::min(k.source.tokens, kMaxTokens));
+  if (tokens.lens)
+    check_lengths("lens", *tokens.lens, batch, std::min(k.source.tokens, kMaxTokens));
   if (packed) check_total("lens", *tokens.lens, k.source.tokens);
 
   const MutableRowArray& slots = k.target.data;
@@ -112,7 +115,8 @@ std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens,
   int64_t from = 0;
   for (int64_t sequence = 0; sequence < batch; ++sequence) {
     const int64_t start = tokens.starts[sequence];
-    const Range positions{start, start + (tokens.lens ? (*tokens.lens)[sequence] : k.source.tokens)};
+    const Range positions{start,
+                          start + (tokens.lens ? (*tokens.lens)[sequence] : k.source.tokens)};
     if (positions.end > capacity) {
       fail("sequence ", sequence, " would grow to ", positions.end,
            " tokens from its entry in starts; expected at most the capacity of ", capacity);

@@ -29,8 +29,8 @@ struct CodeFormat {
     const auto magnitude = std::bit_cast<uint32_t>(std::abs(value));
     const int exponent = std::max(static_cast<int>(magnitude >> 23) - 127, 1 - exponent_bias);
     const auto per_unit = std::bit_cast<float>((127 + mantissa_bits - exponent) << 23);
-    const int code = ((exponent + exponent_bias - 1) << mantissa_bits) +
-                     round_small(std::abs(value) * per_unit);
+    const int code =
+        ((exponent + exponent_bias - 1) << mantissa_bits) + round_small(std::abs(value) * per_unit);
     return code | static_cast<int>(std::signbit(value)) << (bits - 1);
   }
 

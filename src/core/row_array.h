@@ -25,8 +25,8 @@ struct BasicRowArray {
   int64_t element_stride_bytes = 0;
 
   Byte* row(int64_t sequence, int64_t head, int64_t token) const {
-    return data + (sequence * batch_stride_bytes + head * head_stride_bytes +
-                   token * token_stride_bytes);
+    return data +
+           (sequence * batch_stride_bytes + head * head_stride_bytes + token * token_stride_bytes);
   }
 
   bool has_dense_rows() const { return element_stride_bytes == traits(dtype).bytes; }

@@ -26,7 +26,8 @@ struct BasicStoredRows {
 
   // Whether scales or offsets change from one column to the next.
   bool varies_by_column() const {
-    return mx_axis != BlockAxis::kDim && scale && (scale->width > 1 || (offset && offset->width > 1));
+    return mx_axis != BlockAxis::kDim && scale &&
+           (scale->width > 1 || (offset && offset->width > 1));
   }
 };
 

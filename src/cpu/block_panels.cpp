@@ -11,6 +11,11 @@ const PanelKernels& panel_for(std::span<const PanelKernels> choices, int rows) {
                        [rows](const PanelKernels& choice) { return choice.rows >= rows; });
 }
 
+bool has_int8_keys(const AttentionCall& call) {
+  return call.own.k.data.dtype == DType::kInt8 ||
+         (call.shared && call.shared->k.data.dtype == DType::kInt8);
+}
+
 Coverage coverage_of(const RunContext& run, const Panel& panel) {
   const std::span rows(panel.rows, panel.used_rows);
   if (run.pool.empty()) {
@@ -33,23 +38,22 @@ BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
       pitch_(Tiling::pitch(std::max(tiling.shape.qk_width, tiling.shape.v_width))) {
   const MachineModel& model = tiling.model;
   const int narrow_panel_rows = tiling.kernels->narrow[kNarrowPanels - 1].rows;
-  storage_ = arena.take<Panel>(std::max(model.block_rows / model.panel_rows,
-                                        model.block_heads * ceil_div(model.narrow_rows, narrow_panel_rows)));
+  storage_ = arena.take<Panel>(
+      std::max(model.block_rows / model.panel_rows,
+               model.block_heads * ceil_div(model.narrow_rows, narrow_panel_rows)));
   // A narrow head's last panel may hold three rows in four.
   const int64_t rows = model.block_rows + model.block_heads;
   queries_ = arena.take<float>(rows * tiling.padded(tiling.shape.qk_width));
   totals_ = arena.take<float>(rows * tiling.padded(tiling.shape.v_width));
+  int8_queries_ = arena.take<float>(rows * (tiling.padded(tiling.shape.qk_width) + 2 * kMaxLanes));
   extra_queries_ = arena.take<float>(rows * tiling.padded(tiling.shape.qk_width));
   staged_ = arena.take<float>(int64_t{model.panel_rows} * pitch_);
 }
 
 void BlockPanels::lay_out(const RunContext& run, const RowBlock& block) {
-  const AttentionCall& call = run.call;
   const auto choices = block.narrow ? std::span<const PanelKernels>(run.kernels.narrow)
                                     : std::span<const PanelKernels>(run.kernels.wide);
-  const auto padded = [&](const StoredRows& rows) -> int64_t {
-    return run.tiling.padded(static_cast<int>(rows.data.width));
-  };
+  const int64_t v_width = run.tiling.padded(run.tiling.shape.v_width);
   Panel* panel = storage_;
   int64_t packed_rows = 0;
   for (int row = 0; row < block.total_rows(); ++panel) {
@@ -61,30 +65,42 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block) {
     panel->used_rows = used;
     panel->first_block_row = row;
     panel->coverage = coverage_of(run, *panel);
-    panel->totals = totals_ + packed_rows * padded(call.own.v);
-    panel->queries = queries_ + packed_rows * padded(call.q);
-    pack(run, call.q, *panel, panel->queries);
-    if (call.q_extra) {
-      panel->extra_queries = extra_queries_ + packed_rows * padded(*call.q_extra);
-      pack(run, *call.q_extra, *panel, panel->extra_queries);
-    }
+    panel->totals = totals_ + packed_rows * v_width;
+    pack_queries(run, *panel, packed_rows);
     packed_rows += panel->kernels->rows;
     row += used;
   }
   panels_ = {storage_, panel};
   per_head_ = std::ssize(panels_) / block.heads;
-  totals_in_use_ = packed_rows * padded(call.own.v);
+  totals_in_use_ = packed_rows * v_width;
 }
 
-void BlockPanels::pack(const RunContext& run, const StoredRows& queries, const Panel& panel,
-                       float* packed) {
+void BlockPanels::pack_queries(const RunContext& run, Panel& panel, int64_t packed_rows) {
+  const AttentionCall& call = run.call;
+  const PanelKernels& kernels = *panel.kernels;
+  const int lanes = run.kernels.lanes;
+  const auto width = static_cast<int>(call.q.data.width);
+  stage(run, call.q, panel);
+  panel.queries = panel.int8_queries = queries_ + packed_rows * run.tiling.padded(width);
+  kernels.pack_queries(staged_, pitch_, width, call.scale, panel.queries);
+  if (kernels.pack_int8_queries != nullptr && width >= 2 * lanes && has_int8_keys(call)) {
+    panel.int8_queries = int8_queries_ + packed_rows * (run.tiling.padded(width) + 2 * lanes);
+    kernels.pack_int8_queries(staged_, pitch_, width, call.scale, panel.int8_queries);
+  }
+  if (call.q_extra) {
+    const auto extra_width = static_cast<int>(call.q_extra->data.width);
+    stage(run, *call.q_extra, panel);
+    panel.extra_queries = extra_queries_ + packed_rows * run.tiling.padded(extra_width);
+    kernels.pack_queries(staged_, pitch_, extra_width, call.scale, panel.extra_queries);
+  }
+}
+
+void BlockPanels::stage(const RunContext& run, const StoredRows& queries, const Panel& panel) {
   reader_.begin(queries);
   for (const QueryRow row : std::span(panel.rows, panel.kernels->rows)) {
     reader_.add({row.sequence, run.sequences[row.sequence].q_start + row.query, 1}, row.head);
   }
-  reader_.decode(0, staged_, pitch_);
-  panel.kernels->pack_queries(staged_, pitch_, static_cast<int>(queries.data.width), run.call.scale,
-                              packed);
+  reader_.decode(0, {0, panel.kernels->rows}, staged_, pitch_);
 }
 
 void BlockPanels::reset() {

@@ -17,6 +17,7 @@ struct Panel {
   int first_block_row;
   Coverage coverage;
   float* queries;
+  float* int8_queries;
   float* extra_queries;
   float* totals;
 
@@ -47,11 +48,13 @@ class BlockPanels {
   int pitch() const { return pitch_; }
 
  private:
-  void pack(const RunContext& run, const StoredRows& queries, const Panel& panel, float* packed);
+  void stage(const RunContext& run, const StoredRows& queries, const Panel& panel);
+  void pack_queries(const RunContext& run, Panel& panel, int64_t packed_rows);
 
   RowReader reader_;
   Panel* storage_;
   float* queries_;
+  float* int8_queries_;
   float* extra_queries_;
   float* totals_;
   int pitch_;

@@ -36,8 +36,9 @@ void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
     const RowIndex at = row_index(source, row);
     read_row(kernels, source, at, source.width, values);
     // The remainders send a whole axis to index 0 where the scales broadcast.
-    const int64_t scale_row = (at.outer % scale.batch * scale.heads + at.head % scale.heads) * scale.tokens +
-                              target.scale_token(at.slot) % scale.tokens;
+    const int64_t scale_row =
+        (at.outer % scale.batch * scale.heads + at.head % scale.heads) * scale.tokens +
+        target.scale_token(at.slot) % scale.tokens;
     float* const group = largest.data() + scale_row * scale.width;
     for (int64_t column = 0; column < source.width; ++column) {
       float& slot = group[scale.width == 1 ? 0 : column];
@@ -75,7 +76,8 @@ void move_tokens(const RowArray& source, const MutableStoredRows& target,
       for (int64_t row = std::max<int64_t>(own.begin, 0); row < std::min(own.end, all.end); ++row) {
         const int64_t head = row / to.count;
         const int64_t token = row % to.count;
-        read_row(kernels, source, {from.outer, head, from.first_slot + token}, source.width, values);
+        read_row(kernels, source, {from.outer, head, from.first_slot + token}, source.width,
+                 values);
         encoder.write({to.outer, head, to.first_slot + token}, values);
       }
       own = {own.begin - all.end, own.end - all.end};
@@ -90,7 +92,8 @@ bool all_finite(const RowArray& source, std::span<const TokenMove> moves) {
     for (int64_t row = 0; row < from.count * source.heads; ++row) {
       const RowIndex at{from.outer, row / from.count, from.first_slot + row % from.count};
       read_row(kernels.rows, source, at, source.width, values);
-      if (!kernels.rows.all_finite(values.data(), round_up(source.width, kernels.lanes))) return false;
+      if (!kernels.rows.all_finite(values.data(), round_up(source.width, kernels.lanes)))
+        return false;
     }
   }
   return true;
@@ -134,7 +137,7 @@ void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Execu
       const RowIndex at = row_index(out, row);
       reader.begin(source);
       reader.add({at.outer, at.slot, 1}, at.head);
-      reader.decode(0, values.data(), 0);
+      reader.decode(0, {0, 1}, values.data(), 0);
       kernels.rows.narrow[kFloat32Row](values.data(), 1, width, out.row(at.outer, at.head, at.slot),
                                        out.element_stride_bytes);
     }

@@ -1,18 +1,12 @@
 #include "cpu/item_runner.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cpu/output.h"
 #include "cpu/score_terms.h"
 
 namespace splitcore {
 namespace {
-
-// As in MLA, where V is the start of K.
-bool lies_within(const RowArray& part, const RowArray& whole) {
-  return part.data == whole.data && part.width <= whole.width;
-}
 
 // `keys` lie on one side of the shared prefix's end.
 TilePlace place_of(const RunContext& run, int64_t sequence, Range heads, Range keys) {
@@ -31,7 +25,7 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
     : panels_(arena, tiling),
       keys_(arena, tiling, tiling.shape.qk_width),
       values_(arena, tiling, tiling.shape.v_width),
-      scores_(arena.take<float>(int64_t{tiling.most_tile_keys() + kScoreSlackKeys} *
+      scores_(arena.take<float>(int64_t{tiling.most_step_keys() + kScoreSlackKeys} *
                                 tiling.model.panel_rows)),
       prefetch_(arena, tiling.kernels->rows),
       mask_(arena, tiling),
@@ -63,51 +57,62 @@ void ItemRunner::sweep(const RunContext& run, Range tiles) {
   TilePlace waiting;
   const auto take_turn = [&](const TilePlace& next) {
     if (waiting.source != nullptr) {
-      prefetch(next, waiting.heads.size());
+      prefetch(run, waiting, next);
       attend_tile(run, waiting);
     }
     waiting = next;
   };
 
-  // Heads that are neighbours in memory go through each tile together; others one after another.
+  // Heads that are neighbours in memory go together, a step at a time; others one after another.
   const AttentionCall& call = run.call;
   const KvRows& source = run.pool.empty() ? call.own : *call.shared;
-  const int together = heads_adjoin(source.k.data) && heads_adjoin(source.v.data) ? block_.heads : 1;
-  for (int64_t head = block_.first_head; head < block_.first_head + block_.heads; head += together) {
+  const int step_keys = run.tiling.step_keys(block_.narrow);
+  const bool small_pages = run.pool.empty() && call.pages && call.pages->page_slots <= step_keys;
+  const bool neighbours =
+      small_pages || (heads_adjoin(source.k.data) && heads_adjoin(source.v.data));
+  const int together = neighbours ? block_.heads : 1;
+  const int place_keys = together > 1 ? step_keys : tile_keys;
+  for (int64_t head = block_.first_head; head < block_.first_head + block_.heads;
+       head += together) {
     const Range heads{head, head + together};
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const Range keys = visible.tile(tile, tile_keys);
       const int64_t seam = std::clamp(call.shared_keys, keys.begin, keys.end);
-      for (const Range piece : {Range{keys.begin, seam}, Range{seam, keys.end}}) {
-        if (!piece.empty()) take_turn(place_of(run, block_.sequence, heads, piece));
+      for (int64_t begin = keys.begin, end = 0; begin < keys.end; begin = end) {
+        end = std::min(begin + place_keys, begin < seam ? seam : keys.end);
+        take_turn(place_of(run, block_.sequence, heads, {begin, end}));
       }
     }
   }
   take_turn({});
 }
 
-void ItemRunner::prefetch(const TilePlace& next, int64_t current_heads) {
+void ItemRunner::prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next) {
   prefetch_.clear();
-  if (const KvRows* source = next.source) {
-    list_memory(source->k, next, prefetch_);
-    if (source->k_extra) list_memory(*source->k_extra, next, prefetch_);
-    if (!lies_within(source->v.data, source->k.data)) list_memory(source->v, next, prefetch_);
-  }
+  if (next.source != nullptr) list_memory(next, prefetch_);
   // Each panel scores, and then accumulates.
-  prefetch_.deal(2 * current_heads * std::ssize(panels_.of_head(0)));
+  prefetch_.deal(2 * ceil_div(current.keys.size(), run.tiling.step_keys(block_.narrow)) *
+                 current.heads.size() * std::ssize(panels_.of_head(0)));
 }
 
 void ItemRunner::attend_tile(const RunContext& run, const TilePlace& place) {
   const KvRows& source = *place.source;
-  keys_.locate(source.k, place);
-  values_.locate(source.v, place);
-  if (source.k_extra) extra_keys_.locate(*source.k_extra, place);
+  keys_.locate(source.k, place, block_.narrow);
+  values_.locate(source.v, place, block_.narrow);
+  if (const auto& extra = source.k_extra) {
+    // Its products are added to finished scores, so its scales cannot be applied afterwards.
+    extra_keys_.locate(*extra, place, block_.narrow && !extra->scale);
+  }
+  const int step_keys = run.tiling.step_keys(block_.narrow);
   for (int64_t head = place.heads.begin; head < place.heads.end; ++head) {
-    keys_.select_head(head);
-    values_.select_head(head);
-    if (source.k_extra) extra_keys_.select_head(head);
-    if (careful_) non_finite_.extract(values_);
-    for (Panel& panel : panels_.of_head(head - block_.first_head)) attend(run, panel);
+    for (int64_t begin = place.keys.begin; begin < place.keys.end; begin += step_keys) {
+      const Range step{begin, std::min(begin + step_keys, place.keys.end)};
+      keys_.select(head, step);
+      values_.select(head, step);
+      if (source.k_extra) extra_keys_.select(head, step);
+      if (careful_) non_finite_.extract(values_);
+      for (Panel& panel : panels_.of_head(head - block_.first_head)) attend(run, panel);
+    }
   }
 }
 
@@ -129,11 +134,12 @@ void ItemRunner::attend(const RunContext& run, Panel& panel) {
 
 void ItemRunner::score(const RunContext& run, const Panel& panel, Range keys) {
   const PanelKernels& kernels = *panel.kernels;
-  const KeyTile::View k = keys_.view(keys, block_.narrow || keys_.is_dense_float32());
-  kernels.score[k.encoding](panel.queries, k.rows, prefetch_.take(), /*add=*/false, scores_);
+  const KeyTile::View k = keys_.view(keys, /*allow_in_place=*/true);
+  kernels.score[k.encoding](k.encoding == kInt8Row ? panel.int8_queries : panel.queries, k.rows,
+                            prefetch_.take(), /*add=*/false, scores_);
   if (k.scales != nullptr) kernels.scale_keys(k.scales, k.rows.count, scores_);
   if (run.call.q_extra) {
-    const KeyTile::View extra = extra_keys_.view(keys, block_.narrow && !extra_keys_.is_quantized());
+    const KeyTile::View extra = extra_keys_.view(keys, /*allow_in_place=*/true);
     kernels.score[extra.encoding](panel.extra_queries, extra.rows, {}, /*add=*/true, scores_);
   }
   apply_score_terms(run, panel, keys, scores_);
@@ -141,14 +147,11 @@ void ItemRunner::score(const RunContext& run, const Panel& panel, Range keys) {
 
 void ItemRunner::accumulate(Panel& panel, Range keys) {
   const PanelKernels& kernels = *panel.kernels;
-  // A careful sweep needs the cleaned copy of floats. Codes are finite, so only their scales do.
-  const KeyTile::View v = values_.view(keys, block_.narrow && (!careful_ || values_.is_quantized()));
-  if (v.scales != nullptr) {
-    if (careful_) {
-      std::replace_if(v.scales, v.scales + v.rows.count, [](float s) { return !std::isfinite(s); }, 0.0F);
-    }
-    kernels.scale_keys(v.scales, v.rows.count, scores_);
-  }
+  // Wide panels need padded rows, and a careful sweep needs the cleaned copy of all but int8,
+  // whose codes are finite.
+  const KeyTile::View v =
+      values_.view(keys, block_.narrow && (!careful_ || values_.encoding() == kInt8Row));
+  if (v.scales != nullptr) kernels.scale_keys(v.scales, v.rows.count, scores_);
   kernels.accumulate[v.encoding](scores_, v.rows, prefetch_.take(), panel.softmax, panel.totals);
 }
 

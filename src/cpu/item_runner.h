@@ -17,7 +17,7 @@ class ItemRunner {
 
  private:
   void sweep(const RunContext& run, Range tiles);
-  void prefetch(const TilePlace& next, int64_t current_heads);
+  void prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next);
   void attend_tile(const RunContext& run, const TilePlace& place);
   void attend(const RunContext& run, Panel& panel);
   void score(const RunContext& run, const Panel& panel, Range keys);

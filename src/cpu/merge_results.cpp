@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "core/row_array.h"
 #include "core/integers.h"
+#include "core/row_array.h"
 #include "core/stated_limits.h"
 #include "geometry/softmax_state.h"
 #include "kernels/dispatch.h"
@@ -38,12 +38,13 @@ void merge_row(const KernelTable& kernels, std::span<const PartialResult> parts,
   std::fill_n(totals.begin(), padded, 0.0F);
   SoftmaxState state;
   for (const PartialResult& part : parts) {
-    const auto other = SoftmaxState::from_lse(*reinterpret_cast<const float*>(row_at(part.lse, index)));
+    const auto other =
+        SoftmaxState::from_lse(*reinterpret_cast<const float*>(row_at(part.lse, index)));
     // An empty part's output may hold anything.
     if (other.empty()) continue;
     const std::byte* const row = row_at(part.out, index);
-    kernels.rows.widen[encoding_of(part.out.dtype)]({&row, 1, width}, element_stride_bytes(part.out),
-                                                    values.data(), padded);
+    kernels.rows.widen[encoding_of(part.out.dtype)](
+        {&row, 1, width}, element_stride_bytes(part.out), values.data(), padded);
     const auto weights = state.merge(other);
     kernels.rows.blend(totals.data(), weights.own, values.data(), weights.other, padded);
   }

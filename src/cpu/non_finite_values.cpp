@@ -9,7 +9,7 @@ namespace splitcore {
 
 NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
     : kernels_(tiling.kernels->rows), width_(tiling.padded(tiling.shape.v_width)) {
-  const int keys = tiling.most_tile_keys();
+  const int keys = tiling.most_step_keys();
   keys_ = arena.take<int64_t>(keys);
   extracted_ = arena.take<float>(keys * width_);
   credited_ = arena.take<float>(tiling.model.block_rows * width_);
@@ -20,12 +20,18 @@ void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows 
 void NonFiniteValues::extract(KeyTile& values) {
   count_ = 0;
   float* row = values.staged();
-  for (int64_t key = values.keys().begin; key < values.keys().end; ++key, row += values.pitch()) {
-    if (kernels_.all_finite(row, width_)) continue;
+  float* const scales = values.scales();
+  const Range keys = values.keys();
+  for (int64_t key = keys.begin; key < keys.end; ++key, row += values.pitch()) {
+    const float scale = scales != nullptr ? scales[key - keys.begin] : 1;
+    if (std::isfinite(scale) && kernels_.all_finite(row, width_)) continue;
     float* const extracted = extracted_ + count_ * width_;
     for (int64_t column = 0; column < width_; ++column) {
-      extracted[column] = std::isfinite(row[column]) ? 0 : std::exchange(row[column], 0.0F);
+      const float value = row[column] * scale;
+      extracted[column] = std::isfinite(value) ? 0 : value;
+      if (!std::isfinite(value)) row[column] = 0;
     }
+    if (!std::isfinite(scale)) scales[key - keys.begin] = 0;
     keys_[count_++] = key;
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cpu/key_tile.h"
 #include "cpu/block_panels.h"
+#include "cpu/key_tile.h"
 
 namespace splitcore {
 

@@ -12,10 +12,9 @@ namespace {
 void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t slot,
                 SoftmaxState state, const float* totals, float weight = 1) {
   const MutableRowArray& out = run.call.out;
-  run.kernels.rows.narrow[encoding_of(out.dtype)](totals, weight * state.normaliser(),
-                                                  static_cast<int>(out.width),
-                                                  out.row(sequence, head, slot),
-                                                  out.element_stride_bytes);
+  run.kernels.rows.narrow[encoding_of(out.dtype)](
+      totals, weight * state.normaliser(), static_cast<int>(out.width),
+      out.row(sequence, head, slot), out.element_stride_bytes);
   if (const auto& lse = run.call.lse) {
     *reinterpret_cast<float*>(lse->row(sequence, head, slot)) = state.lse();
   }

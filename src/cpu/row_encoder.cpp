@@ -68,7 +68,8 @@ void RowEncoder::write(RowIndex at, const FloatRow& values) {
 
   codes[data.width] = 0;
   for (int64_t byte = 0; byte < data.row_bytes(); ++byte) {
-    const int bits = holds_pairs(data.dtype) ? codes[2 * byte] | codes[2 * byte + 1] << 4 : codes[byte];
+    const int bits =
+        holds_pairs(data.dtype) ? codes[2 * byte] | codes[2 * byte + 1] << 4 : codes[byte];
     row[byte * data.element_stride_bytes] = static_cast<std::byte>(bits);
   }
 }
@@ -81,7 +82,8 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
   };
   if (target_.mx_axis) {
     std::byte* code = scale.row(at.outer, at.head, at.slot);
-    for (size_t first = 0; first < row.size(); first += kMxBlock, code += scale.element_stride_bytes) {
+    for (size_t first = 0; first < row.size();
+         first += kMxBlock, code += scale.element_stride_bytes) {
       const auto block = row.subspan(first, std::min<size_t>(kMxBlock, row.size() - first));
       *code = std::byte{mx_scale(largest_of(block), format_)};
     }

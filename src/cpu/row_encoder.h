@@ -24,7 +24,8 @@ void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int
 // The larger magnitude; infinite if either is not finite.
 inline float larger_magnitude(float largest, float value) {
   const auto bits = std::bit_cast<int32_t>(value) & 0x7FFFFFFF;
-  return std::bit_cast<float>(std::min(std::max(std::bit_cast<int32_t>(largest), bits), 0x7F800000));
+  return std::bit_cast<float>(
+      std::min(std::max(std::bit_cast<int32_t>(largest), bits), 0x7F800000));
 }
 
 // The scale that takes this magnitude to the format's highest code. 1 for 0, and NaN for infinity.

@@ -1,6 +1,7 @@
 #include "cpu/row_reader.h"
 
 #include <algorithm>
+#include <span>
 
 #include "core/codes.h"
 #include "kernels/dispatch.h"
@@ -29,7 +30,7 @@ void RowReader::begin(const StoredRows& source) {
   source_ = &source;
   scale_.array = source.scale ? &*source.scale : nullptr;
   offset_.array = source.offset ? &*source.offset : nullptr;
-  count_ = 0;
+  count_ = runs_ = 0;
 }
 
 void RowReader::add(SlotRun run, int64_t head) {
@@ -52,75 +53,98 @@ void RowReader::add(SlotRun run, int64_t head) {
     if (offset_.array != nullptr) list(offset_.starts, *offset_.array);
   }
   count_ += run.count;
+  ++runs_;
 }
 
-RowList RowReader::rows(int64_t head) {
-  // Kernels step past the last row, and find it again there.
-  kernels_.list_rows(starts_ + count_, kRowListSlack, starts_[count_ - 1], 0);
-  const RowArray& data = source_->data;
-  return {starts_, count_, static_cast<int>(data.width), head * data.head_stride_bytes};
+const std::byte* const* RowReader::starts() {
+  // Kernels step past the last row, and find the first there.
+  kernels_.list_rows(starts_ + count_, kRowListSlack, starts_[0], 0);
+  return starts_;
 }
 
-void RowReader::decode(int64_t head, float* staged, int pitch) {
+RowList RowReader::rows_of(int64_t head, Range range) const {
   const RowArray& data = source_->data;
-  RowList rows{starts_, count_, static_cast<int>(data.width), head * data.head_stride_bytes};
+  return {starts_ + range.begin, static_cast<int>(range.size()), static_cast<int>(data.width),
+          head * data.head_stride_bytes};
+}
+
+void RowReader::widen(int64_t head, Range range, float* staged, int pitch) const {
+  const RowArray& data = source_->data;
+  kernels_.widen[encoding_of(data.dtype)](rows_of(head, range), data.element_stride_bytes, staged,
+                                          pitch);
+}
+
+void RowReader::decode(int64_t head, Range range, float* staged, int pitch) {
   if (scale_.array == nullptr) {
-    kernels_.widen[encoding_of(data.dtype)](rows, data.element_stride_bytes, staged, pitch);
+    widen(head, range, staged, pitch);
     return;
   }
 
+  const RowArray& data = source_->data;
   const auto dequantize = kernels_.dequantize[encoding_of(data.dtype)];
   const bool has_offset = offset_.array != nullptr;
   Scaling scaling{scale_.values, has_offset ? offset_.values : nullptr, Scaling::kPerColumn};
   if (!source_->varies_by_column()) {
-    stage_blocks(scale_, head);
-    if (has_offset) stage_blocks(offset_, head);
+    stage_blocks(scale_, head, range);
+    if (has_offset) stage_blocks(offset_, head, range);
     scaling.blocks = static_cast<int>(scale_.array->width);
-    dequantize(rows, data.element_stride_bytes, scaling, staged, pitch);
+    dequantize(rows_of(head, range), data.element_stride_bytes, scaling, staged, pitch);
     return;
   }
 
   // Neighbouring rows mostly share their scales, which are then converted once.
-  for (int first = 0, end = 0; first < count_; first = end) {
-    while (end < count_ && scale_.starts[end] == scale_.starts[first] &&
+  for (int64_t first = range.begin, end = first; first < range.end; first = end) {
+    while (end < range.end && scale_.starts[end] == scale_.starts[first] &&
            (!has_offset || offset_.starts[end] == offset_.starts[first])) {
       ++end;
     }
     stage_columns(scale_, head, first);
     if (has_offset) stage_columns(offset_, head, first);
-    rows.starts = starts_ + first;
-    rows.count = end - first;
-    dequantize(rows, data.element_stride_bytes, scaling, staged + int64_t{first} * pitch, pitch);
+    dequantize(rows_of(head, {first, end}), data.element_stride_bytes, scaling,
+               staged + (first - range.begin) * pitch, pitch);
   }
 }
 
-float* RowReader::row_scales(int64_t head) {
-  stage_blocks(scale_, head);
+float* RowReader::row_scales(int64_t head, Range rows) {
+  stage_blocks(scale_, head, rows);
   return scale_.values;
 }
 
-void RowReader::stage_blocks(const Factors& factors, int64_t head) const {
-  const RowArray array = *factors.array;
+void RowReader::stage_blocks(const Factors& factors, int64_t head, Range rows) const {
+  const RowArray& array = *factors.array;
   const int64_t head_offset = head * array.head_stride_bytes;
+  const std::span starts(factors.starts + rows.begin, rows.size());
   float* values = factors.values;
-  if (array.dtype == DType::kFloat8E8M0) {
-    for (int row = 0; row < count_; ++row) {
-      const std::byte* const codes = factors.starts[row] + head_offset;
-      for (int64_t block = 0; block < array.width; ++block) {
-        *values++ = kE8M0Values[static_cast<uint8_t>(codes[block * array.element_stride_bytes])];
+  if (array.dtype == DType::kFloat32) {
+    for (const std::byte* start : starts)
+      *values++ = *reinterpret_cast<const float*>(start + head_offset);
+  } else if (array.dtype == DType::kFloat8E8M0) {
+    const int64_t count = array.width * rows.size();
+    if (array.token_stride_bytes == array.width && array.has_dense_rows() &&
+        source_->mx_axis == BlockAxis::kDim && runs_ == 1) {
+      kernels_.widen[kFloat8E8M0Row]({starts.data(), 1, static_cast<int>(count), head_offset}, 1,
+                                     values, 0);
+      return;
+    }
+    // Blocks outermost, since a row has only a few.
+    const int64_t blocks = array.width;
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t offset = head_offset + block * array.element_stride_bytes;
+      for (size_t row = 0; row < starts.size(); ++row) {
+        values[row * blocks + block] = kE8M0Values[static_cast<uint8_t>(starts[row][offset])];
       }
     }
-    return;
-  }
-  for (int row = 0; row < count_; ++row) {
-    values[row] = read_scalar(kernels_, array.dtype, factors.starts[row] + head_offset);
+  } else {
+    for (const std::byte* start : starts)
+      *values++ = read_scalar(kernels_, array.dtype, start + head_offset);
   }
 }
 
-void RowReader::stage_columns(const Factors& factors, int64_t head, int row) const {
+void RowReader::stage_columns(const Factors& factors, int64_t head, int64_t row) const {
   const RowArray& array = *factors.array;
   kernels_.widen[encoding_of(array.dtype)](
-      {factors.starts + row, 1, static_cast<int>(source_->data.width), head * array.head_stride_bytes},
+      {factors.starts + row, 1, static_cast<int>(source_->data.width),
+       head * array.head_stride_bytes},
       array.element_stride_bytes, factors.values, 0);
 }
 

@@ -22,14 +22,15 @@ class RowReader {
   void add(SlotRun run, int64_t head);
 
   const StoredRows& source() const { return *source_; }
-  int count() const { return count_; }
 
-  // The stored rows, with the slack that panel kernels need.
-  RowList rows(int64_t head);
-  // Their values as [count][pitch], zero from the width up to a whole vector.
-  void decode(int64_t head, float* staged, int pitch);
-  // [count], and readable for a vector more. For a source with one scale to a row.
-  float* row_scales(int64_t head);
+  // The stored rows of head 0, with the slack that panel kernels need.
+  const std::byte* const* starts();
+  // These rows' values as [rows][pitch], zero from the width up to a whole vector.
+  void decode(int64_t head, Range range, float* staged, int pitch);
+  // The same without scales or offsets.
+  void widen(int64_t head, Range range, float* staged, int pitch) const;
+  // One for each of these rows, and readable for a vector more. For one scale to a row.
+  float* row_scales(int64_t head, Range rows);
 
  private:
   // The rows' scales or offsets.
@@ -39,8 +40,9 @@ class RowReader {
     float* values;
   };
 
-  void stage_blocks(const Factors& factors, int64_t head) const;
-  void stage_columns(const Factors& factors, int64_t head, int row) const;
+  RowList rows_of(int64_t head, Range range) const;
+  void stage_blocks(const Factors& factors, int64_t head, Range rows) const;
+  void stage_columns(const Factors& factors, int64_t head, int64_t row) const;
 
   const RowKernels& kernels_;
   const StoredRows* source_ = nullptr;
@@ -48,6 +50,7 @@ class RowReader {
   Factors scale_{};
   Factors offset_{};
   int count_ = 0;
+  int runs_ = 0;
 };
 
 }  // namespace splitcore

@@ -46,8 +46,8 @@ struct RunContext {
   const Tiling& tiling;
   const KernelTable& kernels;
   std::span<const Sequence> sequences;
-  PartialRows parts;        // Of split blocks.
-  PartialRows pooled_rows;  // [pooled query][head], over the shared prefix.
+  PartialRows parts;                       // Of split blocks.
+  PartialRows pooled_rows;                 // [pooled query][head], over the shared prefix.
   std::span<const PooledQuery> pool = {};  // Empty in the main pass.
 
   // `index` counts through the block's heads, and within each through its rows.

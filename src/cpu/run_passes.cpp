@@ -17,7 +17,8 @@ struct alignas(kCacheLineBytes) NextItem {
 
 // One task is needed even without items, for the padding.
 int64_t most_workers(const Passes& passes) {
-  return std::max({std::ssize(passes.pooled.worker_items), std::ssize(passes.main.worker_items), ptrdiff_t{1}});
+  return std::max(
+      {std::ssize(passes.pooled.worker_items), std::ssize(passes.main.worker_items), ptrdiff_t{1}});
 }
 
 PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
@@ -29,8 +30,10 @@ struct Workspace {
   Workspace(Arena& arena, const Passes& passes, const Tiling& tiling, int64_t batch, int tasks)
       : sequences(arena.take<Sequence>(batch)),
         next_items(arena.take<NextItem>(most_workers(passes))),
-        parts(take_rows(arena, tiling, std::max(passes.pooled.partial_rows, passes.main.partial_rows))),
-        pooled_rows(take_rows(arena, tiling, std::ssize(passes.pool) * tiling.shape.kv_heads * tiling.shape.group)),
+        parts(take_rows(arena, tiling,
+                        std::max(passes.pooled.partial_rows, passes.main.partial_rows))),
+        pooled_rows(take_rows(
+            arena, tiling, std::ssize(passes.pool) * tiling.shape.kv_heads * tiling.shape.group)),
         tasks(tasks) {
     Arena counter;
     const ItemRunner measured(counter, tiling);
@@ -98,7 +101,8 @@ void run_merges(const RunContext& run, const Schedule& schedule, int task, int t
   const Range mergers = even_piece(std::ssize(schedule.merger_slices), tasks, task);
   const int64_t end = schedule.merger_slices[mergers.end - 1].end;
   for (int64_t slice = schedule.merger_slices[mergers.begin].begin; slice < end; ++slice) {
-    merge_and_finish(run, schedule.merges[schedule.slices[slice].merge], schedule.slices[slice].rows);
+    merge_and_finish(run, schedule.merges[schedule.slices[slice].merge],
+                     schedule.slices[slice].rows);
   }
 }
 
@@ -135,8 +139,13 @@ void run_passes(const Passes& passes, const Tiling& tiling, const AttentionCall&
   const Workspace workspace(arena, passes, tiling, call.batch, tasks);
   place_sequences(call, passes, workspace.sequences);
 
-  RunContext run{call, tiling, *tiling.kernels, std::span(workspace.sequences, call.batch),
-                 workspace.parts, workspace.pooled_rows, passes.pool};
+  RunContext run{call,
+                 tiling,
+                 *tiling.kernels,
+                 std::span(workspace.sequences, call.batch),
+                 workspace.parts,
+                 workspace.pooled_rows,
+                 passes.pool};
   if (!passes.pool.empty()) run_pass(run, passes.pooled, workspace, executor);
   run.pool = {};
   run_pass(run, passes.main, workspace, executor);

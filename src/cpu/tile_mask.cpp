@@ -60,7 +60,7 @@ const std::byte* dense_entry(const RunContext& run, const RowArray& array, Query
 }  // namespace
 
 TileMask::TileMask(Arena& arena, const Tiling& tiling)
-    : pitch_(Tiling::pitch(tiling.most_tile_keys())),
+    : pitch_(Tiling::pitch(tiling.most_step_keys())),
       staged_(arena.take<float>(int64_t{tiling.model.panel_rows} * pitch_)) {}
 
 TileClass TileMask::classify(const RunContext& run, const Panel& panel, Range keys) {

@@ -21,7 +21,11 @@ struct HeadShape {
   static HeadShape of(const AttentionCall& call) {
     const RowArray& v = call.own.v.data;
     return {static_cast<int>(std::min(call.qk_width(), kMaxWidth)),
-            static_cast<int>(v.width), v.dtype, call.kv_format, v.heads, call.group};
+            static_cast<int>(v.width),
+            v.dtype,
+            call.kv_format,
+            v.heads,
+            call.group};
   }
   bool operator==(const HeadShape&) const = default;
 };
@@ -31,6 +35,9 @@ struct Tiling {
   Tiling(const KernelTable& kernels, HeadShape shape, int workers);
 
   int most_tile_keys() const { return std::max(model.wide.keys, model.narrow.keys); }
+  // A tile is found in memory at once, but goes through the kernels in steps of this many keys.
+  int step_keys(bool narrow) const { return narrow ? narrow_step_keys : model.wide.keys; }
+  int most_step_keys() const { return std::max(step_keys(true), step_keys(false)); }
   // A width in whole vectors.
   int padded(int width) const;
   // Floats between staged rows: an odd number of cache lines, so that a column spreads over L1.
@@ -38,6 +45,7 @@ struct Tiling {
 
   const KernelTable* kernels;
   HeadShape shape;
+  int narrow_step_keys;
   MachineModel model;
 };
 

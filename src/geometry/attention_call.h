@@ -34,7 +34,7 @@ struct AttentionCall {
   int64_t group = 1;
   bool packed = false;
   TokenSpans queries;
-  TokenSpans keys;         // Without the shared prefix ...
+  TokenSpans keys;          // Without the shared prefix ...
   int64_t shared_keys = 0;  // ... which comes first in a band and in a mask.
   const Mask* mask = nullptr;
   float scale = 1;

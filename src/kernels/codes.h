@@ -39,8 +39,8 @@ struct Int4Codes {
 };
 
 struct Float4E2M1Codes {
+  static constexpr float kMagnitudes[8] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
   SPLITCORE_INLINE static Vec decode(BitsVec top) {
-    constexpr float kMagnitudes[8] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
     return from_bits(bits_of(look_up(kMagnitudes, top >> 28)) | (top & 0x80000000));
   }
 };
@@ -62,7 +62,8 @@ struct PairedNibbleElements {
     static_assert(kLanes <= 8 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
     uint32_t codes = 0;
     __builtin_memcpy(&codes, from, kLanes / 2);
-    return Codes::decode((BitsVec{} + codes) << __builtin_bit_cast(BitsVec, 28 - 4 * lane_indices()));
+    return Codes::decode((BitsVec{} + codes)
+                         << __builtin_bit_cast(BitsVec, 28 - 4 * lane_indices()));
   }
 };
 

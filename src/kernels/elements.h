@@ -22,7 +22,9 @@ struct Float32Elements {
 
 struct Float16Elements {
   static constexpr int kBits = 16;
-  SPLITCORE_INLINE static Vec read(const std::byte* from) { return from_float16(load_as<Bits16Vec>(from)); }
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return from_float16(load_as<Bits16Vec>(from));
+  }
   SPLITCORE_INLINE static void write(std::byte* to, Vec value) { store_float16(to, value); }
 };
 

@@ -10,6 +10,7 @@ namespace splitcore {
 
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanelRows = 3 * kMaxLanes;
+inline constexpr int kMaxStepKeys = 128;
 // Kernels take keys in steps, so lists of rows and buffers of scores extend past the last key.
 inline constexpr int kRowListSlack = 8;
 inline constexpr int kScoreSlackKeys = 16;
@@ -93,6 +94,9 @@ struct PanelKernels {
   int rows;
   // `staged` is [rows][pitch], zero from `width` up to a multiple of the lanes.
   void (*pack_queries)(const float* staged, int pitch, int width, float scale, float* packed);
+  // If present, score[kInt8Row] takes queries packed by this, in two vectors more for each row. It
+  // needs rows at least two vectors wide, and cannot add.
+  void (*pack_int8_queries)(const float* staged, int pitch, int width, float scale, float* packed);
   // With `add`, the products are added to the scores already there.
   void (*score[kEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
                             bool add, float* scores);
@@ -104,8 +108,8 @@ struct PanelKernels {
   // Turns scores into weights.
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
   // totals = totals * state.rescale + weights . values
-  void (*accumulate[kEncodings])(const float* weights, const RowList& values, const Lookahead& ahead,
-                                        const PanelSoftmax& state, float* totals);
+  void (*accumulate[kEncodings])(const float* weights, const RowList& values,
+                                 const Lookahead& ahead, const PanelSoftmax& state, float* totals);
   void (*unpack_totals)(const float* totals, int width, float* staged, int pitch);
 };
 
@@ -117,7 +121,7 @@ struct RowKernels {
                                  float* staged, int pitch);
   // row = values * factor. `values` may be read up to a multiple of the lanes.
   void (*narrow[kEncodings])(const float* values, float factor, int width, std::byte* row,
-                                    int64_t stride);
+                             int64_t stride);
   // Of a dense mask: empty if it hides every key, full if it changes no score.
   TileClass (*classify[kEncodings])(const RowList& rows, int64_t stride);
   // starts[i] = first + i * stride. It writes up to the next multiple of kRowListSlack.

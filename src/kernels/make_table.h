@@ -44,15 +44,13 @@ constexpr void for_each_float(const Visit& visit) {
   visit(kBFloat16Row, BFloat16Elements{});
 }
 
+// The codes that decode reads in place, when each key has one scale.
 template <class Visit>
-constexpr void for_each_code(const Visit& visit) {
+constexpr void for_each_keyed_code(const Visit& visit) {
   visit(kInt8Row, Int8Elements{});
   visit(kFloat8E4M3Row, Float8E4M3Elements{});
   visit(kFloat8E5M2Row, Float8E5M2Elements{});
-  visit(kInt4Row, SingleNibbleElements<Int4Codes>{});
-  visit(kFloat4Row, SingleNibbleElements<Float4E2M1Codes>{});
   visit(kInt4PairRow, PairedNibbleElements<Int4Codes>{});
-  visit(kFloat4PairRow, PairedNibbleElements<Float4E2M1Codes>{});
 }
 
 template <int kRows>
@@ -65,7 +63,7 @@ constexpr PanelKernels narrow_kernels() {
     kernels.accumulate[encoding] = Panel::template accumulate<Elements>;
   };
   for_each_float(add);
-  add(kInt8Row, Int8Elements{});
+  for_each_keyed_code(add);
   return kernels;
 }
 
@@ -82,9 +80,14 @@ constexpr RowKernels row_kernels() {
   for_each_float([&]<class Elements>(Encoding encoding, Elements /*tag*/) {
     kernels.narrow[encoding] = narrow_row<Elements>;
   });
-  for_each_code([&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+  const auto add_code = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.widen[encoding] = widen_rows<Elements>;
     kernels.dequantize[encoding] = dequantize_rows<Elements>;
-  });
+  };
+  for_each_keyed_code(add_code);
+  add_code(kFloat4PairRow, PairedNibbleElements<Float4E2M1Codes>{});
+  add_code(kFloat4Row, SingleNibbleElements<Float4E2M1Codes>{});
+  add_code(kInt4Row, SingleNibbleElements<Int4Codes>{});
   kernels.list_rows = list_rows;
   kernels.blend = blend_rows;
   kernels.all_finite = all_finite;

@@ -40,7 +40,8 @@ struct NarrowPanel {
                                            const std::byte* const (&key)[kStep], int64_t column) {
     Vec keys[kStep];
     SPLITCORE_UNROLL
-    for (int i = 0; i < kStep; ++i) keys[i] = Elements::read(key[i] + bytes_before<Elements>(column));
+    for (int i = 0; i < kStep; ++i)
+      keys[i] = Elements::read(key[i] + bytes_before<Elements>(column));
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vec query = in_register(load(queries + row * kLanes));
@@ -52,7 +53,8 @@ struct NarrowPanel {
   }
 
   template <class Elements>
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
+                    float* scores) noexcept {
     const int64_t whole = keys.width / kLanes * kLanes;
     const int64_t in_runs = keys.width / kRunColumns * kRunColumns;
     const int steps_per_key = (keys.width + kRunColumns - 1) / kRunColumns;
@@ -103,7 +105,8 @@ struct NarrowPanel {
       for (int row = 0; row < kRows; ++row) {
         const Vec weight = splat(weights[key * kRows + row]);
         SPLITCORE_UNROLL
-        for (int i = 0; i < kChunks; ++i) tile[i][row] = multiply_add(weight, chunks[i], tile[i][row]);
+        for (int i = 0; i < kChunks; ++i)
+          tile[i][row] = multiply_add(weight, chunks[i], tile[i][row]);
       }
     };
     int64_t key = 0;

@@ -51,7 +51,8 @@ SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int 
   }
   for (; column < width; column += kLanes) {
     const int count = smaller(kLanes, static_cast<int>(width - column));
-    visit(column, gather<Elements>(row + column / kUnitElements<Elements> * stride, stride, count), count);
+    visit(column, gather<Elements>(row + column / kUnitElements<Elements> * stride, stride, count),
+          count);
   }
 }
 
@@ -102,7 +103,8 @@ inline void list_rows(const std::byte** starts, int count, const std::byte* firs
   Addresses addresses{};
   SPLITCORE_UNROLL
   for (int i = 0; i < kStep; ++i) addresses[i] = reinterpret_cast<uintptr_t>(first) + i * stride;
-  for (int i = 0; i < count; i += kStep, addresses += kStep * stride) store_as(starts + i, addresses);
+  for (int i = 0; i < count; i += kStep, addresses += kStep * stride)
+    store_as(starts + i, addresses);
 }
 
 inline void blend_rows(float* total, float own, const float* other, float weight,

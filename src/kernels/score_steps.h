@@ -13,7 +13,9 @@ template <int kRows>
 void scale_keys(const float* factors, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
   for (int key = 0; key < keys; key += Layout::kKeys, scores += kLanes) {
-    store(scores, load(scores) * permute(load(factors + key), Layout::lane_keys()));
+    // Past the last key, the factors are whatever was left in the buffer.
+    const Vec scaled = load(scores) * permute(load(factors + key), Layout::lane_keys());
+    store(scores, Layout::lane_keys() + key < keys ? scaled : Vec{});
   }
 }
 

@@ -42,7 +42,8 @@ void softmax_tile(float* scores, int keys, PanelSoftmax& state) noexcept {
     for (float* batch = scores; batch < end; batch += kBatchFloats) {
       Vec weights[kSteps];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kSteps; ++i) weights[i] = load(batch + i * Layout::kFloats + first) - base;
+      for (int i = 0; i < kSteps; ++i)
+        weights[i] = load(batch + i * Layout::kFloats + first) - base;
       exp_nonpositive(weights);
       SPLITCORE_UNROLL
       for (int i = 0; i < kSteps; ++i) {

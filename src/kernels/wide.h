@@ -47,13 +47,15 @@ struct WidePanel {
     }
   }
 
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add, float* scores) noexcept {
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
+                    float* scores) noexcept {
     Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
       prefetcher.step();
       const float* key[kStep];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep; ++i) key[i] = reinterpret_cast<const float*>(keys.starts[first + i] + keys.offset_bytes);
+      for (int i = 0; i < kStep; ++i)
+        key[i] = reinterpret_cast<const float*>(keys.starts[first + i] + keys.offset_bytes);
       Tile tile = {};
 #pragma GCC unroll 4
       for (int64_t column = 0; column < keys.width; ++column) {

@@ -22,7 +22,8 @@ Passes plan_passes(const Workload& workload, int64_t shared_keys, const MachineM
     Band& band = bands[sequence];
     if (!joins_pool(band)) continue;
     passes.pool_starts[sequence] = std::ssize(passes.pool);
-    for (int32_t query = 0; query < band.queries(); ++query) passes.pool.push_back({sequence, query});
+    for (int32_t query = 0; query < band.queries(); ++query)
+      passes.pool.push_back({sequence, query});
     band = band.from_key(shared_keys);
   }
   const Band pool_band(Mask{}, 0, std::ssize(passes.pool), shared_keys);

@@ -28,7 +28,8 @@ class BlockCutter {
                static_cast<double>(std::max<int64_t>(keys.tile_count(model.tiles(narrow).keys), 1));
     }
     units *= static_cast<double>(workload.kv_heads);
-    const double share = model.workers == 1 ? model.block_rows : units / model.workers / kTilesPerWorker;
+    const double share =
+        model.workers == 1 ? model.block_rows : units / model.workers / kTilesPerWorker;
     units_per_tile_ = static_cast<int64_t>(std::clamp<double>(share, 1, model.block_rows));
   }
 

@@ -98,7 +98,8 @@ int64_t TileLine::cost_within_block(Cut cut) const {
   if (tiles_cost == 0) {
     const RowBlock& block = blocks_[cut.block];
     const Coverage coverage = coverage_of(block);
-    const Range next = coverage.by_any.tile(cut.step * costs.step_tiles, model_.tiles(block.narrow).keys);
+    const Range next =
+        coverage.by_any.tile(cut.step * costs.step_tiles, model_.tiles(block.narrow).keys);
     tiles_cost = cost_before_key(block, coverage, next.begin);
   }
   return static_cast<int64_t>(tiles_cost) + cut.step * costs.step_overhead;
@@ -118,8 +119,8 @@ int64_t TileLine::share_cost(Cut from, Cut to) const {
 }
 
 Cut TileLine::reach(Cut from, int64_t budget) const {
-  const auto past = std::upper_bound(starts_.begin() + from.block + 1, starts_.end(),
-                                     origin(from) + budget);
+  const auto past =
+      std::upper_bound(starts_.begin() + from.block + 1, starts_.end(), origin(from) + budget);
   Cut fits = std::max(from, Cut{past - starts_.begin() - 1, 0});
   if (fits == end()) return fits;
   for (int64_t too_far = step_count(fits.block); too_far - fits.step > 1;) {

@@ -39,7 +39,8 @@ class Arena {
 class ThreadBuffer {
  public:
   explicit ThreadBuffer(size_t bytes) : buffer_(std::exchange(kept(), {})) {
-    if (buffer_.bytes < bytes) buffer_ = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
+    if (buffer_.bytes < bytes)
+      buffer_ = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
   }
   ~ThreadBuffer() { kept() = std::move(buffer_); }
   ThreadBuffer(const ThreadBuffer&) = delete;

@@ -14,8 +14,8 @@ namespace splitcore {
 namespace {
 
 std::atomic<int>& thread_count() {
-  static std::atomic<int> count =
-      choose_thread_count(std::getenv("OMP_NUM_THREADS"), omp_get_num_procs(), cgroup_cpu_quota("/"));
+  static std::atomic<int> count = choose_thread_count(std::getenv("OMP_NUM_THREADS"),
+                                                      omp_get_num_procs(), cgroup_cpu_quota("/"));
   return count;
 }
 

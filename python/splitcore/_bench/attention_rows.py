@@ -10,7 +10,24 @@ from splitcore._bench.timing import Run
 from splitcore._bench.workload import OURS, Race, Workload, installed
 
 _LENGTHS_A = (512, 37, 120, 300, 64, 450, 18, 200)
-_LENGTHS_B = (128, 16384, 256, 8192, 512, 4096, 1024, 2048, 177, 12000, 333, 6000, 700, 3000, 1500, 900)
+_LENGTHS_B = (
+    128,
+    16384,
+    256,
+    8192,
+    512,
+    4096,
+    1024,
+    2048,
+    177,
+    12000,
+    333,
+    6000,
+    700,
+    3000,
+    1500,
+    900,
+)
 
 
 def _self_attention(lens: Any, heads: int, width: int, **more: Any) -> Shape:

@@ -145,10 +145,14 @@ CACHES = [
     Workload("pages16", "decode from scattered pages of 16", 0.9, partial(_paged, 16)),
     Workload("pages1", "decode from scattered pages of 1", 0.6, partial(_paged, 1)),
     *(
-        Workload(name, f"decode from {name}", 1.2 if name == "int8" else 0.6, partial(_quantized, name))
+        Workload(
+            name, f"decode from {name}", 1.2 if name == "int8" else 0.6, partial(_quantized, name)
+        )
         for name in _FORMATS
     ),
-    Workload("int8-channel", "int8, scales by channel", 0.6, partial(_quantized, "int8", per="channel")),
+    Workload(
+        "int8-channel", "int8, scales by channel", 0.6, partial(_quantized, "int8", per="channel")
+    ),
     *(
         Workload(
             f"{name}-tokens",
@@ -164,7 +168,9 @@ CACHES = [
 MASKS = [
     Workload("dense-causal", "a causal mask as keep", 0.75, partial(_dense, _triangle)),
     Workload("bias-causal", "a causal mask as bias", 0.75, partial(_dense, _triangle, True)),
-    Workload("dense-blocks", "keep shows a quarter of the blocks", 0.75, partial(_dense, _sparse_blocks)),
+    Workload(
+        "dense-blocks", "keep shows a quarter of the blocks", 0.75, partial(_dense, _sparse_blocks)
+    ),
     *_score_rows("prefill", PREFILL),
     *_score_rows("decode", DECODE),
 ]

@@ -33,7 +33,9 @@ def session(node: Any, feed: dict[str, Array], outputs: list[str]) -> Any:
     options.intra_op_num_threads = sc.get_num_threads()
     # Its threads would otherwise spin through the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
 
 def attention(shape: Shape, data: Qkv) -> Callable[[], list[Array]]:

@@ -81,7 +81,9 @@ class Shape:
 
         def random(lens: Sequence[int], heads: int) -> Array:
             if self.tokens_first:
-                array = aligned_zeros((len(lens), max(lens), heads, self.width), self.dtype).swapaxes(1, 2)
+                array = aligned_zeros(
+                    (len(lens), max(lens), heads, self.width), self.dtype
+                ).swapaxes(1, 2)
             else:
                 array = aligned_zeros((len(lens), heads, max(lens), self.width), self.dtype)
             for sequence, length in enumerate(lens):

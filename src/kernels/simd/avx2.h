@@ -85,6 +85,42 @@ SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(Bits16Vec, _mm_cvtepi8_epi16(_mm_loadu_si64(from)));
 }
 
+SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
+  return __builtin_bit_cast(TwoBits16Vec, _mm256_cvtepi8_epi16(load_128(from)));
+}
+
+// Signed 16-bit products, each neighbouring pair added to a lane of `sums`.
+SPLITCORE_INLINE IntVec multiply_add_pairs(TwoBits16Vec a, TwoBits16Vec b, IntVec sums) {
+  sums += __builtin_bit_cast(
+      IntVec, _mm256_madd_epi16(__builtin_bit_cast(__m256i, a), __builtin_bit_cast(__m256i, b)));
+  // g++ 12 would reorder an unrolled chain of these into a tree, and spill it.
+  asm("" : "+x"(sums));
+  return sums;
+}
+
+// Two vectors' worth of (a[i], b[i]) pairs, in an order that `restore_order` undoes.
+SPLITCORE_INLINE void interleave(TwoBits16Vec a, TwoBits16Vec b, TwoBits16Vec* pairs) {
+  const auto x = __builtin_bit_cast(__m256i, a);
+  const auto y = __builtin_bit_cast(__m256i, b);
+  pairs[0] = __builtin_bit_cast(TwoBits16Vec, _mm256_unpacklo_epi16(x, y));
+  pairs[1] = __builtin_bit_cast(TwoBits16Vec, _mm256_unpackhi_epi16(x, y));
+}
+
+SPLITCORE_INLINE Vec restore_order(Vec first, Vec second, int half) {
+  return half == 0 ? _mm256_insertf128_ps(first, _mm256_castps256_ps128(second), 1)
+                   : _mm256_permute2f128_ps(first, second, 0x31);
+}
+
+SPLITCORE_INLINE IntVec round_to_int32(Vec value) {
+  return __builtin_bit_cast(IntVec, _mm256_cvtps_epi32(value));
+}
+
+// Saturating, in order.
+SPLITCORE_INLINE TwoBits16Vec round_to_int16(Vec low, Vec high) {
+  const __m256i interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
+  return __builtin_bit_cast(TwoBits16Vec, _mm256_permute4x64_epi64(interleaved, 0xD8));
+}
+
 // The load fills both halves for free, which leaves one shuffle and no shift.
 SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,

@@ -95,7 +95,8 @@ SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
   const BitsVec finite = size < 0x1p-14F ? subnormal : normal;
   const BitsVec special = size >= 0x1p16F ? BitsVec{} + 0x7C00 : BitsVec{} + 0x7E00;
   const BitsVec unsigned_bits = size < 0x1p16F ? finite : special;
-  store_as(to, __builtin_convertvector(unsigned_bits | ((bits_of(value) >> 16) & 0x8000), Bits16Vec));
+  store_as(to,
+           __builtin_convertvector(unsigned_bits | ((bits_of(value) >> 16) & 0x8000), Bits16Vec));
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bits16Vec = uint16_t __attribute__((vector_size(2 * kLanes)));
+using TwoBits16Vec = uint16_t __attribute__((vector_size(4 * kLanes)));
 using ByteVec = uint8_t __attribute__((vector_size(kLanes)));
 using UnalignedVec [[gnu::aligned(4)]] = Vec;
 
