@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+import splitcore as sc
+from splitcore import _native
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"splitcore instruction sets: {', '.join(sc.info()['isas'])}"
+
+
+@pytest.fixture(params=sc.info()["isas"])
+def isa(request):
+    """Runs the test on every instruction set that this CPU has."""
+    before = sc.info()["isa"]
+    _native.use_isa(request.param)
+    yield request.param
+    _native.use_isa(before)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    before = sc.get_num_threads()
+    yield
+    sc.set_num_threads(before)

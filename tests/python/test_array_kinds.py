@@ -1,0 +1,105 @@
+"""Arrays as users have them give what clean NumPy arrays do."""
+
+import numpy as np
+import pytest
+import torch
+
+import splitcore as sc
+from arrays import DTYPES, assert_same_bits, qkv
+from reference import CODE_DTYPES, assert_accurate
+from splitcore._bench.torch_peer import to_tensor
+
+
+class Foreign:
+    """An array of some other library: DLPack, and an array API namespace."""
+
+    def __init__(self, exporter):
+        self.tensor = torch.from_dlpack(exporter)
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __array_namespace__(self):
+        return Foreign
+
+    @staticmethod
+    def from_dlpack(exporter):
+        return Foreign(exporter)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Foreign], ids=["torch", "dlpack"])
+def test_the_result_is_of_qs_kind(dtype, wrap):
+    q, k, v = qkv(3, 5, dtype=dtype)
+    query = wrap(to_tensor(q))
+    results = sc.attention(
+        query, wrap(to_tensor(k)), v, kv_lens=wrap(torch.tensor([4])), return_lse=True
+    )
+    for got, expected in zip(
+        results, sc.attention(q, k, v, kv_lens=[4], return_lse=True), strict=True
+    ):
+        assert type(got) is type(query)
+        torch.testing.assert_close(torch.from_dlpack(got), to_tensor(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("out_dtype", ["float32", np.float32, torch.float32])
+def test_float32_output_from_16_bit_input(out_dtype):
+    arrays = qkv(3, 50, dtype=np.float16)
+    result = sc.attention(*arrays, out_dtype=out_dtype, return_lse=True)
+    assert result[0].dtype == np.float32
+    assert_accurate(result, *(array.astype(np.float32) for array in arrays))
+
+
+def test_odd_numpy_memory(tmp_path):
+    q, k, v = qkv(3, 5)
+    records = np.zeros(k.shape, [("flag", "u1"), ("value", "f4")])
+    records["value"] = k
+    np.save(tmp_path / "v.npy", v)
+    mapped = np.load(tmp_path / "v.npy", mmap_mode="r")
+    assert_same_bits(sc.attention(q.astype(">f4"), records["value"], mapped), sc.attention(q, k, v))
+
+
+def test_a_lazily_negated_tensor():
+    q, k, v = map(to_tensor, qkv(3, 5))
+    negated = torch.complex(v, v).conj().imag
+    assert negated.is_neg()
+    assert torch.equal(sc.attention(q, k, negated), -sc.attention(q, k, v))
+
+
+def test_gradients_are_refused_and_never_dropped():
+    q, k, v = map(to_tensor, qkv(3, 5))
+    expected = sc.attention(q, k, v)
+    k = torch.nn.Parameter(k)
+    with pytest.raises(ValueError, match="k requires gradients"):
+        sc.attention(q, k, v)
+    with torch.no_grad():
+        assert torch.equal(sc.attention(q, k, v), expected)
+
+
+def test_autograd_notices_an_overwritten_output():
+    q, k, v = map(to_tensor, qkv(3, 5))
+    out = torch.zeros_like(q)
+    loss = (torch.ones_like(q, requires_grad=True) * out).sum()
+    sc.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.to_sparse, lambda tensor: tensor.to("meta")])
+def test_tensors_without_dense_memory_are_refused(change):
+    q, k, v = map(to_tensor, qkv(3, 5))
+    with pytest.raises(TypeError, match="k does not export its memory"):
+        sc.attention(q, change(k), v)
+
+
+@pytest.mark.parametrize("format", CODE_DTYPES)
+def test_quantised_tensors(format):
+    arrays = qkv(3, 5, width=32)
+    tensors = [sc.quantize(to_tensor(array), format) for array in arrays]
+    assert isinstance(tensors[0].dequantize(), torch.Tensor)
+    expected = sc.attention(*(sc.quantize(array, format) for array in arrays))
+    assert_same_bits(sc.attention(*tensors).numpy(), expected)
+    assert sc.attention(*tensors, out_dtype=torch.bfloat16).dtype == torch.bfloat16
