@@ -58,7 +58,7 @@ def evaluate(
     out_dtype: Any,
 ) -> Any:
     is_quantized = isinstance(q, Quantized)
-    like = q.data if is_quantized else q
+    like: Array = q.data if is_quantized else q
     kind = kind_of(like.__class__)
     is_plain = q.__class__ is k.__class__ is v.__class__ and not is_quantized
     borrow = kind.lend if is_plain else lend_operand

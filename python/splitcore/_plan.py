@@ -63,8 +63,9 @@ class Plan:
         items = sum(len(worker["items"]) for worker in description["workers"])
         balance = max(costs) * len(costs) / sum(costs) if costs else 1
         return (
-            f"<Plan: {len(problem['q_lens'])} sequences, {problem['q_heads']}/{problem['kv_heads']} "
-            f"heads, widths {problem['head_dim']}/{problem['v_dim']}, {problem['dtype']}; "
+            f"<Plan: {len(problem['q_lens'])} sequences, "
+            f"{problem['q_heads']}/{problem['kv_heads']} heads, "
+            f"widths {problem['head_dim']}/{problem['v_dim']}, {problem['dtype']}; "
             f"{len(costs)} workers, {items} items, {len(description['merges'])} merges, "
             f"largest share {balance:.3f} of the mean>"
         )

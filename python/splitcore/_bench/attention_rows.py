@@ -7,7 +7,8 @@ from typing import Any
 import splitcore as sc
 from splitcore._bench.shapes import Qkv, Shape, rotating
 from splitcore._bench.timing import Run
-from splitcore._bench.workload import OURS, Race, Workload, installed
+from splitcore._bench.workload import OURS, Race, Workload
+from splitcore._extras import installed
 
 _LENGTHS_A = (512, 37, 120, 300, 64, 450, 18, 200)
 _LENGTHS_B = (
@@ -75,7 +76,10 @@ def _against_peers(shape: Shape) -> Race:
 
         # We then take tensors too, and so pay for PyTorch's allocator as it does.
         tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
-        forms = {OURS: partial(sc.attention, **shape.options()), **torch_peer.forms(shape)}
+        forms: dict[str, Any] = {
+            OURS: partial(sc.attention, **shape.options()),
+            **torch_peer.forms(shape),
+        }
         for name, form in forms.items():
             runs[name] = rotating(form, tensors)
             shape.check(name, data[0], torch_peer.to_arrays(runs[name]()))

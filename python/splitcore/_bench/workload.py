@@ -2,15 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from splitcore._bench.timing import Limits, Run, Timing, time_interleaved
 
 OURS = "splitcore"
-
-
-def installed(*modules: str) -> bool:
-    return all(find_spec(module) is not None for module in modules)
 
 
 @dataclass(frozen=True)

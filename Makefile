@@ -1,0 +1,54 @@
+# `make demo` and `make test` do all of their own set-up, in .venv and build/.
+PYTHON ?= python3
+BIN := .venv/bin
+SYSTEM := scripts/install-system-packages.sh
+CXX_FILES = $(shell find include src python/binding tests examples -name '*.h' -o -name '*.cpp')
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
+	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
+
+.PHONY: demo bench test sanitize lint format install install-dev
+
+demo: install
+	$(BIN)/splitcore demo
+
+bench: install-dev
+	$(BIN)/splitcore bench
+
+test: install-dev test-release
+	$(BIN)/pytest -q
+
+sanitize: test-sanitize
+
+test-%:
+	$(SYSTEM) g++ cmake ninja-build libgtest-dev
+	cmake --preset $*
+	cmake --build build/$*
+	ctest --test-dir build/$* --output-on-failure
+
+lint: install-dev
+	$(SYSTEM) clang-format clang-tidy libomp-dev libgtest-dev
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	cmake --preset release
+	run-clang-tidy -quiet -p build/release
+	run-clang-tidy -quiet -p build/python python/binding
+	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
+
+format: install-dev
+	$(BIN)/ruff format
+	clang-format -i $(CXX_FILES)
+
+install: .venv/ready
+	$(INSTALL) .
+
+install-dev: .venv/ready
+	$(SYSTEM) git qemu-user
+	$(INSTALL) '.[dev]'
+
+.venv/ready:
+	$(SYSTEM) g++ cmake ninja-build python3-dev python3-venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip scikit-build-core 'nanobind>=2.12,<4'
+	touch $@

@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
+add_executable(splitcore_tests ${test_sources})
+target_include_directories(splitcore_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(splitcore_tests PRIVATE splitcore::splitcore GTest::gtest_main)
+include(GoogleTest)
+gtest_discover_tests(splitcore_tests DISCOVERY_MODE PRE_TEST)
+
+# It replaces operator new, so it is a program of its own.
+add_executable(no_allocation_test no_allocation_test.cpp)
+target_link_libraries(no_allocation_test PRIVATE splitcore::splitcore GTest::gtest_main)
+gtest_discover_tests(no_allocation_test DISCOVERY_MODE PRE_TEST)
+
+add_test(
+  NAME kernels_export_only_their_tables
+  COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:splitcore_kernels>" -P
+          ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_exports.cmake)

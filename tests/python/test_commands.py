@@ -1,0 +1,76 @@
+"""The command line, the examples and the README's code, as users run them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import splitcore as sc
+from splitcore._bench.shapes import Shape
+from splitcore._cli.main import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_info(capsys):
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == sc.info()
+    assert sc.info()["isa"] in python("-m", "splitcore", "info")
+
+
+def test_demo_needs_no_torch():
+    hide_torch = "import sys; sys.modules['torch'] = None"
+    output = python("-c", f"{hide_torch}; from splitcore._cli.main import main; main(['demo'])")
+    assert "Correct" in output
+    assert re.search(r"\d+% of this machine's", output)
+
+
+def test_bench_checks_and_times_every_peer(capsys):
+    assert main(["bench", "tiny", "ragged-encoder", "--rounds", "1", "--json"]) == 0
+    tiny, ragged = json.loads(capsys.readouterr().out)["workloads"]
+    assert list(ragged["milliseconds"]) == ["splitcore", "PyTorch", "PyTorch tuned", "ONNX Runtime"]
+    times = {name: time["minimum"] for name, time in tiny["milliseconds"].items()}
+    assert tiny["ratio"] == pytest.approx(times["PyTorch"] / times["splitcore"])
+    assert main(["bench", "tiny", "--rounds", "1"]) == 0
+    assert re.search(r"tiny .* PyTorch\*", capsys.readouterr().out)
+
+
+def test_bench_names_an_unknown_workload(capsys):
+    assert main(["bench", "prefil"]) == 1
+    assert "no workload 'prefil'" in capsys.readouterr().err
+
+
+def test_bench_counts_visible_pairs_and_refuses_a_wrong_result():
+    shape = Shape([5], [9], 2, 1, 8, causal=True, left=6)
+    assert shape.operations() == 2 * 16 * 2 * (5 + 6 + 7 + 7 + 7)
+    data = shape.make_data()[0]
+    shape.check("right", data, sc.attention(*data, **shape.options()))
+    for wrong in (sc.attention(*data), np.full_like(data[0], np.nan)):
+        with pytest.raises(RuntimeError, match="peer is wrong"):
+            shape.check("peer", data, wrong)
+
+
+def test_serve_example():
+    assert "Served 12 requests" in python("examples/serve.py")
+
+
+def test_generate_example_on_the_pretrained_model():
+    output = python("examples/generate.py", "--prompt-tokens", "600", "--new-tokens", "8")
+    assert "Same 8 tokens" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/caches.md"])
+def test_documented_code_runs(page):
+    snippets = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert snippets
+    python("-c", "\n".join(snippets))
