@@ -4,6 +4,8 @@ file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
 add_executable(splitcore_tests ${test_sources})
 target_include_directories(splitcore_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(splitcore_tests PRIVATE splitcore::splitcore GTest::gtest_main)
+# g++ 12 takes the integer in a std::variant for the pointer of its vector.
+target_compile_options(splitcore_tests PRIVATE -Wno-free-nonheap-object)
 include(GoogleTest)
 gtest_discover_tests(splitcore_tests DISCOVERY_MODE PRE_TEST)
 

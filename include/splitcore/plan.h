@@ -28,7 +28,7 @@ struct Problem {
   std::optional<int64_t> v_dim = {};
   DType dtype = DType::kFloat32;
   std::optional<Format> kv_format = {};
-  /// The plan borrows the mask's tensors: they must outlive it.
+  /// Its tensors are borrowed by each run that does not bring its own.
   Mask mask = {};
   int64_t shared_prefix_len = 0;
   bool batch_invariant = false;
@@ -44,6 +44,9 @@ struct RunOptions {
   /// q_lens must be the planned ones. kv_lens may be shorter than the planned ones.
   Sequences sequences = {};
   Scoring scoring = {};
+  /// In place of those in the plan's mask.
+  std::optional<TensorView> tree = {};
+  std::optional<TensorView> keep = {};
   /// Empty, or at least `workspace_bytes()` that nothing else uses during the call.
   std::span<std::byte> workspace = {};
   Executor* executor = nullptr;

@@ -12,11 +12,6 @@ namespace {
 using Integers = std::vector<int64_t>;
 using Workspace = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-struct PlanWithLoans {
-  Loans loans;  // The mask's tensors.
-  Plan plan;
-};
-
 // One call's arguments. Python sets only the options that the user gave.
 struct Call {
   Call(nb::handle q, nb::handle k, nb::handle v, nb::handle layout)
@@ -44,8 +39,10 @@ struct Call {
     attention(inputs, outputs, options);
   }
 
-  void run(const PlanWithLoans& plan, nb::handle workspace_loan) const {
-    RunOptions options{.sequences = sequences(), .scoring = scoring};
+  // The mask's tensors are lent anew for each run, because PyTorch may have moved their memory.
+  void run(const Plan& plan, nb::handle tree, nb::handle keep, nb::handle workspace_loan) {
+    RunOptions options{sequences(), scoring, loans.optional_view(tree, "mask.tree"),
+                       loans.optional_view(keep, "mask.keep")};
     Workspace workspace;
     if (!workspace_loan.is_none()) {
       if (!nb::try_cast(workspace_loan, workspace, /*convert=*/false)) {
@@ -54,7 +51,7 @@ struct Call {
       options.workspace = std::as_writable_bytes(std::span(workspace.data(), workspace.size()));
     }
     const nb::gil_scoped_release unlocked;
-    plan.plan.run(inputs, outputs, options);
+    plan.run(inputs, outputs, options);
   }
 
   Loans loans;
@@ -75,7 +72,7 @@ auto tensor_setter(std::optional<TensorView> Scoring::*field, const char* name) 
   return [=](Call& call, nb::handle loan) { call.scoring.*field = call.loans.view(loan, name); };
 }
 
-PlanWithLoans make_plan(const nb::dict& fields) {
+Plan make_plan(const nb::dict& fields) {
   Loans loans;
   Problem problem{
       .q_lens = nb::cast<Integers>(fields["q_lens"]),
@@ -96,12 +93,8 @@ PlanWithLoans make_plan(const nb::dict& fields) {
       .device = nb::cast<bool>(fields["cuda"]) ? Device::kCuda : Device::kCpu,
       .workers = nb::cast<std::optional<int64_t>>(fields["workers"]),
   };
-  const auto plan_unlocked = [&] {
-    const nb::gil_scoped_release unlocked;
-    return Plan(std::move(problem), options);
-  };
-  const Plan plan = plan_unlocked();
-  return {std::move(loans), plan};
+  const nb::gil_scoped_release unlocked;
+  return Plan(std::move(problem), options);
 }
 
 void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse) {
@@ -119,10 +112,10 @@ void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  nb::class_<PlanWithLoans>(module, "Plan")
-      .def("worker_costs", [](const PlanWithLoans& self) { return self.plan.worker_costs(); })
-      .def("workspace_bytes", [](const PlanWithLoans& self) { return self.plan.workspace_bytes(); })
-      .def("to_json", [](const PlanWithLoans& self) { return self.plan.to_json(); });
+  nb::class_<Plan>(module, "Plan")
+      .def("worker_costs", &Plan::worker_costs)
+      .def("workspace_bytes", &Plan::workspace_bytes)
+      .def("to_json", &Plan::to_json);
 
   nb::class_<Call>(module, "Call")
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle>(), nb::arg(), nb::arg(),
@@ -157,7 +150,7 @@ void bind_attention(nb::module_& module) {
           },
           nb::arg(), nb::arg().none())
       .def("attend", &Call::attend, nb::arg().none(), nb::arg())
-      .def("run", &Call::run, nb::arg(), nb::arg().none());
+      .def("run", &Call::run, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
 
   module.def("make_plan", &make_plan);
   module.def("merge", &merge_loans);

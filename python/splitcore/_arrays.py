@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 
 from splitcore import _native
-from splitcore._numbers import integers
+from splitcore._numbers import integers, reals, refuse_gradients
 
 Array = Any
 
@@ -86,13 +86,13 @@ class MaskedKind(NumPyKind):
 class TorchKind(ArrayKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._forward_ad = torch.autograd.forward_ad
 
     def lend(self, array: Array, name: str) -> object:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires gradients, which splitcore does not compute; expected a "
-                "detached tensor, or a call under torch.no_grad()"
-            )
+        if array.requires_grad or self._forward_ad._current_level >= 0:
+            refuse_gradients(array, name)
+        if array.storage_offset() and not array.untyped_storage().nbytes() and array.numel():
+            raise ValueError(f"{name} is a view of freed storage; expected a tensor with memory")
         # DLPack would drop the sign of a lazily negated view.
         return array.resolve_neg() if array.is_neg() else array
 
@@ -155,10 +155,7 @@ def as_floats(values: Any, name: str) -> Array:
     """An array as it is; a number or nested lists as float32."""
     if hasattr(values, "__dlpack__") and not isinstance(values, np.generic):
         return values
-    array = np.asarray(values)
-    if array.dtype.kind in "OSUc":
-        raise TypeError(f"{name} is a {type(values).__name__}; expected numbers or an array")
-    return array.astype(np.float32)
+    return reals(values, name)
 
 
 def dtype_name(dtype: Any, name: str) -> str:

@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 from splitcore import _native
 from splitcore._arrays import Array, kind_of, lend
-from splitcore._call import Lengths, evaluate
+from splitcore._call import Lengths, check_compute, evaluate
 from splitcore._mask import Mask, lend_mask
 from splitcore._quantized import Layout, Quantized
 
@@ -57,8 +57,7 @@ def attention(
     Returns:
         An array of q's kind, or (out, lse). A row that sees no key is 0, with lse -inf.
     """
-    if compute != "exact":
-        raise ValueError(f"compute is {compute!r}; expected 'exact'")
+    check_compute(compute)
     options = {
         "scale": scale,
         "bias": bias,

@@ -83,6 +83,11 @@ def evaluate(
     return (out, kind.publish(lse, like)) if return_lse else out
 
 
+def check_compute(compute: str) -> None:
+    if compute != "exact":
+        raise ValueError(f"compute is {compute!r}; expected 'exact'")
+
+
 def check_option_names(options: dict[str, Any]) -> None:
     for name in options.keys() - _ADAPTERS.keys():
         raise TypeError(

@@ -2,8 +2,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from splitcore._arrays import Array, lend
 from splitcore._numbers import integer, integers
 
@@ -39,7 +37,7 @@ class Mask:
             value = getattr(self, field)
             if value is not None or field in ("offset", "prefix"):
                 name = f"mask.{field}"
-                is_one = type(value) is int or np.ndim(value) == 0
+                is_one = not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
                 plain = integer(value, name) if is_one else tuple(integers(value, name))
                 object.__setattr__(self, field, plain)
 
@@ -64,12 +62,20 @@ def lend_mask(mask: Mask | None) -> dict[str, object] | None:
             f"mask is a {type(mask).__name__}; expected a splitcore.Mask "
             "(give a boolean array as Mask(keep=...), and an additive one as bias=...)"
         )
+    tree, keep = lend_mask_tensors(mask)
     return {
         "left": mask.left,
         "right": mask.right,
         "offset": mask.offset,
         "prefix": mask.prefix,
         "top_left": mask.align == "top_left",
-        "tree": None if mask.tree is None else lend(mask.tree, "mask.tree"),
-        "keep": None if mask.keep is None else lend(mask.keep, "mask.keep"),
+        "tree": tree,
+        "keep": keep,
     }
+
+
+def lend_mask_tensors(mask: Mask) -> tuple[object, object]:
+    return (
+        None if mask.tree is None else lend(mask.tree, "mask.tree"),
+        None if mask.keep is None else lend(mask.keep, "mask.keep"),
+    )

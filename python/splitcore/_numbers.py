@@ -1,6 +1,6 @@
 """Python's many kinds of number, as the plain ones that the C++ side takes."""
 
-import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,67 @@ import numpy as np
 _INT64 = range(-(2**63), 2**63)
 
 
+def refuse_gradients(value: Any, name: str) -> None:
+    """For a tensor that autograd is following, in either direction."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return
+    is_dual = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    if is_dual or (value.requires_grad and torch.is_grad_enabled()):
+        raise ValueError(
+            f"{name} requires gradients, which splitcore does not compute; expected a detached "
+            "tensor, or a call under torch.no_grad()"
+        )
+
+
+def _plain(value: Any, name: str) -> Any:
+    """Any library's array or scalar as Python's own lists and numbers."""
+    refuse_gradients(value, name)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return np.from_dlpack(value).tolist() if hasattr(value, "__dlpack__") else value
+
+
 def integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; expected an integer")
-    number = operator.index(value)
-    if number not in _INT64:
+    number = value if type(value) is int else _plain(value, name)
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise TypeError(f"{name} is {number!r}; expected an integer")
+    if int(number) not in _INT64:
         raise ValueError(f"{name} is {number}; expected an integer that fits in 64 bits")
-    return number
+    return int(number)
 
 
 def integers(values: Any, name: str) -> list[int]:
     """From a list, or from an array shaped [n] or [n, 1]."""
-    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
-        values = np.from_dlpack(values)
-    # As objects, so that large or mixed entries are not converted to floats.
-    array = np.asarray(values, None if hasattr(values, "__array__") else object)
-    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"{name} has shape {list(array.shape)}; expected one integer per sequence")
-    numbers: list[int] = array.ravel().tolist()
-    if array.dtype.kind == "i":
-        return numbers
+    entries = values if type(values) is list else _plain(values, name)
+    if not isinstance(entries, list | tuple | range):
+        raise TypeError(f"{name} is {entries!r}; expected one integer for each sequence")
     entry = f"an entry of {name}"
-    return [n if type(n) is int and n in _INT64 else integer(n, entry) for n in numbers]
+    return [
+        n if type(n) is int and n in _INT64 else integer(_only(n, name), entry) for n in entries
+    ]
+
+
+def _only(entry: Any, name: str) -> Any:
+    entry = _plain(entry, name)
+    return entry[0] if isinstance(entry, list | tuple) and len(entry) == 1 else entry
 
 
 def real(value: Any, name: str) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} is {value!r}; expected a number")
+    number = value if type(value) is float else _plain(value, name)
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"{name} is {number!r}; expected a number")
     try:
-        return float(value)
+        return float(number)
     except OverflowError:
         raise ValueError(f"{name} is too large; expected a finite float32") from None
+
+
+def reals(values: Any, name: str) -> Any:
+    """A number, or nested lists of them, as a float32 array."""
+    if not isinstance(values, list | tuple):
+        return np.array(real(values, name), np.float32)
+    parts = [reals(_plain(part, name), name) for part in values]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"{name} has rows of different lengths; expected an array")
+    return np.array(parts, np.float32)

@@ -3,19 +3,22 @@ from typing import Any
 
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name, lend_output
-from splitcore._call import Lengths, check_option_names, evaluate
-from splitcore._mask import Mask, lend_mask
+from splitcore._call import Lengths, check_compute, check_option_names, evaluate
+from splitcore._mask import Mask, lend_mask, lend_mask_tensors
 from splitcore._numbers import integer, integers
 from splitcore._quantized import Format, Layout, Quantized
+
+_NO_MASK = Mask()
 
 
 class Plan:
     """A problem's visible tiles, cut into equal shares. Made by `plan`; immutable."""
 
-    __slots__ = ("_plan",)
+    __slots__ = ("_mask", "_plan")
 
-    def __init__(self, native: _native.Plan, /) -> None:
+    def __init__(self, native: _native.Plan, mask: Mask | None, /) -> None:
         self._plan = native
+        self._mask = mask or _NO_MASK
 
     def run(
         self,
@@ -35,11 +38,12 @@ class Plan:
         `kv_lens` may be shorter than the planned ones. `workspace` is a contiguous uint8 array of
         at least `workspace_bytes`.
         """
+        check_compute(options.pop("compute", "exact"))
         check_option_names(options)
         loan = None if workspace is None else lend_output(workspace, "workspace")
 
         def run(call: _native.Call) -> None:
-            call.run(self._plan, loan)
+            call.run(self._plan, *lend_mask_tensors(self._mask), loan)
 
         return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 
@@ -109,4 +113,4 @@ def plan(
         "cuda": device_type == "cuda",
         "workers": None if workers is None else integer(workers, "workers"),
     }
-    return Plan(_native.make_plan(fields))
+    return Plan(_native.make_plan(fields), mask)

@@ -60,8 +60,9 @@ Dims output_shape(const Inputs& inputs) {
 }
 
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options) {
+  const Mask& mask = options.mask;
   const AttentionCall call =
-      check_call(inputs, outputs, options.sequences, options.mask, options.scoring);
+      check_call(inputs, outputs, options.sequences, {mask, mask.tree, mask.keep}, options.scoring);
   Executor& executor = executor_or_default(options.executor);
   const auto plan = plan_for(call, options.batch_invariant, task_count(executor, kMaxWorkers));
   run_passes(plan->passes, plan->tiling, call, {}, executor);

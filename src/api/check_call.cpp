@@ -68,21 +68,21 @@ void check_sequences(const Inputs& inputs, const Sequences& sequences, Attention
   }
 }
 
-// An axis that is indexed by slot must match. One indexed by position need only be long enough.
+// A mask that is indexed by slot must match. One indexed by position need only be long enough.
 RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dtypes,
                           const AttentionCall& call) {
   check_tensor(name, tensor, dtypes);
   const RowArray rows = as_rows(tensor, AxisOrder::trailing(tensor.shape.rank()));
-  const bool keys_by_position = call.packed || call.pages;
+  const bool by_position = call.packed || call.pages;
   const int64_t heads = call.q.data.heads;
-  const int64_t queries = call.packed ? longest(call.queries, call.batch) : call.queries.capacity;
+  const int64_t queries = by_position ? longest(call.queries, call.batch) : call.queries.capacity;
   const int64_t keys =
-      call.shared_keys + (keys_by_position ? longest(call.keys, call.batch) : call.keys.capacity);
+      call.shared_keys + (by_position ? longest(call.keys, call.batch) : call.keys.capacity);
   const auto fits = [](int64_t size, int64_t wanted, bool may_be_longer = false) {
     return size == 1 || size == wanted || (may_be_longer && size > wanted);
   };
   if (tensor.shape.rank() > 4 || !fits(rows.batch, call.batch) || !fits(rows.heads, heads) ||
-      !fits(rows.tokens, queries, call.packed) || !fits(rows.width, keys, keys_by_position)) {
+      !fits(rows.tokens, queries, by_position) || !fits(rows.width, keys, by_position)) {
     fail(name, " has shape ", tensor.shape, "; expected it to broadcast to ",
          Dims{call.batch, heads, queries, keys});
   }
@@ -148,7 +148,7 @@ void check_not_overwritten(const Outputs& outputs, const Name& name, const Tenso
 }
 
 AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Sequences& sequences,
-                         const Mask& mask, const Scoring& scoring) {
+                         const MaskParts& mask, const Scoring& scoring) {
   AttentionCall call;
   const std::optional<DType> dtype = check_inputs(inputs, call);
   check_outputs(outputs, result_shape(inputs, call), dtype);
@@ -157,8 +157,8 @@ AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Seq
   if (outputs.lse) call.lse = as_rows(*outputs.lse, axes.without_elements());
 
   check_sequences(inputs, sequences, call);
-  check_band(mask, call.batch);
-  call.mask = &mask;
+  check_band(mask.band, call.batch);
+  call.mask = &mask.band;
   if (mask.tree) call.tree = check_tree(*mask.tree, call);
   if (mask.keep) call.keep = check_dense_mask("mask.keep", *mask.keep, {DType::kBool}, call);
   check_scoring(scoring, call);

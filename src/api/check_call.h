@@ -11,9 +11,16 @@ namespace splitcore {
 void check_outputs(const Outputs& outputs, const Dims& shape, std::optional<DType> dtype);
 void check_not_overwritten(const Outputs& outputs, const Name& name, const TensorView& input);
 
+// A mask's band, and the tensors to use with it.
+struct MaskParts {
+  const Mask& band;
+  const std::optional<TensorView>& tree;
+  const std::optional<TensorView>& keep;
+};
+
 // Calls visit(name, tensor) for every tensor that a call reads.
 template <class Visit>
-void for_each_input(const Inputs& inputs, const Mask& mask, const Scoring& scoring,
+void for_each_input(const Inputs& inputs, const MaskParts& mask, const Scoring& scoring,
                     const Visit& visit) {
   for_each_tensor("q", inputs.q, visit);
   for_each_tensor("k", inputs.k, visit);
@@ -36,6 +43,6 @@ void for_each_input(const Inputs& inputs, const Mask& mask, const Scoring& scori
 
 // Checks a whole call, without allocating.
 AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Sequences& sequences,
-                         const Mask& mask, const Scoring& scoring);
+                         const MaskParts& mask, const Scoring& scoring);
 
 }  // namespace splitcore

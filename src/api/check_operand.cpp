@@ -56,6 +56,10 @@ void add_scales(const Name& name, const BasicQuantization<Void>& quantization, D
                 AxisOrder axes, BasicStoredRows<ByteOf<Void>>& rows) {
   const Name scale_name(name.argument, "scale");
   if (!is_mx(quantization.format)) {
+    if (quantization.block_axis != BlockAxis::kDim) {
+      fail("block_axis was given; expected none for ", quantization.format,
+           ", which has no blocks");
+    }
     rows.scale = check_factors(scale_name, quantization.scale, values, axes);
     if (const auto& offset = quantization.offset) {
       rows.offset = check_factors({name.argument, "offset"}, *offset, values, axes);

@@ -26,6 +26,8 @@ HeadShape check_problem(const Problem& problem) {
   check_between("v_dim", v_dim, 1, kMaxWidth);
   check_dtype("the plan", problem.dtype, kComputeDTypes);
   check_band(problem.mask, batch);
+  if (problem.mask.tree) check_tensor("mask.tree", *problem.mask.tree, {DType::kBool});
+  if (problem.mask.keep) check_tensor("mask.keep", *problem.mask.keep, {DType::kBool});
   return {static_cast<int>(problem.head_dim),
           static_cast<int>(v_dim),
           problem.dtype,
@@ -103,7 +105,9 @@ void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& o
   Sequences sequences = options.sequences;
   sequences.q_lens = problem.q_lens;
   if (!sequences.kv_lens) sequences.kv_lens = problem.kv_lens;
-  const AttentionCall call = check_call(inputs, outputs, sequences, problem.mask, options.scoring);
+  const MaskParts mask{problem.mask, options.tree ? options.tree : problem.mask.tree,
+                       options.keep ? options.keep : problem.mask.keep};
+  const AttentionCall call = check_call(inputs, outputs, sequences, mask, options.scoring);
 
   if (const std::span<std::byte> memory = options.workspace; memory.data() != nullptr) {
     if (memory.size() < workspace_bytes()) {
@@ -111,10 +115,9 @@ void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& o
     }
     const TensorView bytes(memory.data(), DType::kBool, {std::ssize(memory)});
     check_not_overwritten(outputs, "workspace", bytes);
-    for_each_input(inputs, problem.mask, options.scoring,
-                   [&](const Name& name, const TensorView& input) {
-                     check_disjoint("workspace", bytes, name, input);
-                   });
+    for_each_input(inputs, mask, options.scoring, [&](const Name& name, const TensorView& input) {
+      check_disjoint("workspace", bytes, name, input);
+    });
   }
   run_passes(state_->passes, state_->tiling, call, options.workspace,
              executor_or_default(options.executor));

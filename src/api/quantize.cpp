@@ -31,9 +31,6 @@ Dims scale_shape(Dims shape, const QuantizeOptions& options, AxisOrder axes) {
     shape[axis] = ceil_div(shape[axis], kMxBlock);
     return shape;
   }
-  if (options.block_axis != BlockAxis::kDim) {
-    fail("block_axis was given; expected none for ", options.format, ", which has no blocks");
-  }
   for (int axis = 0; axis < shape.rank(); ++axis) {
     const bool kept = (options.per == Per::kToken && axis != axes.element) ||
                       (options.per == Per::kChannel && axis == axes.element) ||

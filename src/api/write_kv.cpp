@@ -33,7 +33,27 @@ struct Side {
       fail(cache_name, " has blocks along the tokens, whose scales a new token would change; ",
            "expected block_axis 'dim'");
     }
-    if (!has_token_scales(target) || target.mx_axis) return;
+    if (!target.scale) return;
+    if (has_token_scales(target)) {
+      check_token_scales();
+    } else {
+      check_fixed_scales(read_only(*target.scale));
+    }
+  }
+
+  void check_fixed_scales(const RowArray& scales) const {
+    if (scales.token_stride_bytes != 0) {
+      fail(cache_name, " has scales that change with the token but are shared by heads or ",
+           "sequences, or differ by column; expected one for each token and head, or fixed ones");
+    }
+    if (!all_usable(scales)) {
+      fail(cache_name, " has a fixed scale of 0, infinity or NaN, as from quantising an empty ",
+           "cache; expected scales taken from real data, or one for each token");
+    }
+  }
+
+  void check_token_scales() const {
+    if (target.mx_axis) return;
     for_each_tensor(cache_name, cache, [](const Name& part, const TensorView& tensor) {
       if (!part.part.empty()) check_dtype(part, tensor.dtype, kComputeDTypes);
     });
@@ -70,7 +90,16 @@ struct Side {
 bool is_start_of(const TensorView& part, const TensorView& whole) {
   const int last = whole.shape.rank() - 1;
   return part.data == whole.data && part.dtype == whole.dtype && part.strides == whole.strides &&
-         part.shape[last] <= whole.shape[last];
+         (last < 0 || part.shape[last] <= whole.shape[last]);
+}
+
+bool is_latent_view(const MutableOperand& part, const MutableOperand& whole) {
+  const auto& a = part.quantization;
+  const auto& b = whole.quantization;
+  if (!is_start_of(part.data, whole.data) || a.has_value() != b.has_value()) return false;
+  return !a || (a->format == b->format && is_start_of(a->scale, b->scale) &&
+                a->offset.has_value() == b->offset.has_value() &&
+                (!a->offset || is_start_of(*a->offset, *b->offset)));
 }
 
 void check_same_slots(const char* name, const RowArray& v, const RowArray& k) {
@@ -152,9 +181,12 @@ void write_kv(const KvCache& cache, const NewTokens& tokens, Executor* executor)
                            Side("v_cache", cache.v, "v", tokens.v, tokens.layout)};
   const auto& [k, v] = both;
   check_same_slots("v", v.source, k.source);
-  check_same_slots("v_cache", as_const(v.target.data), as_const(k.target.data));
+  check_same_slots("v_cache", read_only(v.target.data), read_only(k.target.data));
   // In a latent cache V is the start of K, and is written with it.
-  const bool latent = is_start_of(cache.v.data, cache.k.data) && is_start_of(tokens.v, tokens.k);
+  const bool latent = is_latent_view(cache.v, cache.k);
+  if (latent && !is_start_of(tokens.v, tokens.k)) {
+    fail("v_cache overlaps k_cache as its first columns; expected v to be the same view of k");
+  }
   const std::span sides = std::span(both).first(latent ? 1 : 2);
   check_separate(sides, cache);
 

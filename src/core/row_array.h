@@ -39,7 +39,7 @@ struct BasicRowArray {
 using RowArray = BasicRowArray<const std::byte>;
 using MutableRowArray = BasicRowArray<std::byte>;
 
-inline RowArray as_const(const MutableRowArray& rows) { return std::bit_cast<RowArray>(rows); }
+inline RowArray read_only(const MutableRowArray& rows) { return std::bit_cast<RowArray>(rows); }
 
 // Whether `array` has memory of its own for each row of `like`, and does not broadcast.
 template <class Byte>

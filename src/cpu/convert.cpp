@@ -99,6 +99,19 @@ bool all_finite(const RowArray& source, std::span<const TokenMove> moves) {
   return true;
 }
 
+bool all_usable(const RowArray& scales) {
+  RowArray distinct = scales;
+  if (scales.batch_stride_bytes == 0) distinct.batch = std::min<int64_t>(scales.batch, 1);
+  if (scales.token_stride_bytes == 0) distinct.tokens = std::min<int64_t>(scales.tokens, 1);
+  FloatRow values;
+  for (int64_t row = 0; row < row_count(distinct); ++row) {
+    read_row(active_kernels().rows, scales, row_index(distinct, row), scales.width, values);
+    const auto is_usable = [](float scale) { return scale != 0 && std::isfinite(scale); };
+    if (!std::all_of(values.begin(), values.begin() + scales.width, is_usable)) return false;
+  }
+  return true;
+}
+
 void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor) {
   const RowKernels& kernels = active_kernels().rows;
   const int64_t rows = row_count(source);

@@ -19,6 +19,8 @@ struct TokenMove {
 void move_tokens(const RowArray& source, const MutableStoredRows& target,
                  std::span<const TokenMove> moves, Executor& executor);
 bool all_finite(const RowArray& source, std::span<const TokenMove> moves);
+// Whether no scale is zero, infinite or NaN.
+bool all_usable(const RowArray& scales);
 
 // The target has the source's shape, and float32 or E8M0 scales.
 void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor);

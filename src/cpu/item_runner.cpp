@@ -34,24 +34,30 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
 
 void ItemRunner::run(const RunContext& run, const Item& item) {
   block_ = item.block;
+  // The sequence may be shorter than it was planned.
+  const KeySet visible = run.keys_of(block_);
+  const Range tiles =
+      intersect(item.tiles, {0, visible.tile_count(run.tiling.model.tiles(block_.narrow).keys)});
+  if (tiles.empty() && item.tiles.begin > 0) {
+    std::fill_n(run.parts.states + item.first_partial_row, block_.total_rows(), SoftmaxState{});
+    return;
+  }
+
   panels_.lay_out(run, block_);
   met_partial_tile_ = careful_ = false;
-  sweep(run, item.tiles);
+  sweep(run, visible, tiles);
   const std::span<const float> totals = panels_.totals();
   if (met_partial_tile_ && !run.kernels.rows.all_finite(totals.data(), std::ssize(totals))) {
     careful_ = true;
     non_finite_.reset(block_.total_rows());
-    sweep(run, item.tiles);
+    sweep(run, visible, tiles);
   }
   finish(run, item);
 }
 
-void ItemRunner::sweep(const RunContext& run, Range tiles) {
+void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles) {
   panels_.reset();
-  const KeySet visible = run.keys_of(block_);
   const int tile_keys = run.tiling.model.tiles(block_.narrow).keys;
-  // The sequence may be shorter than it was planned.
-  tiles.end = std::min(tiles.end, visible.tile_count(tile_keys));
 
   // Each place is attended once the next is known, so that it can prefetch that one.
   TilePlace waiting;

@@ -16,7 +16,7 @@ class ItemRunner {
   void run(const RunContext& run, const Item& item);
 
  private:
-  void sweep(const RunContext& run, Range tiles);
+  void sweep(const RunContext& run, const KeySet& visible, Range tiles);
   void prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next);
   void attend_tile(const RunContext& run, const TilePlace& place);
   void attend(const RunContext& run, Panel& panel);

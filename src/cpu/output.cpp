@@ -22,6 +22,7 @@ void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t s
 
 void absorb(const RunContext& run, const PartialRows& rows, int64_t row, SoftmaxState& state,
             float* totals) {
+  if (rows.states[row].empty()) return;  // Its totals may never have been written.
   const auto weights = state.merge(rows.states[row]);
   run.kernels.rows.blend(totals, weights.own, rows.totals_of(row), weights.other, rows.pitch);
 }

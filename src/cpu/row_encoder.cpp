@@ -9,8 +9,12 @@
 namespace splitcore {
 namespace {
 
-// Of the scale's dtype, so that a scale is never rounded to zero.
-float least_scale(DType dtype) { return dtype == DType::kFloat16 ? 0x1p-24F : 0x1p-126F; }
+// A 16-bit scale that was rounded down would make the largest codes saturate.
+float rounded_upwards(float scale, DType dtype) {
+  if (dtype == DType::kFloat32 || scale == 0) return scale;
+  return scale +
+         (dtype == DType::kFloat16 ? std::max(scale * 0x1p-11F, 0x1p-25F) : scale * 0x1p-8F);
+}
 
 void write_scalar(const RowKernels& kernels, const MutableRowArray& array, RowIndex at,
                   float value) {
@@ -30,7 +34,7 @@ void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int
 
 float scale_for(float largest, const CodeFormat& format) {
   if (std::isinf(largest)) return std::numeric_limits<float>::quiet_NaN();
-  return largest == 0 ? 1 : std::max(largest / format.highest, least_scale(DType::kFloat32));
+  return largest == 0 ? 0 : std::max(largest / format.highest, 0x1p-126F);
 }
 
 bool has_token_scales(const MutableStoredRows& target) {
@@ -93,23 +97,24 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
   const float largest = largest_of(row);
   float centre = 0;
   float reach = largest;
-  if (target_.offset && std::isfinite(largest)) {
+  // Float codes are finest around zero, and gain nothing from an offset.
+  if (target_.offset && format_.mantissa_bits < 0 && std::isfinite(largest)) {
     const auto [low, high] = std::ranges::minmax(row);
     centre = low / 2 + high / 2;
     // A nearly constant row must not get an offset too large for 16 bits to hold exactly enough.
     reach = std::max(high / 2 - low / 2, largest / 2);
   }
-  write_scalar(kernels_, scale, at, std::max(scale_for(reach, format_), least_scale(scale.dtype)));
+  write_scalar(kernels_, scale, at, rounded_upwards(scale_for(reach, format_), scale.dtype));
   if (target_.offset) {
     const float stored = read_scalar(kernels_, scale.dtype, scale.row(at.outer, at.head, at.slot));
-    write_scalar(kernels_, *target_.offset, at, centre / stored);
+    write_scalar(kernels_, *target_.offset, at, centre == 0 ? 0 : centre / stored);
   }
 }
 
 void RowEncoder::read_factors(const MutableRowArray& array, RowIndex at, FloatRow& factors) const {
   const int64_t width = target_.data.width;
   if (array.width > 1 && target_.mx_axis != BlockAxis::kDim) {
-    read_row(kernels_, as_const(array), at, width, factors);
+    read_row(kernels_, read_only(array), at, width, factors);
     return;
   }
   const int64_t block = array.width == 1 ? width : kMxBlock;

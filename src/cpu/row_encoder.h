@@ -28,7 +28,7 @@ inline float larger_magnitude(float largest, float value) {
       std::min(std::max(std::bit_cast<int32_t>(largest), bits), 0x7F800000));
 }
 
-// The scale that takes this magnitude to the format's highest code. 1 for 0, and NaN for infinity.
+// The scale that takes this magnitude to the format's highest code. It is NaN for infinity.
 float scale_for(float largest, const CodeFormat& format);
 
 // Whether each token of each head has a scale, or blocks of scales, of its own.

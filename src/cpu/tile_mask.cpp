@@ -52,7 +52,7 @@ void hide_outside_tree(const RunContext& run, const RowArray& tree, const Panel&
 const std::byte* dense_entry(const RunContext& run, const RowArray& array, QueryRow row,
                              int64_t key) {
   const AttentionCall& call = run.call;
-  const int64_t query = row.query + call.queries.start(row.sequence);
+  const int64_t query = call.pages ? row.query : row.query + call.queries.start(row.sequence);
   const int64_t column = key < call.shared_keys ? key : key + call.keys.start(row.sequence);
   return array.row(row.sequence, row.head, query) + column * array.element_stride_bytes;
 }

@@ -27,21 +27,23 @@ struct NarrowPanel {
                            float* packed) noexcept {
     for (int column = 0; column < width; column += kLanes, packed += kChunkFloats) {
       const int first = smaller(column, last_chunk_column(width));
-      const IntVec is_new = lane_indices() + first >= column;
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        store(packed + row * kLanes, is_new ? load(staged + row * pitch + first) * scale : Vec{});
+        store(packed + row * kLanes, lane_indices() + first >= column
+                                         ? load(staged + row * pitch + first) * scale
+                                         : Vec{});
       }
     }
   }
 
   template <class Elements>
   SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kStep * kRows], const float* queries,
-                                           const std::byte* const (&key)[kStep], int64_t column) {
+                                           const std::byte* const (&key)[kStep], int64_t column,
+                                           IntVec is_new = ~IntVec{}) {
     Vec keys[kStep];
     SPLITCORE_UNROLL
     for (int i = 0; i < kStep; ++i)
-      keys[i] = Elements::read(key[i] + bytes_before<Elements>(column));
+      keys[i] = is_new ? Elements::read(key[i] + bytes_before<Elements>(column)) : Vec{};
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vec query = in_register(load(queries + row * kLanes));
@@ -77,7 +79,9 @@ struct NarrowPanel {
         score_chunk<Elements>(sums, packed + column * kRows, key, column);
       }
       if (whole < keys.width) {
-        score_chunk<Elements>(sums, packed + whole * kRows, key, last_chunk_column(keys.width));
+        const int last = last_chunk_column(keys.width);
+        score_chunk<Elements>(sums, packed + whole * kRows, key, last,
+                              lane_indices() + last >= static_cast<int>(whole));
       }
       SPLITCORE_UNROLL
       for (int i = 0; i < kStep * kRows; i += kLanes) {

@@ -2,34 +2,39 @@
 // For instruction sets that have `multiply_add_pairs`.
 #pragma once
 
-#include "kernels/kernel_table.h"
+#include "kernels/codes.h"
+#include "kernels/narrow.h"
 #include "kernels/prefetch.h"
 #include "kernels/score_layout.h"
 
 namespace splitcore {
 namespace {
 
-struct Int16Unit {
-  Vec unit;         // The largest magnitude is 32767 of these.
-  Vec nan_or_zero;  // NaN if any value is not finite.
+// Values as multiples of a unit, for each row.
+struct FixedPoint {
+  Vec unit;  // The largest magnitude is 32767 of these. NaN if any value is not finite.
+  // Whether the values beside the largest are so small that bfloat16 would hold them better.
+  IntVec is_peaked;
 };
 
-// For each row of values laid out as scores are. `count` is rounded up to the lanes.
+// Takes `count` values for each row, laid out as scores are and zero up to a whole vector.
 template <int kRows>
-SPLITCORE_INLINE Int16Unit int16_unit(const float* values, int count) {
+SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
   Vec top{};
-  Vec nan_or_zero{};
-  for (int i = 0; i < count; i += kLanes) {
+  Vec sum{};
+  for (int i = 0; i < count * kRows; i += kLanes) {
     top = maximum(magnitude(load(values + i)), top);
-    nan_or_zero = multiply_add(load(values + i), Vec{}, nan_or_zero);
+    sum += magnitude(load(values + i));
   }
   top = ScoreLayout<kRows>::across_keys(top, [](Vec a, Vec b) { return maximum(a, b); });
-  return {maximum(top * (1.0F / 32767), splat(__FLT_MIN__)),
-          ScoreLayout<kRows>::across_keys(nan_or_zero, [](Vec a, Vec b) { return a + b; })};
+  sum = ScoreLayout<kRows>::across_keys(sum, [](Vec a, Vec b) { return a + b; });
+  const Vec unit = maximum(top * (1.0F / 32767), splat(__FLT_MIN__));
+  return {unit + sum * 0, sum - top < unit * (128.0F * static_cast<float>(count - 1))};
 }
 
 // Packed queries are one vector of the rows' scales, then int16 [chunk][kRows][kChunk]. As in
-// NarrowPanel, the last chunk steps back to end with the row.
+// NarrowPanel, the last chunk steps back to end with the row. For peaked queries they are instead
+// a vector that starts with infinity, then NarrowPanel's own.
 template <int kRows>
 struct Int8Panel {
   static constexpr int kStep = 8 / kRows;
@@ -38,15 +43,21 @@ struct Int8Panel {
 
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
-    for (int row = 0; row < kRows; ++row, staged += pitch) {
-      const auto [unit, nan_or_zero] = int16_unit<1>(staged, width);
-      for (int lane = row; lane < kLanes; lane += kRows)
-        packed[lane] = unit[0] * scale + nan_or_zero[0];
+    for (int row = 0; row < kRows; ++row) {
+      const float* const query = staged + row * pitch;
+      const FixedPoint fixed = fixed_point<1>(query, width);
+      const Vec unit = fixed.unit;
+      if (any(fixed.is_peaked) || __builtin_isfinite(unit[0] * scale) == 0) {
+        packed[0] = kInfinity;
+        NarrowPanel<kRows>::pack_queries(staged, pitch, width, scale, packed + kLanes);
+        return;
+      }
+      for (int lane = row; lane < kLanes; lane += kRows) packed[lane] = unit[0] * scale;
 
       for (int column = 0; column < width; column += kChunk) {
         const int first = smaller(column, width - kChunk);
         const auto half = [&](int at) {
-          return lane_indices() + at >= column ? load(staged + at) / unit : Vec{};
+          return lane_indices() + at >= column ? load(query + at) / unit : Vec{};
         };
         store_as(packed + kLanes + (column / kChunk * kRows + row) * kLanes,
                  round_to_int16(half(first), half(first + kLanes)));
@@ -75,6 +86,10 @@ struct Int8Panel {
                     float* scores) noexcept {
     const Vec row_scales = load(packed);
     const float* const queries = packed + kLanes;
+    if (packed[0] == kInfinity) {
+      NarrowPanel<kRows>::template score<Int8Elements>(queries, keys, ahead, false, scores);
+      return;
+    }
     const int64_t width = keys.width;
     Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
@@ -105,9 +120,8 @@ struct Int8Panel {
   // Only the last kKept of those go into the totals.
   template <int kVectors, int kKept = kVectors>
   SPLITCORE_INLINE static void accumulate_columns(const int32_t* pairs, const RowList& values,
-                                                  int64_t column, Prefetcher& prefetcher,
-                                                  Int16Unit weights, const PanelSoftmax& state,
-                                                  float* totals) {
+                                                  int64_t column, Prefetcher& prefetcher, Vec unit,
+                                                  Vec rescale, float* totals) {
     const int64_t offset_bytes = values.offset_bytes + column;
     IntVec tile[kVectors][kRows] = {};
     for (int64_t first = 0; first < values.count; first += kRowListSlack) {
@@ -133,32 +147,32 @@ struct Int8Panel {
     }
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Vec unit = splat(weights.unit[row] + weights.nan_or_zero[row]);
       SPLITCORE_UNROLL
       for (int i = kVectors - kKept; i < kVectors; ++i) {
         const Vec sums = restore_order(__builtin_convertvector(tile[i & ~1][row], Vec),
                                        __builtin_convertvector(tile[i | 1][row], Vec), i % 2);
         float* const total = totals + ((i - (kVectors - kKept)) * kRows + row) * kLanes;
-        store(total, multiply_add(sums, unit, load(total) * state.rescale[row]));
+        store(total, multiply_add(sums, splat(unit[row]), load(total) * rescale[row]));
       }
     }
   }
 
-  // Totals are laid out as in NarrowPanel. A sum of kMaxStepKeys products cannot overflow.
-  static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
-                         const PanelSoftmax& state, float* totals) noexcept {
+  // units(i) is the vector of weights from index i, in units. A sum of kMaxStepKeys products cannot
+  // overflow.
+  template <class Units>
+  SPLITCORE_INLINE static void accumulate_units(const Units& units, const RowList& values,
+                                                const Lookahead& ahead, Vec unit, Vec rescale,
+                                                float* totals) {
     // Entry [key][row] holds the weights of this key and the next; those of odd keys go unused.
     // Keys past the last have weight 0.
     int32_t pairs[(kMaxStepKeys + kRowListSlack) * kRows];
-    const int count = values.count * kRows;
-    const Int16Unit scaling = int16_unit<kRows>(weights, count);
-    const Vec inverse = 1 / scaling.unit;
     const auto rounded = [&](int at) {
-      return lane_indices() + at < count ? round_to_int32(load(weights + at) * inverse) : IntVec{};
+      return lane_indices() + at < values.count * kRows ? round_to_int32(units(at)) : IntVec{};
     };
     const int batches = (values.count + kRowListSlack - 1) / kRowListSlack;
     for (int i = 0; i < batches * kRowListSlack * kRows; i += kLanes) {
-      store_as(pairs + i, (rounded(i) & 0xFFFF) | rounded(i + kRows) << 16);
+      const auto first = __builtin_bit_cast(BitsVec, rounded(i));
+      store_as(pairs + i, (first & 0xFFFF) | __builtin_bit_cast(BitsVec, rounded(i + kRows)) << 16);
     }
 
     constexpr int kPassColumns = kStep * kLanes;
@@ -168,17 +182,34 @@ struct Int8Panel {
                                      batches);
     int column = 0;
     for (; column + kPassColumns <= width; column += kPassColumns) {
-      accumulate_columns<kStep>(pairs, values, column, prefetcher, scaling, state,
+      accumulate_columns<kStep>(pairs, values, column, prefetcher, unit, rescale,
                                 totals + column * kRows);
     }
     for (; column + kChunk <= width; column += kChunk) {
-      accumulate_columns<2>(pairs, values, column, prefetcher, scaling, state,
+      accumulate_columns<2>(pairs, values, column, prefetcher, unit, rescale,
                             totals + column * kRows);
     }
     for (; column < width; column += kLanes) {
       accumulate_columns<2, 1>(pairs, values, smaller(column + kLanes, width) - kChunk, prefetcher,
-                               scaling, state, totals + column * kRows);
+                               unit, rescale, totals + column * kRows);
     }
+  }
+
+  // Totals are laid out as in NarrowPanel.
+  static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
+                         const PanelSoftmax& state, float* totals) noexcept {
+    const FixedPoint fixed = fixed_point<kRows>(weights, values.count);
+    const Vec inverse = 1 / fixed.unit;
+    const auto units = [&](int at) { return load(weights + at) * inverse; };
+    accumulate_units(units, values, ahead, fixed.unit, load(state.rescale), totals);
+    if (!any(fixed.is_peaked)) return;
+
+    // Peaked rows get 15 more bits. The others add zeros, and so keep their bits.
+    const auto remainders = [&](int at) {
+      const Vec remainder = units(at) - __builtin_convertvector(round_to_int32(units(at)), Vec);
+      return fixed.is_peaked ? remainder * 32768 : Vec{};
+    };
+    accumulate_units(remainders, values, {}, fixed.unit / 32768, splat(1), totals);
   }
 };
 

@@ -47,8 +47,8 @@ struct WidePanel {
     }
   }
 
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
-                    float* scores) noexcept {
+  SPLITCORE_INLINE static void score_run(const float* packed, const RowList& keys,
+                                         const Lookahead& ahead, bool add, float* scores) {
     Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
     for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
       prefetcher.step();
@@ -69,6 +69,18 @@ struct WidePanel {
           store(at, __builtin_expect(add, false) ? load(at) + tile[i][v] : tile[i][v]);
         }
       }
+    }
+  }
+
+  // One chain of additions over a wide row would lose more precision than plain attention does.
+  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
+                    float* scores) noexcept {
+    constexpr int kRunColumns = 128;
+    for (int first = 0; first < keys.width; first += kRunColumns) {
+      const RowList run{keys.starts, keys.count, smaller(keys.width - first, kRunColumns),
+                        keys.offset_bytes + first * int64_t{sizeof(float)}};
+      score_run(packed + first * kRows, run, first == 0 ? ahead : Lookahead{}, add || first > 0,
+                scores);
     }
   }
 

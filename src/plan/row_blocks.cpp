@@ -19,13 +19,16 @@ class BlockCutter {
       : workload_(workload), model_(model) {
     // The smallest units: a tile of one narrow head, or of one wide panel.
     double units = 0;
+    // A batch-invariant row can be cut at only a few places, however long it is.
+    const int64_t most_tiles = workload.batch_invariant ? 128 : kMaxTokens;
     for (const Band& band : workload.sequences) {
       if (band.queries() == 0) continue;
       const int64_t rows = rows_of(band);
       const bool narrow = rows <= model.narrow_rows;
       const KeySet keys = band.coverage({band.queries() - 1, band.queries()}).by_any;
       units += static_cast<double>(narrow ? 1 : ceil_div(rows, model.panel_rows)) *
-               static_cast<double>(std::max<int64_t>(keys.tile_count(model.tiles(narrow).keys), 1));
+               static_cast<double>(
+                   std::clamp<int64_t>(keys.tile_count(model.tiles(narrow).keys), 1, most_tiles));
     }
     units *= static_cast<double>(workload.kv_heads);
     const double share =

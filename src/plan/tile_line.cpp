@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/stated_limits.h"
 
 namespace splitcore {
 namespace {
@@ -14,6 +15,8 @@ constexpr int64_t kMaxTotalCost = int64_t{1} << 60;
 // The fixed parts of a batch-invariant row. Their partial results stay a small share of K and V.
 constexpr int64_t kMinFixedPartKeys = 1024;
 constexpr int64_t kFixedPartKeysPerRow = 64;
+// Later parts grow, so that their number goes with the logarithm of the length.
+constexpr int64_t kFixedPartsPerDoubling = 16;
 
 bool differ_only_in_head(RowBlock a, const RowBlock& b) {
   a.first_head = b.first_head;
@@ -27,17 +30,23 @@ TileLine::TileLine(const Workload& workload, const MachineModel& model)
   costs_.reserve(blocks_.size());
   starts_.reserve(blocks_.size() + 1);
   starts_.push_back(0);
+  int64_t items = 0;
   for (size_t index = 0; index < blocks_.size(); ++index) {
     const bool repeats = index > 0 && differ_only_in_head(blocks_[index - 1], blocks_[index]);
     costs_.push_back(repeats ? costs_.back() : costs_of(blocks_[index]));
     starts_.push_back(starts_.back() + costs_.back().item + costs_.back().all_steps);
+    items += steps_are_items() ? costs_.back().steps : 0;
+    if (items > kMaxRowBlocks) {
+      fail("with batch_invariant these lengths make more than ", kMaxRowBlocks,
+           " parts; expected at most that many in one call");
+    }
     if (starts_.back() > kMaxTotalCost) {
       fail("these lengths and heads need over 2^60 ns of work; expected a problem that can end");
     }
   }
 }
 
-int64_t TileLine::step_tiles(const RowBlock& block, int64_t tiles) const {
+int64_t TileLine::first_step_tiles(const RowBlock& block, int64_t tiles) const {
   if (!steps_are_items()) return 1;
   // A sequence of several row blocks has work enough to share without splitting its keys.
   const int64_t rows = workload_.sequences[block.sequence].queries() * workload_.group;
@@ -46,14 +55,21 @@ int64_t TileLine::step_tiles(const RowBlock& block, int64_t tiles) const {
                   model_.tiles(block.narrow).keys);
 }
 
+int64_t TileLine::tiles_before(const BlockCosts& costs, int64_t step) const {
+  if (!steps_are_items()) return step;
+  const int64_t doublings = std::max<int64_t>(step / kFixedPartsPerDoubling - 1, 0);
+  return costs.first_step_tiles * (step - doublings * kFixedPartsPerDoubling) << doublings;
+}
+
 TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   const Coverage coverage = coverage_of(block);
   const int64_t tile_keys = model_.tiles(block.narrow).keys;
   const double rows = block.total_rows();
   BlockCosts costs{};
   costs.tiles = coverage.by_any.tile_count(tile_keys);
-  costs.step_tiles = step_tiles(block, costs.tiles);
-  costs.steps = ceil_div(costs.tiles, costs.step_tiles);
+  costs.first_step_tiles = first_step_tiles(block, costs.tiles);
+  costs.steps = steps_are_items() ? 0 : costs.tiles;
+  while (tiles_before(costs, costs.steps) < costs.tiles) ++costs.steps;
   costs.item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns);
   costs.merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns);
   if (steps_are_items() && costs.steps > 1) {
@@ -63,15 +79,14 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   costs.all_steps = static_cast<int64_t>(cost_before_key(block, coverage, window.end)) +
                     costs.steps * costs.step_overhead;
   if (coverage.by_any.prefix.empty() && coverage.by_all.contains(window)) {
-    costs.uniform_step =
-        cost_before_key(block, coverage, window.begin + costs.step_tiles * tile_keys);
+    costs.uniform_tile = cost_before_key(block, coverage, window.begin + tile_keys);
   }
   return costs;
 }
 
 Range TileLine::tiles_of(int64_t block, Range steps) const {
   const BlockCosts& costs = costs_[block];
-  return {steps.begin * costs.step_tiles, std::min(steps.end * costs.step_tiles, costs.tiles)};
+  return {tiles_before(costs, steps.begin), std::min(tiles_before(costs, steps.end), costs.tiles)};
 }
 
 Coverage TileLine::coverage_of(const RowBlock& block) const {
@@ -94,12 +109,12 @@ double TileLine::cost_before_key(const RowBlock& block, const Coverage& coverage
 int64_t TileLine::cost_within_block(Cut cut) const {
   if (cut.step == 0) return 0;
   const BlockCosts& costs = costs_[cut.block];
-  double tiles_cost = costs.uniform_step * static_cast<double>(cut.step);
+  const int64_t tiles = tiles_before(costs, cut.step);
+  double tiles_cost = costs.uniform_tile * static_cast<double>(tiles);
   if (tiles_cost == 0) {
     const RowBlock& block = blocks_[cut.block];
     const Coverage coverage = coverage_of(block);
-    const Range next =
-        coverage.by_any.tile(cut.step * costs.step_tiles, model_.tiles(block.narrow).keys);
+    const Range next = coverage.by_any.tile(tiles, model_.tiles(block.narrow).keys);
     tiles_cost = cost_before_key(block, coverage, next.begin);
   }
   return static_cast<int64_t>(tiles_cost) + cut.step * costs.step_overhead;

@@ -47,15 +47,16 @@ class TileLine {
   struct BlockCosts {
     int64_t tiles;
     int64_t steps;
-    int64_t step_tiles;
+    int64_t first_step_tiles;
     int64_t step_overhead;
     int64_t all_steps;
     int64_t item;
     int64_t merge;
-    double uniform_step;  // The cost of each step but the last where all tiles are full, else 0.
+    double uniform_tile;  // The cost of each tile but the last where all are full, else 0.
   };
 
-  int64_t step_tiles(const RowBlock& block, int64_t tiles) const;
+  int64_t first_step_tiles(const RowBlock& block, int64_t tiles) const;
+  int64_t tiles_before(const BlockCosts& costs, int64_t step) const;
   BlockCosts costs_of(const RowBlock& block) const;
   Coverage coverage_of(const RowBlock& block) const;
   double cost_before_key(const RowBlock& block, const Coverage& coverage, int64_t key) const;

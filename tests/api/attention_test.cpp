@@ -194,7 +194,7 @@ TEST_P(OnEachIsa, RandomCallsMatchFloat64) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Attention, OnEachIsa, testing::ValuesIn(info().isas),
+INSTANTIATE_TEST_SUITE_P(Attention, OnEachIsa, testing::ValuesIn(splitcore::info().isas),
                          [](const auto& test) { return test.param; });
 
 // Runs the tasks backwards, each on a thread of its own, one at a time.

@@ -117,8 +117,8 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
         rows = q_first + np.arange(queries)
         seen, p = _visible(mask, b, queries, shared_keys + own)
         seen = np.broadcast_to(seen, (heads, *seen.shape))
-        mask_rows = rows - q_first if layout == "thd" else rows
-        own_column = 0 if layout == "thd" or page_table is not None else first
+        by_position = layout == "thd" or page_table is not None
+        mask_rows, own_column = (rows - q_first, 0) if by_position else (rows, first)
         columns = np.concatenate([np.arange(shared_keys), shared_keys + own_column + tokens])
 
         with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import splitcore as sc
 from arrays import DTYPES, assert_same_bits, qkv
@@ -103,3 +104,34 @@ def test_quantised_tensors(format):
     expected = sc.attention(*(sc.quantize(array, format) for array in arrays))
     assert_same_bits(sc.attention(*tensors).numpy(), expected)
     assert sc.attention(*tensors, out_dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+def test_gradients_of_any_argument_are_refused():
+    q, k, v = map(to_tensor, qkv(3, 5))
+    learned = torch.tensor(0.3, requires_grad=True)
+    for name, value in (("scale", learned), ("softcap", learned), ("sinks", [learned] * 2)):
+        with pytest.raises(ValueError, match=f"{name} requires gradients"):
+            sc.attention(q, k, v, **{name: value})
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="q requires gradients"):
+        sc.attention(forward_ad.make_dual(q, q), k, v)
+
+
+def test_a_view_of_freed_storage_is_refused():
+    q, k, v = map(to_tensor, qkv(3, 5))
+    both = torch.stack([k, v])
+    k, v = both
+    both.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="v is a view of freed storage"):
+        sc.attention(q, q, v)
+    with pytest.raises(ValueError, match="k has a null pointer"):
+        sc.attention(q, k, q)
+
+
+def test_a_plan_follows_a_mask_whose_memory_moves():
+    q, k, v = map(to_tensor, qkv(64, 64))
+    mask = sc.Mask(keep=torch.ones(64, 64, dtype=torch.bool).tril())
+    plan = sc.plan(q_lens=[64], kv_lens=[64], q_heads=2, kv_heads=2, head_dim=16, mask=mask)
+    expected, old_memory = plan.run(q, k, v), mask.keep.data
+    mask.keep.data = old_memory.clone()
+    old_memory.zero_()
+    assert torch.equal(plan.run(q, k, v), expected)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import splitcore as sc
 from arrays import DTYPES, assert_same_bits, column, normal, qkv
-from reference import CODE_DTYPES, check
+from reference import CODE_DTYPES, check, reference
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -241,3 +241,46 @@ def test_offsets_past_two_gibibytes():
     far[...] = k
     assert far.strides[0] > 2**31
     assert_same_bits(sc.attention(q, far, v), sc.attention(q, k, v))
+
+
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_int8_keeps_small_weights_beside_a_dominant_key(group):
+    q, k = np.zeros((1, group, 1, 64), np.float32), np.zeros((1, 1, 128, 64), np.float32)
+    q[..., 0], k[0, 0, 0, 0] = 8, 11.2
+    codes = np.full(k.shape, 100, np.int8)
+    codes[0, 0, 0] = 0
+    out = sc.attention(q, k, sc.Quantized(codes, 1, format="int8"))
+    assert_allclose(out, 100 * 127 / (127 + math.exp(11.2)), rtol=1e-4)
+
+
+def test_int8_keeps_a_querys_small_channels_beside_a_huge_one():
+    q, k, v = qkv(1, 200, 64, heads=4, kv_heads=1)
+    q[:, 2, :, 7], k[..., 7] = 3000, 0
+    k = sc.quantize(k, "int8")
+    assert_allclose(sc.attention(q, k, v), sc.attention(q, k.dequantize(), v), atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [576, 1024])
+def test_long_dot_products_keep_their_precision(width):
+    q, k, v = (size * x for size, x in zip((4, 2, 4), qkv(64, 256, width), strict=True))
+    scores = q @ k.swapaxes(2, 3) / np.float32(width**0.5)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    plain = weights / weights.sum(-1, keepdims=True) @ v
+    exact = reference(q, k, v)[0]
+    assert abs(sc.attention(q, k, v) - exact).max() <= 2 * abs(plain - exact).max() + 1e-5
+
+
+@both_kernels
+def test_an_infinitely_bad_key_has_no_weight(group):
+    q, k, v = qkv(2, 3, 13, heads=group, kv_heads=1)
+    k[0, 0, 1, 6] = k[0, 0, 1, 10] = -np.inf
+    assert np.isfinite(check(abs(q), k, v)[0]).all()
+
+
+def test_invariant_parts_grow_with_the_position():
+    arrays = qkv(1, 150_000, 16, heads=1)
+    out, _ = check(*arrays, batch_invariant=True)
+    problem = {"q_lens": [1], "q_heads": 1, "kv_heads": 1, "head_dim": 16, "workers": 3}
+    plan = sc.plan(**problem, kv_lens=[2**31 - 1], batch_invariant=True)
+    assert plan.to_dict()["merges"][0]["parts"] < 300
+    assert_same_bits(plan.run(*arrays, kv_lens=[150_000]), out)

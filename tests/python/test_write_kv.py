@@ -79,6 +79,29 @@ def test_a_latent_cache_is_written_once():
         sc.write_kv(cache, cache[..., :16], new, new[..., 8:], starts=[1])
 
 
+def test_a_quantised_latent_cache_must_share_its_scales():
+    cache, new = sc.quantize(np.zeros((1, 1, 2, 24), np.float32), "int8"), normal(1, 1, 2, 24)
+    shared, own = (
+        sc.Quantized(cache.data[..., :16], scale, format="int8")
+        for scale in (cache.scale, cache.scale.copy())
+    )
+    with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
+        sc.write_kv(cache, own, new, new[..., :16], starts=[0])
+    sc.write_kv(cache, shared, new, new[..., :16], starts=[0])
+    np.testing.assert_allclose(shared.dequantize(), new[..., :16], atol=0.02)
+
+
+@pytest.mark.parametrize(("size", "shift"), [(2e-3, 0), (1, 10)])
+def test_float16_scales_and_offsets_suit_e5m2(size, shift):
+    k, v = (
+        sc.Quantized(np.zeros((1, 1, 50, 64), np.uint8), scale, format="fp8_e5m2", offset=offset)
+        for scale, offset in np.zeros((2, 2, 1, 1, 50, 1), np.float16)
+    )
+    new = normal(1, 1, 50, 64) * size + shift
+    sc.write_kv(k, v, new, new, starts=[0])
+    assert np.linalg.norm(k.dequantize() - new) < 0.07 * np.linalg.norm(new)
+
+
 NEW = normal(2, 2, 3, 8)
 POOL = normal(2, 2, 4, 8)
 
@@ -98,6 +121,11 @@ POOL = normal(2, 2, 4, 8)
         ({"v_cache": POOL, "v": POOL[:, :, :3]}, "v_cache overlaps v"),
         ({"v_cache": sc.quantize(POOL, "mxfp8", block_axis="tokens")}, "blocks along the tokens"),
         ({"v_cache": sc.quantize(POOL, "int8", "head"), "v": NEW * np.nan}, "v holds NaN"),
+        ({"v_cache": sc.quantize(0 * POOL, "int8", "head")}, "v_cache has a fixed scale of 0"),
+        (
+            {"v_cache": sc.Quantized(POOL.astype(np.int8), normal(2, 1, 4, 1), format="int8")},
+            "scales that change with the token but are shared",
+        ),
         ({"layout": "thd"}, "k has shape"),
     ],
 )

@@ -9,7 +9,7 @@ from splitcore._mask import Mask
 from splitcore._transformers.masks import LazyMask
 
 # Keywords that would change the result, and that we cannot honour.
-_REFUSED = ("indices", "block_indices", "head_mask")
+_REFUSED = ("indices", "block_indices", "head_mask", "sinks")
 
 
 def attention_forward(
