@@ -60,7 +60,7 @@ constexpr CodeFormat code_format(DType dtype) {
 
 inline constexpr uint8_t kE8M0NaN = 0xFF;
 
-// The MX specification's scale: the power of two that puts the block's largest magnitude in the
+// An MX scale: the power of two that puts the block's largest magnitude in the
 // format's top binade.
 inline uint8_t mx_scale(float largest, const CodeFormat& format) {
   if (!std::isfinite(largest)) return kE8M0NaN;
