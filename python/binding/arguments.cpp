@@ -45,9 +45,12 @@ MutableTensorView as_mutable(const TensorView& tensor) {
 }  // namespace
 
 nb::tuple to_tuple(const Dims& dims) {
-  nb::list sizes;
-  for (const int64_t size : dims) sizes.append(size);
-  return nb::tuple(sizes);
+  auto sizes = nb::steal<nb::tuple>(PyTuple_New(dims.rank()));
+  if (!sizes.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < dims.rank(); ++axis) {
+    PyTuple_SetItem(sizes.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+  }
+  return sizes;
 }
 
 nb::dlpack::dltensor Loans::borrow(nb::handle exporter, std::string_view name) {

@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 from splitcore import _native
 from splitcore._arrays import Array, kind_of, lend
-from splitcore._call import Lengths, check_compute, evaluate
+from splitcore._call import Lengths, evaluate, refuse_compute
 from splitcore._mask import Mask, lend_mask
 from splitcore._quantized import Layout, Quantized
 
@@ -57,21 +57,18 @@ def attention(
     Returns:
         An array of q's kind, or (out, lse). A row that sees no key is 0, with lse -inf.
     """
-    check_compute(compute)
-    options = {
-        "scale": scale,
-        "bias": bias,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "q_lens": q_lens,
-        "kv_lens": kv_lens,
-        "q_starts": q_starts,
-        "kv_starts": kv_starts,
-        "page_table": page_table,
-        "shared_prefix": shared_prefix,
-        "qk_extra": qk_extra,
-    }
+    if compute != "exact":
+        refuse_compute(compute)
+    options: dict[str, Any] = {}
+    # Small calls mostly have no options, and would notice the microsecond.
+    if not (scale is bias is softcap is alibi_slopes is sinks is None):
+        options.update(
+            scale=scale, bias=bias, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks
+        )
+    if not (q_lens is kv_lens is q_starts is kv_starts is None):
+        options.update(q_lens=q_lens, kv_lens=kv_lens, q_starts=q_starts, kv_starts=kv_starts)
+    if not (page_table is shared_prefix is qk_extra is None):
+        options.update(page_table=page_table, shared_prefix=shared_prefix, qk_extra=qk_extra)
 
     def run(call: _native.Call) -> None:
         call.attend(lend_mask(mask), bool(batch_invariant))

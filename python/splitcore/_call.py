@@ -83,9 +83,8 @@ def evaluate(
     return (out, kind.publish(lse, like)) if return_lse else out
 
 
-def check_compute(compute: str) -> None:
-    if compute != "exact":
-        raise ValueError(f"compute is {compute!r}; expected 'exact'")
+def refuse_compute(compute: object) -> None:
+    raise ValueError(f"compute is {compute!r}; expected 'exact'")
 
 
 def check_option_names(options: dict[str, Any]) -> None:

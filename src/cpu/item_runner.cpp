@@ -95,10 +95,13 @@ void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles
 
 void ItemRunner::prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next) {
   prefetch_.clear();
-  if (next.source != nullptr) list_memory(next, prefetch_);
+  // One step ahead is far enough, and what arrives is then still in L1 when it is needed.
+  const int step_keys = run.tiling.step_keys(block_.narrow);
+  list_memory(std::array{current.part(step_keys, current.keys.size()), next.part(0, step_keys)},
+              prefetch_);
   // Each panel scores, and then accumulates.
-  prefetch_.deal(2 * ceil_div(current.keys.size(), run.tiling.step_keys(block_.narrow)) *
-                 current.heads.size() * std::ssize(panels_.of_head(0)));
+  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys) * current.heads.size() *
+                 std::ssize(panels_.of_head(0)));
 }
 
 void ItemRunner::attend_tile(const RunContext& run, const TilePlace& place) {

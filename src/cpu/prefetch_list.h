@@ -36,17 +36,17 @@ class PrefetchList {
     }
   }
 
-  // Closes the list, to be taken in `calls` parts.
+  // Closes the list, to be taken in `calls` parts. Its two halves take turns.
   void deal(int64_t calls) {
-    for (; count_ % kPrefetchStreams != 0; ++count_) chunks_[count_] = chunks_[count_ - 1];
+    if (count_ % 2 != 0) append(chunks_[count_ - 1], 1, 0);
     turns_per_call_ = ceil_div(count_, calls);
     turn_ = 0;
   }
 
   Lookahead take() {
     const int64_t first = std::exchange(turn_, std::min(turn_ + turns_per_call_, count_));
-    return {chunks_, static_cast<int>(count_ / kPrefetchStreams), static_cast<int>(first),
-            static_cast<int>(turn_ - first)};
+    const auto at = [this](int64_t turn) { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; };
+    return {at(first), at(first + 1), static_cast<int>(turn_ - first)};
   }
 
  private:

@@ -34,11 +34,16 @@ bool heads_adjoin(const RowArray& array) {
   return array.head_stride_bytes >= 0 && array.head_stride_bytes <= 2 * array.row_bytes();
 }
 
-void list_memory(const TilePlace& place, PrefetchList& list) {
-  const KvRows& source = *place.source;
-  list_operand(source.k, place, list);
-  if (source.k_extra) list_operand(*source.k_extra, place, list);
-  if (!lies_within(source.v.data, source.k.data)) list_operand(source.v, place, list);
+void list_memory(std::span<const TilePlace> places, PrefetchList& list) {
+  for (const TilePlace& place : places) {
+    if (place.tokens.empty()) continue;
+    list_operand(place.source->k, place, list);
+    if (place.source->k_extra) list_operand(*place.source->k_extra, place, list);
+  }
+  for (const TilePlace& place : places) {
+    if (place.tokens.empty() || lies_within(place.source->v.data, place.source->k.data)) continue;
+    list_operand(place.source->v, place, list);
+  }
 }
 
 }  // namespace splitcore

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "cpu/prefetch_list.h"
 #include "geometry/attention_call.h"
 
@@ -12,12 +14,20 @@ struct TilePlace {
   Range tokens;  // In the source.
   Range keys;    // In the band.
   Range heads;
+
+  // Its keys from number `first` up to number `end`, as far as it has them.
+  TilePlace part(int64_t first, int64_t end) const {
+    const auto cut = [&](Range all) {
+      return intersect(all, {all.begin + first, all.begin + end});
+    };
+    return {source, addressing, cut(tokens), cut(keys), heads};
+  }
 };
 
 // As in "bshd", where one token's heads lie side by side.
 bool heads_adjoin(const RowArray& array);
 
-// Adds the place's keys and values to the list.
-void list_memory(const TilePlace& place, PrefetchList& list);
+// Adds the places' keys to the list, and then their values.
+void list_memory(std::span<const TilePlace> places, PrefetchList& list);
 
 }  // namespace splitcore

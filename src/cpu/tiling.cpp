@@ -14,7 +14,7 @@ namespace {
 // A block's packed queries and totals stay in L2 beside one tile of K and V.
 constexpr int kBlockBytes = 320 << 10;
 constexpr int kWideTileBytes = 128 << 10;
-constexpr int kNarrowTileBytes = 40 << 10;
+constexpr int kNarrowTileBytes = 80 << 10;
 constexpr int kBlockHeads = 32;
 constexpr double kReadNsPerByte = 0.03;
 // Softmax, as the multiply-adds that take as long for one score.
@@ -30,7 +30,7 @@ int tile_keys(int64_t tile_bytes, int key_bytes, int least, int most) {
 // panel of four rows, whose passes take half a cache line each and have little work to hide a miss.
 int narrow_step(const HeadShape& shape, int key_bytes) {
   if (shape.kv_heads == 1 || shape.group == 1 || shape.group > 8)
-    return tile_keys(kNarrowTileBytes, key_bytes, 32, kMaxStepKeys);
+    return tile_keys(40 << 10, key_bytes, 32, kMaxStepKeys);
   const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
   return tile_keys((one_panel_of_four ? 10 : 20) << 10, key_bytes, 16, kMaxStepKeys);
 }

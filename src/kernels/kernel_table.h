@@ -43,15 +43,13 @@ struct RowList {
   int64_t offset_bytes = 0;  // From each start to its row.
 };
 
-// One core draws a tenth more from memory when it reads K and V at once (Zen 3, `decode`).
-inline constexpr int kPrefetchStreams = 2;
 inline constexpr int kPrefetchChunkBytes = 256;
 
-// Memory that is needed next, for a kernel to prefetch while it computes. The streams take turns.
+// Memory that is needed next, for a kernel to prefetch while it computes. Two lists of chunks take
+// turns, because one core draws a tenth more from memory that way (Zen 3, `decode`).
 struct Lookahead {
-  const std::byte* const* chunks;  // [kPrefetchStreams][stream_chunks]
-  int stream_chunks;
-  int first_turn;
+  const std::byte* const* next;
+  const std::byte* const* after;
   int turns;
 };
 

@@ -11,27 +11,23 @@ namespace {
 class Prefetcher {
  public:
   Prefetcher(const Lookahead& ahead, int steps)
-      : chunks_(ahead.chunks),
-        stream_chunks_(ahead.stream_chunks),
-        turn_(ahead.first_turn),
-        turns_(ahead.turns),
-        steps_(steps) {}
+      : next_(ahead.next), after_(ahead.after), turns_(ahead.turns), steps_(steps) {}
 
   SPLITCORE_INLINE void step() {
-    for (credit_ += turns_; credit_ >= steps_; credit_ -= steps_, ++turn_) {
-      const std::byte* const chunk =
-          chunks_[turn_ % kPrefetchStreams * stream_chunks_ + turn_ / kPrefetchStreams];
+    for (credit_ += turns_; credit_ >= steps_; credit_ -= steps_) {
       SPLITCORE_UNROLL
       for (int offset = 0; offset < kPrefetchChunkBytes; offset += 64) {
-        __builtin_prefetch(chunk + offset, /*rw=*/0, /*locality: to L2*/ 2);
+        __builtin_prefetch(*next_ + offset, /*rw=*/0, /*locality: to L2*/ 2);
       }
+      const auto* const rest = next_ + 1;
+      next_ = after_;
+      after_ = rest;
     }
   }
 
  private:
-  const std::byte* const* chunks_;
-  unsigned stream_chunks_;
-  unsigned turn_;
+  const std::byte* const* next_;
+  const std::byte* const* after_;
   int turns_;
   int steps_;
   int credit_ = 0;
