@@ -46,10 +46,10 @@ struct NarrowPanel {
       keys[i] = is_new ? Elements::read(key[i] + bytes_before<Elements>(column)) : Vec{};
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Vec query = in_register(load(queries + row * kLanes));
+      const Vec query = load(queries + row * kLanes);
       SPLITCORE_UNROLL
       for (int i = 0; i < kStep; ++i) {
-        sums[i * kRows + row] = multiply_add(query, keys[i], sums[i * kRows + row]);
+        add_product(sums[i * kRows + row], query, keys[i]);
       }
     }
   }
@@ -74,14 +74,16 @@ struct NarrowPanel {
           score_chunk<Elements>(sums, packed + (column + i) * kRows, key, column + i);
         }
       }
-      if (column < keys.width) prefetcher.step();
-      for (; column < whole; column += kLanes) {
-        score_chunk<Elements>(sums, packed + column * kRows, key, column);
-      }
-      if (whole < keys.width) {
-        const int last = last_chunk_column(keys.width);
-        score_chunk<Elements>(sums, packed + whole * kRows, key, last,
-                              lane_indices() + last >= static_cast<int>(whole));
+      if (column < keys.width) {
+        prefetcher.step();
+        for (; column < whole; column += kLanes) {
+          score_chunk<Elements>(sums, packed + column * kRows, key, column);
+        }
+        if (whole < keys.width) {
+          const int last = last_chunk_column(keys.width);
+          score_chunk<Elements>(sums, packed + whole * kRows, key, last,
+                                lane_indices() + last >= static_cast<int>(whole));
+        }
       }
       SPLITCORE_UNROLL
       for (int i = 0; i < kStep * kRows; i += kLanes) {
@@ -109,8 +111,7 @@ struct NarrowPanel {
       for (int row = 0; row < kRows; ++row) {
         const Vec weight = splat(weights[key * kRows + row]);
         SPLITCORE_UNROLL
-        for (int i = 0; i < kChunks; ++i)
-          tile[i][row] = multiply_add(weight, chunks[i], tile[i][row]);
+        for (int i = 0; i < kChunks; ++i) add_product(tile[i][row], weight, chunks[i]);
       }
     };
     int64_t key = 0;

@@ -10,6 +10,12 @@ namespace splitcore {
 namespace {
 
 SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+// g++ 12 would let the sums of an unrolled loop wander between registers, at a move each.
+SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+
 SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
 // g++ 12 would fold the load into each use, and the load ports would set the pace.

@@ -8,6 +8,8 @@ namespace {
 
 SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
+SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum += a * b; }
+
 // Gives b if either is NaN.
 SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
