@@ -23,7 +23,7 @@ TilePlace place_of(const RunContext& run, int64_t sequence, Range heads, Range k
 
 ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
     : panels_(arena, tiling),
-      keys_(arena, tiling, tiling.shape.qk_width),
+      keys_(arena, tiling, std::max(tiling.shape.qk_width, tiling.shape.v_width)),
       values_(arena, tiling, tiling.shape.v_width),
       scores_(arena.take<float>(int64_t{tiling.most_step_keys() + kScoreSlackKeys} *
                                 tiling.model.panel_rows)),
@@ -57,6 +57,8 @@ void ItemRunner::run(const RunContext& run, const Item& item) {
 
 void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles) {
   panels_.reset();
+  // A lone panel is done with K before it needs V, and one buffer for both stays in L1.
+  values_.share_buffer(panels_.of_head(0).size() == 1 && !careful_ ? &keys_ : nullptr);
   const int tile_keys = run.tiling.model.tiles(block_.narrow).keys;
 
   // Each place is attended once the next is known, so that it can prefetch that one.
@@ -97,10 +99,18 @@ void ItemRunner::prefetch(const RunContext& run, const TilePlace& current, const
   prefetch_.clear();
   // One step ahead is far enough, and what arrives is then still in L1 when it is needed.
   const int step_keys = run.tiling.step_keys(block_.narrow);
-  list_memory(std::array{current.part(step_keys, current.keys.size()), next.part(0, step_keys)},
-              prefetch_);
+  const int64_t heads = current.heads.size();
+  if (heads == 1) {
+    list_memory(
+        std::array{current.some_keys(step_keys, current.keys.size()), next.some_keys(0, step_keys)},
+        prefetch_);
+  } else if (heads_adjoin(current.source->k.data)) {
+    list_memory({&next, 1}, prefetch_);  // A step of each head is the least that lies in one piece.
+  } else {
+    list_memory(std::array{current.some_heads(1, heads), next.some_heads(0, 1)}, prefetch_);
+  }
   // Each panel scores, and then accumulates.
-  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys) * current.heads.size() *
+  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys) * heads *
                  std::ssize(panels_.of_head(0)));
 }
 

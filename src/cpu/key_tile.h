@@ -23,6 +23,9 @@ class KeyTile {
   // Only narrow panels take codes with their scales apart, and rows of any dtype in place.
   void locate(const StoredRows& rows, const TilePlace& place, bool narrow);
 
+  // Stages rows in the other tile's buffer, or with null in its own again.
+  void share_buffer(const KeyTile* other) { staged_ = (other != nullptr ? other : this)->buffer_; }
+
   void select(int64_t head, Range step) {
     head_ = head;
     step_ = step;
@@ -60,6 +63,7 @@ class KeyTile {
 
   const KernelTable& kernels_;
   RowReader reader_;
+  float* buffer_;
   float* staged_;
   const std::byte** staged_starts_;
 

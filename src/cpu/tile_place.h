@@ -15,12 +15,17 @@ struct TilePlace {
   Range keys;    // In the band.
   Range heads;
 
-  // Its keys from number `first` up to number `end`, as far as it has them.
-  TilePlace part(int64_t first, int64_t end) const {
-    const auto cut = [&](Range all) {
-      return intersect(all, {all.begin + first, all.begin + end});
-    };
-    return {source, addressing, cut(tokens), cut(keys), heads};
+  // Parts of it, counted from its own first key or head.
+  TilePlace some_keys(int64_t first, int64_t end) const {
+    return {source, addressing, cut(tokens, first, end), cut(keys, first, end), heads};
+  }
+  TilePlace some_heads(int64_t first, int64_t end) const {
+    return {source, addressing, tokens, keys, cut(heads, first, end)};
+  }
+
+ private:
+  static Range cut(Range all, int64_t first, int64_t end) {
+    return intersect(all, {all.begin + first, all.begin + end});
   }
 };
 

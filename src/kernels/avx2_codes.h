@@ -1,4 +1,4 @@
-// Small floats 32 at a time: byte shuffles look up the two halves of each one's bfloat16.
+// Quicker ways through a block of 32 small floats.
 #pragma once
 
 #include <immintrin.h>
@@ -10,85 +10,62 @@ namespace {
 
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
-struct ByteTable {
-  uint8_t entries[16];
-
-  // An index with its top bit set gives 0.
-  SPLITCORE_INLINE Bytes operator[](Bytes index) const {
-    const __m256i table = _mm256_broadcastsi128_si256(load_as<__m128i>(entries));
-    return __builtin_bit_cast(Bytes,
-                              _mm256_shuffle_epi8(table, __builtin_bit_cast(__m256i, index)));
-  }
-};
-
-// The high and low bytes of bits(i), for each i below 16.
-struct BFloat16Table {
-  ByteTable high{};
-  ByteTable low{};
-
-  template <class Bits>
-  explicit constexpr BFloat16Table(const Bits& bits) {
-    for (int i = 0; i < 16; ++i) {
-      high.entries[i] = bits(i) >> 8;
-      low.entries[i] = bits(i) & 0xFF;
+// Shifted into a float32's fields, a code is its value times 2^-120. That avoids the slow
+// conversion from float16, but makes subnormal codes into subnormal floats, which Intel's cores
+// are slow to multiply. So it is for block and channel scales, under which those codes are rare.
+struct ShiftedE4M3Elements : Float8E4M3Elements {
+  SPLITCORE_INLINE static void read_block(const std::byte* from, Vec (&values)[4]) {
+    const auto is_nan = __builtin_bit_cast(__m256i, (load_as<Bytes>(from) | 0x80) == 0xFF);
+    if (__builtin_expect(_mm256_movemask_epi8(is_nan) != 0, false)) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < 4; ++i) values[i] = read(from + i * kLanes);
+      return;
+    }
+    SPLITCORE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto codes = __builtin_bit_cast(BitsVec, load_int8(from + i * kLanes));
+      values[i] = from_bits((codes << 20) & 0x87F00000) * 0x1p120F;
     }
   }
 };
 
-constexpr int bfloat16_bits(float value) {
-  return __builtin_bit_cast(int32_t, value) >> 16 & 0xFFFF;
-}
+// Byte shuffles look up the two halves of each code's bfloat16.
+struct TabledE2M1Elements : PairedNibbleElements<Float4E2M1Codes> {
+  struct Table {
+    uint8_t bytes[16];
+  };
 
-// Each half of the register supplies that half of every vector, four bytes to each.
-SPLITCORE_INLINE void join_bytes(Bytes high, Bytes low, Vec (&values)[4]) {
-  const auto h = __builtin_bit_cast(__m256i, high);
-  const auto l = __builtin_bit_cast(__m256i, low);
-  const __m256i words[2] = {_mm256_unpacklo_epi8(l, h), _mm256_unpackhi_epi8(l, h)};
-  SPLITCORE_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    values[2 * i] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(__m256i{}, words[i]));
-    values[2 * i + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(__m256i{}, words[i]));
+  // Byte `index` of each code's float32.
+  static constexpr Table table_of(int index) {
+    Table table{};
+    for (int code = 0; code < 16; ++code) {
+      const float size = Float4E2M1Codes::kMagnitudes[code % 8];
+      table.bytes[code] = __builtin_bit_cast(uint32_t, code < 8 ? size : -size) >> 8 * index & 0xFF;
+    }
+    return table;
   }
-}
 
-struct Avx2E4M3Elements : Float8E4M3Elements {
-  static constexpr int as_if_normal(int code) {
-    return (code & 0x80) << 8 | ((code & 0x7F) + (120 << 3)) << 4;
+  SPLITCORE_INLINE static __m256i shuffle(const void* sixteen_bytes, __m256i indices) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(sixteen_bytes)),
+                               indices);
   }
 
   SPLITCORE_INLINE static void read_block(const std::byte* from, Vec (&values)[4]) {
-    static constexpr BFloat16Table kByTopNibble([](int top) { return as_if_normal(top << 4); });
-    // By magnitude + 1: what to flip for NaN, which wraps to 0, and for the 8 subnormals.
-    static constexpr BFloat16Table kCorrection([](int index) {
-      if (index == 0) return as_if_normal(0x7F) ^ 0x7FC0;
-      if (index > 8) return 0;
-      return as_if_normal(index - 1) ^ bfloat16_bits(static_cast<float>(index - 1) / 512);
-    });
-    const auto codes = __builtin_bit_cast(
-        Bytes, _mm256_permutevar8x32_epi32(load_as<__m256i>(from),
-                                           _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)));
-    const auto words = __builtin_bit_cast(TwoBits16Vec, codes);
-    const Bytes top = __builtin_bit_cast(Bytes, words >> 4) & 0x0F;
-    const Bytes low = __builtin_bit_cast(Bytes, words << 4) & 0xF0;
-    const Bytes unusual = ((codes + 1) & 0x7F) + 0x70;
-    join_bytes(kByTopNibble.high[top] ^ kCorrection.high[unusual], low ^ kCorrection.low[unusual],
-               values);
-  }
-};
-
-struct Avx2E2M1Elements : PairedNibbleElements<Float4E2M1Codes> {
-  SPLITCORE_INLINE static void read_block(const std::byte* from, Vec (&values)[4]) {
-    static constexpr BFloat16Table kValues([](int code) {
-      return (code & 8) << 12 | bfloat16_bits(Float4E2M1Codes::kMagnitudes[code & 7]);
-    });
-    // One byte to each 16-bit lane, in the order that join_bytes wants; then its two codes apart.
+    static constexpr Table kLow = table_of(2);
+    static constexpr Table kHigh = table_of(3);
+    // One byte to each 16-bit lane, in the order that the unpacking undoes.
     const __m256i spread = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15) |
                            _mm256_set1_epi16(-0x100);
-    const auto bytes = __builtin_bit_cast(
-        TwoBits16Vec,
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), spread));
-    const auto codes = __builtin_bit_cast(Bytes, (bytes | bytes << 4) & 0x0F0F);
-    join_bytes(kValues.high[codes], kValues.low[codes], values);
+    const auto pairs = __builtin_bit_cast(TwoBits16Vec, shuffle(from, spread));
+    const auto codes = __builtin_bit_cast(__m256i, (pairs | pairs << 4) & 0x0F0F);
+    const __m256i low = shuffle(&kLow, codes);
+    const __m256i high = shuffle(&kHigh, codes);
+    const __m256i words[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
+    SPLITCORE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      values[2 * i] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(__m256i{}, words[i]));
+      values[2 * i + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(__m256i{}, words[i]));
+    }
   }
 };
 

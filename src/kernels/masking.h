@@ -42,9 +42,7 @@ void add_bias(const float* bias, int pitch, int keys, float* scores) noexcept {
     for (int key = 0; key < keys; key += kLanes) {
       for (int row = 0; row < kRows; row += kLanes) {
         Vec square[kLanes];
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load(bias + (row + i) * pitch + key);
-        transpose(square);
+        load_transposed(bias + row * pitch + key, pitch, square);
         SPLITCORE_UNROLL
         for (int i = 0; i < kLanes; ++i) add_or_hide(scores + (key + i) * kRows + row, square[i]);
       }

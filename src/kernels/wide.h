@@ -36,9 +36,7 @@ struct WidePanel {
     for (int row = 0; row < kRows; row += kLanes) {
       for (int column = 0; column < width; column += kLanes) {
         Vec square[kLanes];
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load(staged + (row + i) * pitch + column);
-        transpose(square);
+        load_transposed(staged + row * pitch + column, pitch, square);
         SPLITCORE_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           store(packed + (column + i) * kRows + row, square[i] * scale);
@@ -113,9 +111,7 @@ struct WidePanel {
     for (int row = 0; row < kRows; row += kLanes) {
       for (int column = 0; column < width; column += kLanes) {
         Vec square[kLanes];
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load(totals + (column + i) * kRows + row);
-        transpose(square);
+        load_transposed(totals + column * kRows + row, kRows, square);
         SPLITCORE_UNROLL
         for (int i = 0; i < kLanes; ++i) store(staged + (row + i) * pitch + column, square[i]);
       }

@@ -14,7 +14,9 @@ Run = Callable[[], object]
 
 # Data that is meant to come from memory is spread over this much, to defeat the caches.
 COLD_BYTES = 256 << 20
-_SAMPLE_SECONDS = 0.03
+_SAMPLE_SECONDS = 0.015
+# Noise comes in bursts, so quick workloads take their turns many times in a round.
+_ROUND_SECONDS = 0.4
 # Long enough for the previous contender's threads to stop spinning.
 _SETTLE_SECONDS = 0.02
 
@@ -37,7 +39,7 @@ def _seconds_per_call(run: Run, calls: int) -> float:
 def time_interleaved(
     runs: Mapping[str, Run], rounds: int, after_round: Callable[[], object] = lambda: None
 ) -> dict[str, Timing]:
-    """Times each run once in every round, so that all of them meet the same noise."""
+    """Times the runs in turn, so that all of them meet the same noise."""
     calls = {}
     for name, run in runs.items():
         seconds = _seconds_per_call(run, 1)
@@ -46,9 +48,11 @@ def time_interleaved(
         calls[name] = math.ceil(_SAMPLE_SECONDS / seconds)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
-        for name, run in runs.items():
-            time.sleep(_SETTLE_SECONDS)
-            samples[name].append(_seconds_per_call(run, calls[name]))
+        end = time.perf_counter() + _ROUND_SECONDS
+        while time.perf_counter() < end:
+            for name, run in runs.items():
+                time.sleep(_SETTLE_SECONDS)
+                samples[name].append(_seconds_per_call(run, calls[name]))
         after_round()
     return {name: Timing(min(each), statistics.median(each)) for name, each in samples.items()}
 

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"workloads, or the groups {', '.join(_GROUPS)} (default: all)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="timings of each (default: 7)")
+    parser.add_argument("--rounds", type=int, default=7, help="rounds of timing (default: 7)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 

@@ -11,3 +11,16 @@
 #endif
 
 #include SPLITCORE_SIMD
+
+namespace splitcore {
+namespace {
+
+// The columns of the square of floats at `from`.
+SPLITCORE_INLINE void load_transposed(const float* from, int pitch, Vec (&columns)[kLanes]) {
+  SPLITCORE_UNROLL
+  for (int i = 0; i < kLanes; ++i) columns[i] = load(from + i * pitch);
+  transpose(columns);
+}
+
+}  // namespace
+}  // namespace splitcore
