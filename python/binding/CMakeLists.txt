@@ -4,7 +4,7 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOSTRIP NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     arguments.cpp attention.cpp caches.cpp module.cpp names.cpp)
 target_link_libraries(_native PRIVATE splitcore::splitcore)
 install(TARGETS _native LIBRARY DESTINATION splitcore)

@@ -44,9 +44,12 @@ void RowReader::add(SlotRun run, int64_t head) {
   };
   list(starts_, source_->data);
   if (source_->mx_axis == BlockAxis::kTokens) {
-    for (int row = 0; row < run.count; ++row) {
-      scale_.starts[count_ + row] =
-          scale_.array->row(run.outer, head, source_->scale_token(run.first_slot + row));
+    const int64_t end = run.first_slot + run.count;
+    for (int64_t slot = run.first_slot; slot < end;) {
+      const int64_t rows = std::min(round_up(slot + 1, kMxBlock), end) - slot;
+      std::fill_n(scale_.starts + count_ + (slot - run.first_slot), rows,
+                  scale_.array->row(run.outer, head, source_->scale_token(slot)));
+      slot += rows;
     }
   } else if (scale_.array != nullptr) {
     list(scale_.starts, *scale_.array);

@@ -13,13 +13,6 @@ constexpr void use_integer_products(PanelKernels& kernels) {
   kernels.accumulate[kInt8Row] = Int8Panel<kRows>::accumulate;
 }
 
-void dequantize_e4m3(const RowList& rows, int64_t stride, const Scaling& scaling, float* staged,
-                     int pitch) noexcept {
-  const auto dequantize = scaling.blocks == 1 ? dequantize_rows<Float8E4M3Elements>
-                                              : dequantize_rows<ShiftedE4M3Elements>;
-  dequantize(rows, stride, scaling, staged, pitch);
-}
-
 constexpr KernelTable make_avx2_table() {
   // Figures from `prefill` and decode sweeps on Zen 3.
   KernelTable table = make_table("avx2", /*narrow_rows=*/16, /*multiply_add_ns=*/0.022);

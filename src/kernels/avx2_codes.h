@@ -4,30 +4,60 @@
 #include <immintrin.h>
 
 #include "kernels/codes.h"
+#include "kernels/dequantize.h"
 
 namespace splitcore {
 namespace {
 
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
-// Shifted into a float32's fields, a code is its value times 2^-120. That avoids the slow
-// conversion from float16, but makes subnormal codes into subnormal floats, which Intel's cores
-// are slow to multiply. So it is for block and channel scales, under which those codes are rare.
-struct ShiftedE4M3Elements : Float8E4M3Elements {
+// A code that is just shifted into a float32's fields reads as its value over kShortfall.
+struct ShiftedE4M3Elements {
+  static constexpr int kBits = 8;
+  static constexpr float kShortfall = 0x1p120F;
+
+  SPLITCORE_INLINE static Vec read_finite(const std::byte* from) {
+    return from_bits((__builtin_bit_cast(BitsVec, load_int8(from)) << 20) & 0x87F00000);
+  }
+
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return (load_bits8(from) & 0x7F) == 0x7F ? splat(__builtin_nanf("")) : read_finite(from);
+  }
+
   SPLITCORE_INLINE static void read_block(const std::byte* from, Vec (&values)[4]) {
     const auto is_nan = __builtin_bit_cast(__m256i, (load_as<Bytes>(from) | 0x80) == 0xFF);
     if (__builtin_expect(_mm256_movemask_epi8(is_nan) != 0, false)) {
       SPLITCORE_UNROLL
       for (int i = 0; i < 4; ++i) values[i] = read(from + i * kLanes);
-      return;
-    }
-    SPLITCORE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const auto codes = __builtin_bit_cast(BitsVec, load_int8(from + i * kLanes));
-      values[i] = from_bits((codes << 20) & 0x87F00000) * 0x1p120F;
+    } else {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < 4; ++i) values[i] = read_finite(from + i * kLanes);
     }
   }
 };
+
+// Makes up the shortfall in the scales, where they have room for it. Subnormal codes become
+// subnormal floats that way, which Intel's cores are slow to multiply; so it is kept to block and
+// channel scales, under which those codes are rare.
+inline void dequantize_e4m3(const RowList& rows, int64_t stride, const Scaling& scaling,
+                            float* staged, int pitch) noexcept {
+  constexpr int kMostScales = 1024;
+  const int count =
+      scaling.blocks == Scaling::kPerColumn ? rows.width : rows.count * scaling.blocks;
+  if (scaling.blocks != 1 && scaling.offset == nullptr && count <= kMostScales) {
+    float scales[kMostScales];
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec scale = lane_indices() + i < count ? load(scaling.scale + i) : Vec{};
+      store(scales + i, scale * ShiftedE4M3Elements::kShortfall);
+    }
+    if (all_finite(scales, count)) {
+      dequantize_rows<ShiftedE4M3Elements>(rows, stride, {scales, nullptr, scaling.blocks}, staged,
+                                           pitch);
+      return;
+    }
+  }
+  dequantize_rows<Float8E4M3Elements>(rows, stride, scaling, staged, pitch);
+}
 
 // Byte shuffles look up the two halves of each code's bfloat16.
 struct TabledE2M1Elements : PairedNibbleElements<Float4E2M1Codes> {
