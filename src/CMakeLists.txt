@@ -14,14 +14,17 @@ add_library(
   api/check_call.cpp
   api/check_inputs.cpp
   api/check_operand.cpp
+  api/check_split.cpp
   api/machine.cpp
   api/merge.cpp
   api/plan.cpp
   api/plan_json.cpp
   api/quantize.cpp
+  api/split.cpp
   api/write_kv.cpp
   core/check.cpp
   core/overlap.cpp
+  core/sort_ranges.cpp
   core/tensor.cpp
   cpu/block_panels.cpp
   cpu/convert.cpp
@@ -33,7 +36,9 @@ add_library(
   cpu/row_encoder.cpp
   cpu/row_reader.cpp
   cpu/run_passes.cpp
+  cpu/run_split.cpp
   cpu/score_terms.cpp
+  cpu/strided_matrix.cpp
   cpu/tile_mask.cpp
   cpu/tile_place.cpp
   cpu/tiling.cpp
@@ -43,6 +48,7 @@ add_library(
   plan/passes.cpp
   plan/row_blocks.cpp
   plan/schedule.cpp
+  plan/split_schedule.cpp
   plan/tile_line.cpp
   runtime/cpu_features.cpp
   runtime/executor.cpp

@@ -8,4 +8,5 @@
 #include "splitcore/mask.h"
 #include "splitcore/plan.h"
 #include "splitcore/quantized.h"
+#include "splitcore/split.h"
 #include "splitcore/tensor.h"

@@ -1,5 +1,6 @@
 #define SPLITCORE_SIMD "kernels/simd/avx2.h"
 #include "kernels/avx2_codes.h"
+#include "kernels/avx2_split.h"
 #include "kernels/make_table.h"
 #include "kernels/narrow_int8.h"
 
@@ -21,6 +22,7 @@ constexpr KernelTable make_avx2_table() {
   use_integer_products<4>(table.narrow[2]);
   table.rows.dequantize[kFloat8E4M3Row] = dequantize_e4m3;
   table.rows.dequantize[kFloat4PairRow] = dequantize_rows<TabledE2M1Elements>;
+  use_avx2_split(table.split);
   return table;
 }
 

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/split_kernels.h"
+
 namespace splitcore {
 
 inline constexpr int kMaxLanes = 16;
@@ -149,6 +151,7 @@ struct KernelTable {
   PanelKernels narrow[kNarrowPanels];
   PanelKernels wide[kWidePanels];
   RowKernels rows;
+  SplitKernels split;
   ProbeKernels probes;
 };
 

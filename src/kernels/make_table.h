@@ -9,6 +9,7 @@
 #include "kernels/rows.h"
 #include "kernels/score_steps.h"
 #include "kernels/softmax.h"
+#include "kernels/split.h"
 #include "kernels/wide.h"
 
 namespace splitcore {
@@ -104,6 +105,7 @@ constexpr KernelTable make_table(const char* name, int narrow_rows, double multi
       .narrow = {narrow_kernels<1>(), narrow_kernels<2>(), narrow_kernels<4>()},
       .wide = {wide_kernels<1>(), wide_kernels<2>(), wide_kernels<3>()},
       .rows = row_kernels(),
+      .split = split_kernels(),
       .probes = {multiply_adds, read_streams},
   };
 }
