@@ -5,6 +5,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arguments.cpp attention.cpp caches.cpp module.cpp names.cpp)
+                    arguments.cpp attention.cpp caches.cpp module.cpp names.cpp raw_views.cpp
+                    split.cpp)
 target_link_libraries(_native PRIVATE splitcore::splitcore)
 install(TARGETS _native LIBRARY DESTINATION splitcore)

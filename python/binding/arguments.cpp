@@ -9,7 +9,6 @@
 #include <string>
 
 namespace splitcore::binding {
-namespace {
 
 // The start of DLPack 1.x's table of C functions. It views a PyTorch tensor in a quarter of the
 // time that a capsule takes.
@@ -20,6 +19,8 @@ struct ExchangeApi {
   std::array<void (*)(), 3> owning_functions;
   int (*view)(void* object, nb::dlpack::dltensor* tensor);
 };
+
+namespace {
 
 // Null if there is no such table.
 const ExchangeApi* exchange_api_of(nb::handle exporter) {
@@ -55,8 +56,12 @@ nb::tuple to_tuple(const Dims& dims) {
 
 nb::dlpack::dltensor Loans::borrow(nb::handle exporter, std::string_view name) {
   nb::dlpack::dltensor tensor;
-  if (const ExchangeApi* api = exchange_api_of(exporter)) {
-    if (api->view(exporter.ptr(), &tensor) != 0) {
+  if (!exporter.type().is(last_type_)) {
+    last_type_ = exporter.type();
+    last_api_ = exchange_api_of(exporter);
+  }
+  if (last_api_ != nullptr) {
+    if (last_api_->view(exporter.ptr(), &tensor) != 0) {
       PyErr_Clear();
       refuse_export(name);
     }

@@ -9,12 +9,17 @@
 
 namespace splitcore::binding {
 
+struct ExchangeApi;
+
 // Views what `_arrays.lend` returns, and keeps that memory alive. It is destroyed with the GIL
 // held.
 class Loans {
  public:
-  Loans() { held_.reserve(kUsualCount); }
+  Loans() : Loans(kUsualCount) {}
+  explicit Loans(size_t expected_count) { held_.reserve(expected_count); }
 
+  // Of any dtype and rank.
+  nb::dlpack::dltensor borrow(nb::handle exporter, std::string_view name);
   TensorView view(nb::handle loan, std::string_view name);
   MutableTensorView mutable_view(nb::handle loan, std::string_view name);
   std::optional<TensorView> optional_view(nb::handle loan, std::string_view name);
@@ -34,9 +39,10 @@ class Loans {
     nb::ndarray<nb::ro> array;
   };
 
-  nb::dlpack::dltensor borrow(nb::handle exporter, std::string_view name);
-
   std::vector<Held> held_;
+  // The last exporter's type, which `held_` keeps alive, and its table of functions or null.
+  nb::handle last_type_;
+  const ExchangeApi* last_api_ = nullptr;
 };
 
 nb::tuple to_tuple(const Dims& dims);

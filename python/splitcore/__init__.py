@@ -6,19 +6,23 @@ from splitcore._mask import Mask
 from splitcore._native import __version__
 from splitcore._plan import Plan, plan
 from splitcore._quantized import Quantized, quantize
+from splitcore._split import SplitPlan, plan_split, split
 from splitcore._write_kv import write_kv
 
 __all__ = [
     "Mask",
     "Plan",
     "Quantized",
+    "SplitPlan",
     "__version__",
     "attention",
     "get_num_threads",
     "info",
     "merge",
     "plan",
+    "plan_split",
     "quantize",
     "set_num_threads",
+    "split",
     "write_kv",
 ]

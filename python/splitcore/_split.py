@@ -1,0 +1,117 @@
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from splitcore import _native
+from splitcore._arrays import Array, dtype_name
+from splitcore._split_kinds import Pieces, check_plain_bytes, splitter_of
+
+_MAX_PIECES = 1 << 20
+
+
+def split(
+    x: Array,
+    sizes: Sequence[int] | Array | None = None,
+    axis: int = 0,
+    out: Sequence[Array] | None = None,
+    *,
+    pieces: int | None = None,
+) -> Pieces:
+    """Cuts one axis of x into contiguous copies of x's kind, bit for bit.
+
+    Give the `sizes` of the pieces, of which one may be -1 for the rest, or a number of equal
+    `pieces`. `out` holds one contiguous array for each piece.
+    """
+    splitter = splitter_of(x.__class__)
+    shape, element_bytes = splitter.describe(x)
+    plan = _native.plan_split(shape, element_bytes, _sizes(sizes, pieces), pieces, axis, None)
+    return splitter.run(plan, x, _outputs(out))
+
+
+class SplitPlan:
+    """A split of one shape and dtype. Made by `plan_split`; immutable."""
+
+    __slots__ = ("_dtype", "_plan", "_shape")
+
+    def __init__(self, native: _native.SplitPlan, shape: tuple[int, ...], dtype: str, /) -> None:
+        self._plan = native
+        self._shape = shape
+        self._dtype = dtype
+
+    def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
+        """Splits an array of the planned shape and dtype, with any strides."""
+        splitter = splitter_of(x.__class__)
+        shape, _ = splitter.describe(x)
+        if shape != self._shape:
+            raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
+        if (dtype := _name_of(splitter.dtype(x))) != self._dtype:
+            raise TypeError(f"x has dtype {dtype}; the plan expected {self._dtype}")
+        return splitter.run(self._plan, x, _outputs(out))
+
+    def __repr__(self) -> str:
+        return f"<SplitPlan: {self._dtype} {self._plan.to_string()}>"
+
+
+def plan_split(
+    shape: Sequence[int],
+    dtype: Any,
+    sizes: Sequence[int] | Array | None = None,
+    axis: int = 0,
+    workers: int | None = None,
+    *,
+    pieces: int | None = None,
+) -> SplitPlan:
+    """Plans `split` once, for at most `workers` (by default, the thread count)."""
+    name = dtype_name(dtype, "dtype")
+    if type(dtype).__module__ != "torch":
+        dtype = np.dtype(dtype)
+        check_plain_bytes(dtype, "the plan")
+    if not isinstance(shape, Sequence | np.ndarray):
+        raise TypeError(f"shape is {shape!r}; expected a sequence of integers")
+    shape = tuple(shape)
+    native = _native.plan_split(shape, dtype.itemsize, _sizes(sizes, pieces), pieces, axis, workers)
+    return SplitPlan(native, tuple(map(int, shape)), name)
+
+
+@lru_cache(maxsize=64)
+def _name_of(dtype: Any) -> str:
+    return dtype if isinstance(dtype, str) else dtype_name(dtype, "x")
+
+
+def _sizes(sizes: Any, pieces: object) -> tuple[object, ...]:
+    """The C++ side checks the entries."""
+    if type(sizes) is list and pieces is None and len(sizes) <= _MAX_PIECES:
+        return tuple(sizes)
+    if (sizes is None) == (pieces is None):
+        given = "missing" if sizes is None else "given"
+        raise TypeError(f"sizes and pieces are both {given}; expected one of them")
+    if sizes is None:
+        return ()
+    if not isinstance(sizes, (list, tuple, range)):
+        sizes = _sizes_array(sizes)
+    if len(sizes[: _MAX_PIECES + 1] if type(sizes) is range else sizes) > _MAX_PIECES:
+        raise ValueError(f"sizes has more than {_MAX_PIECES} entries; expected at most that many")
+    return tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
+
+
+def _sizes_array(sizes: Any) -> Array:
+    foreign = hasattr(sizes, "__dlpack__") and not hasattr(sizes, "__array__")
+    array = np.from_dlpack(sizes) if foreign else np.asarray(sizes)
+    if array.ndim == 0:
+        raise TypeError(
+            f"sizes is {sizes!r}; expected a list of sizes. For a number of equal pieces, "
+            "use pieces="
+        )
+    if array.ndim > 1:
+        raise ValueError(f"sizes has shape {list(array.shape)}; expected one axis")
+    return array
+
+
+def _outputs(out: Any) -> Pieces | None:
+    if out is None:
+        return None
+    if not isinstance(out, (list, tuple)):
+        raise TypeError(f"out is a {type(out).__name__}; expected a list with one array per piece")
+    return tuple(out)
