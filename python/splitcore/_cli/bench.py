@@ -9,7 +9,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import splitcore as sc
-from splitcore._bench import attention_rows, feature_rows
+from splitcore._bench import attention_rows, feature_rows, split_rows
 from splitcore._bench.timing import Limits
 from splitcore._bench.workload import OURS, Result, Workload, measure
 
@@ -19,6 +19,7 @@ _GROUPS = {
     "scaling": attention_rows.SCALING,
     "caches": feature_rows.CACHES,
     "masks": feature_rows.MASKS,
+    "split": split_rows.ROWS,
 }
 
 

@@ -1,0 +1,129 @@
+"""The split workloads, beside the peers and a flat copy of the same bytes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import splitcore as sc
+from splitcore._arrays import Array
+from splitcore._bench.timing import Run
+from splitcore._bench.workload import OURS, Race, Workload
+from splitcore._extras import installed
+
+_PEERS = ("PyTorch", "ONNX Runtime")
+_FLAT_COPIES = ("flat copy", "PyTorch flat copy")
+
+
+@dataclass(frozen=True)
+class _Case:
+    """[rows, columns], cut along the columns. Outputs are allocated beforehand."""
+
+    rows: int
+    columns: int
+    dtype: str
+    # The sizes, or a number of random ones.
+    cuts: Sequence[int] | int
+    tensors: bool = True
+
+    def sizes(self) -> list[int]:
+        if not isinstance(self.cuts, int):
+            return list(self.cuts)
+        inner = np.random.default_rng(0).choice(self.columns - 1, self.cuts - 1, replace=False)
+        return [int(size) for size in np.diff([0, *np.sort(inner + 1), self.columns])]
+
+    def __str__(self) -> str:
+        cuts = f"{self.cuts} random widths" if isinstance(self.cuts, int) else list(self.cuts)
+        return f"[{self.rows}, {self.columns}] {self.dtype} into {cuts}"
+
+
+def _checked(name: str, x: Array, sizes: list[int], bind: Callable[[Array, Any], Run]) -> Run:
+    """`bind(x, out)` makes a run. It gets outputs of its own, which must then match NumPy's."""
+    out = [np.zeros((len(x), size), x.dtype) for size in sizes]
+    run = bind(x, out)
+    run()
+    for piece, expected in zip(out, np.split(x, np.cumsum(sizes)[:-1], axis=1), strict=True):
+        if piece.tobytes() != expected.tobytes():
+            raise RuntimeError(f"{name} gave a wrong split of {list(x.shape)}")
+    return run
+
+
+def _ours(x: Array, out: list[Array]) -> Run:
+    return partial(sc.split, x, [piece.shape[1] for piece in out], 1, out)
+
+
+def _torch(x: Array, out: list[Array]) -> Run:
+    import torch
+
+    return partial(torch.split_with_sizes_copy, x, [piece.shape[1] for piece in out], 1, out=out)
+
+
+def _torch_copy(x: Array, out: list[Array]) -> Run:
+    return partial(out[0].copy_, x)
+
+
+def _on_tensors(bind: Callable[[Array, Any], Run]) -> Callable[[Array, Any], Run]:
+    import torch
+
+    from splitcore._bench.torch_peer import to_tensor
+
+    torch.set_num_threads(sc.get_num_threads())
+    return lambda x, out: bind(to_tensor(x), [to_tensor(piece) for piece in out])
+
+
+def _onnx(x: Array, out: list[Array]) -> Run:
+    from onnx import helper
+
+    from splitcore._bench.onnx_peer import session
+
+    if x.dtype.name == "bfloat16":  # It takes no such NumPy array, and only the size matters.
+        x, out = x.view(np.float16), [piece.view(np.float16) for piece in out]
+    names = [f"piece{index}" for index in range(len(out))]
+    feed = {"x": x, "sizes": np.array([piece.shape[1] for piece in out], np.int64)}
+    model = session(helper.make_node("Split", list(feed), names, axis=1), feed, names)
+    binding = model.io_binding()
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for name, piece in zip(names, out, strict=True):
+        binding.bind_output(name, "cpu", 0, piece.dtype, piece.shape, piece.ctypes.data)
+
+    def run() -> object:
+        model.run_with_iobinding(binding)
+        return feed, out  # The binding holds only their addresses.
+
+    return run
+
+
+def _race(case: _Case, baselines: tuple[str, ...]) -> Race:
+    row_bytes = case.columns * np.dtype(case.dtype).itemsize
+    x = np.random.default_rng(0).integers(0, 256, (case.rows, row_bytes), np.uint8).view(case.dtype)
+    splits: dict[str, Callable[[Array, Any], Run]] = {OURS: _ours}
+    copies: dict[str, Callable[[Array, Any], Run]] = {"flat copy": _ours}
+    if installed("torch"):
+        if case.tensors:
+            splits[OURS] = _on_tensors(_ours)
+        splits["PyTorch"] = _on_tensors(_torch)
+        copies["PyTorch flat copy"] = _on_tensors(_torch_copy)
+    if installed("onnx", "onnxruntime"):
+        splits["ONNX Runtime"] = _onnx
+    runs = {name: _checked(name, x, case.sizes(), bind) for name, bind in splits.items()}
+    runs |= {name: _checked(name, x, [case.columns], bind) for name, bind in copies.items()}
+    return Race(runs, baselines)
+
+
+def _row(name: str, case: _Case, target: float, baselines: tuple[str, ...]) -> Workload:
+    return Workload(name, str(case), target, partial(_race, case, baselines))
+
+
+ROWS = [
+    _row("qkv", _Case(4096, 6144, "bfloat16", (4096, 1024, 1024)), 0.9, _FLAT_COPIES),
+    _row("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), 0.65, _FLAT_COPIES),
+    _row("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), 0.4, _FLAT_COPIES),
+    _row("features", _Case(65536, 256, "float32", 64), 0.45, _FLAT_COPIES),
+    # On NumPy arrays, as the faster peer is; then with PyTorch's cost for each of 8192 tensors.
+    _row("many", _Case(64, 65536, "float16", 8192, tensors=False), 3, _PEERS),
+    _row("many-tensors", _Case(64, 65536, "float16", 8192), 3, _PEERS),
+    _row("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), 0.95, _PEERS),
+]
