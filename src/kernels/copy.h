@@ -80,7 +80,7 @@ SPLITCORE_INLINE void copy_run(const std::byte* from, std::byte* to, int64_t byt
 template <class Move>
 SPLITCORE_INLINE void walk_grid(const std::byte* from, std::byte* to, CopyAxis outer,
                                 CopyAxis inner, const Move& move) {
-  constexpr int64_t kStrip = 32;
+  constexpr int64_t kStrip = 8;  // The ways of the first-level cache on Zen 3.
   const auto distance = [](int64_t stride) { return stride < 0 ? -stride : stride; };
   const bool transposed = distance(outer.from_stride_bytes) < distance(inner.from_stride_bytes);
   const int64_t strip = transposed ? kStrip : inner.count;
