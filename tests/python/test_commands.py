@@ -69,7 +69,7 @@ def test_generate_example_on_the_pretrained_model():
     assert "Same 8 tokens" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/caches.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/caches.md", "docs/split.md"])
 def test_documented_code_runs(page):
     snippets = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets

@@ -68,6 +68,12 @@ def checked_run(shape: Shape, data: list[Qkv] | None = None) -> Run:
     return run
 
 
+def _race(shape: Shape, runs: dict[str, Run], baselines: tuple[str, ...], work: float = 1) -> Race:
+    plan = shape.plan()
+    scratch_bytes = plan.workspace_bytes / len(plan.worker_costs)
+    return Race(runs, baselines, work, shape.operations(), shape.cold_bytes(), scratch_bytes)
+
+
 def _against_peers(shape: Shape) -> Race:
     data = shape.make_data()
     runs = {OURS: checked_run(shape, data)}
@@ -89,7 +95,7 @@ def _against_peers(shape: Shape) -> Race:
         if onnx_peer.supports(shape):
             run = runs["ONNX Runtime"] = onnx_peer.attention(shape, data[0])
             shape.check("ONNX Runtime", data[0], onnx_peer.to_arrays(shape, run()))
-    return Race(runs, ("PyTorch", "PyTorch tuned"), 1, shape.operations(), shape.cold_bytes())
+    return _race(shape, runs, ("PyTorch", "PyTorch tuned"))
 
 
 def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
@@ -98,22 +104,14 @@ def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
     work_ratio = shape.operations() / base.operations()
     if shape.cold:
         work_ratio = max(work_ratio, shape.cold_bytes() / base.cold_bytes())
-    return Race(runs, (base_name,), work_ratio, shape.operations(), shape.cold_bytes())
+    return _race(shape, runs, (base_name,), work_ratio)
 
 
 def _planning() -> Race:
     """Running the same 16 requests 16 times costs what 256 do, in a sixteenth of the memory."""
     shape, repeats = RAGGED_DECODE, 16
-    plan = partial(
-        sc.plan,
-        q_lens=list(shape.q_lens) * repeats,
-        kv_lens=list(shape.kv_lens) * repeats,
-        q_heads=shape.q_heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.width,
-        dtype=shape.dtype,
-        workers=64,
-    )
+    many = replace(shape, q_lens=[*shape.q_lens] * repeats, kv_lens=[*shape.kv_lens] * repeats)
+    plan = partial(many.plan, workers=64)
     run = checked_run(shape)
     return Race({OURS: plan, "running": lambda: [run() for _ in range(repeats)]}, ("running",))
 

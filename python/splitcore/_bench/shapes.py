@@ -53,6 +53,19 @@ class Shape:
             options.update(q_lens=self.q_lens, kv_lens=self.kv_lens)
         return options
 
+    def plan(self, workers: int | None = None) -> sc.Plan:
+        return sc.plan(
+            q_lens=self.q_lens,
+            kv_lens=self.kv_lens,
+            q_heads=self.q_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.width,
+            v_dim=self.v_width,
+            dtype=self.dtype,
+            mask=sc.Mask.window(self.left) if self.causal else None,
+            workers=workers,
+        )
+
     def visible(self, sequence: int, queries: Array) -> Array:
         """Boolean [queries, keys]."""
         keys = np.arange(self.kv_lens[sequence])

@@ -19,6 +19,7 @@ class Race:
     work_ratio: float = 1
     operations: float = 0
     cold_bytes: float = 0
+    scratch_bytes: float | None = None  # For each worker.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Result:
     ratio: float | None
     operations: float
     cold_bytes: float
+    scratch_bytes: float | None
 
     def share_of_limit(self, limits: Limits) -> tuple[float, str] | None:
         if not self.operations and not self.cold_bytes:
@@ -61,4 +63,6 @@ def measure(
     ratio = None
     if baseline is not None:
         ratio = race.work_ratio * timings[baseline].minimum / timings[OURS].minimum
-    return Result(workload, timings, baseline, ratio, race.operations, race.cold_bytes)
+    return Result(
+        workload, timings, baseline, ratio, race.operations, race.cold_bytes, race.scratch_bytes
+    )

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"workloads, or the groups {', '.join(_GROUPS)} (default: all)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="rounds of timing (default: 7)")
+    parser.add_argument("--rounds", type=int, default=5, help="rounds of timing (default: 5)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -89,6 +89,7 @@ def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
         "target": result.workload.target,
         "share_of_limit": share,
         "limit": limit,
+        "scratch_bytes_per_worker": result.scratch_bytes,
     }
 
 
@@ -96,10 +97,11 @@ def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
     table = Table(
         title=f"{machine['isa']}, {machine['threads']} threads; limits "
         f"{machine['gflop_per_second']:.0f} GFLOP/s and {machine['gbyte_per_second']:.1f} GB/s",
-        caption="Milliseconds: minimum (median). The ratio is our speed over that of the * entry.",
+        caption="Milliseconds: minimum (median). MiB is each worker's scratch memory. "
+        "The ratio is our speed over that of the * entry.",
         box=None,
     )
-    for heading in ("workload", OURS, "of limit", "beside", "ratio", "target"):
+    for heading in ("workload", OURS, "of limit", "MiB", "beside", "ratio", "target"):
         table.add_column(heading, justify="right" if heading in ("ratio", "target") else "left")
     for row in rows:
         times = {
@@ -107,10 +109,12 @@ def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
             for name, time in row["milliseconds"].items()
         }
         ours, ratio, target = times.pop(OURS), row["ratio"], row["target"]
+        scratch = row["scratch_bytes_per_worker"]
         table.add_row(
             row["name"],
             ours,
             f"{row['share_of_limit']:.0%} {row['limit']}" if row["limit"] else "",
+            "" if scratch is None else f"{scratch / 2**20:.1f}",
             "\n".join(f"{name}{'*' * (name == row['baseline'])} {times[name]}" for name in times),
             "" if ratio is None else f"[{'green' if ratio >= target else 'red'}]{ratio:.2f}",
             f"{target:.3g}",

@@ -33,15 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     shape, facts, console = _BATCH, sc.info(), Console(highlight=False)
-    plan = sc.plan(
-        q_lens=shape.q_lens,
-        kv_lens=shape.kv_lens,
-        q_heads=shape.q_heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.width,
-        mask=sc.Mask.causal(),
-        workers=arguments.workers,
-    )
+    plan = shape.plan(arguments.workers)
     requests = ", ".join(f"{q}/{k}" for q, k in zip(shape.q_lens, shape.kv_lens, strict=True))
     console.print(f"splitcore {facts['version']}: {facts['isa']}, {facts['threads']} threads")
     console.print(f"Causal attention, {shape.q_heads}/{shape.kv_heads} heads of {shape.width}")
