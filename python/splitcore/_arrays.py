@@ -91,6 +91,7 @@ class TorchKind(ArrayKind):
     def lend(self, array: Array, name: str) -> object:
         if array.requires_grad or self._forward_ad._current_level >= 0:
             refuse_gradients(array, name)
+            array = array.detach()
         if array.storage_offset() and not array.untyped_storage().nbytes() and array.numel():
             raise ValueError(f"{name} is a view of freed storage; expected a tensor with memory")
         # DLPack would drop the sign of a lazily negated view.

@@ -63,8 +63,8 @@ SPLITCORE_INLINE void with_size_class(int64_t bytes, const Visit& visit) {
 }
 
 SPLITCORE_INLINE void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
-  // glibc's memcpy can write past the cache from here. Below, it uses `rep movsb`, which on Zen 3
-  // is many times slower when the two addresses nearly agree in their low 12 bits.
+  // glibc's memcpy can write past the cache from here. On rows of 2 to 8 KiB it was
+  // at times many times slower than a plain loop (Zen 3).
   constexpr int64_t kLibraryBytes = 8 << 20;
   if (bytes >= kLibraryBytes) {
     __builtin_memcpy(to, from, bytes);
