@@ -36,13 +36,14 @@ void ItemRunner::run(const RunContext& run, const Item& item) {
   block_ = item.block;
   // The sequence may be shorter than it was planned.
   const KeySet visible = run.keys_of(block_);
-  const Range tiles =
-      intersect(item.tiles, {0, visible.tile_count(run.tiling.model.tiles(block_.narrow).keys)});
+  const int64_t tile_count = visible.tile_count(run.tiling.model.tiles(block_.narrow).keys);
+  const Range tiles = intersect(item.tiles, {0, tile_count});
   if (tiles.empty() && item.tiles.begin > 0) {
     std::fill_n(run.parts.states + item.first_partial_row, block_.total_rows(), SoftmaxState{});
     return;
   }
 
+  step_keys_ = run.tiling.step_keys(block_.narrow, tile_count);
   panels_.lay_out(run, block_);
   met_partial_tile_ = careful_ = false;
   sweep(run, visible, tiles);
@@ -65,7 +66,7 @@ void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles
   TilePlace waiting;
   const auto take_turn = [&](const TilePlace& next) {
     if (waiting.source != nullptr) {
-      prefetch(run, waiting, next);
+      prefetch(waiting, next);
       attend_tile(run, waiting);
     }
     waiting = next;
@@ -74,12 +75,11 @@ void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles
   // Heads that are neighbours in memory go together, a step at a time; others one after another.
   const AttentionCall& call = run.call;
   const KvRows& source = run.pool.empty() ? call.own : *call.shared;
-  const int step_keys = run.tiling.step_keys(block_.narrow);
-  const bool small_pages = run.pool.empty() && call.pages && call.pages->page_slots <= step_keys;
+  const bool small_pages = run.pool.empty() && call.pages && call.pages->page_slots <= step_keys_;
   const bool neighbours =
       small_pages || (heads_adjoin(source.k.data) && heads_adjoin(source.v.data));
   const int together = neighbours ? block_.heads : 1;
-  const int place_keys = together > 1 ? step_keys : tile_keys;
+  const int place_keys = together > 1 ? step_keys_ : tile_keys;
   for (int64_t head = block_.first_head; head < block_.first_head + block_.heads;
        head += together) {
     const Range heads{head, head + together};
@@ -95,22 +95,21 @@ void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles
   take_turn({});
 }
 
-void ItemRunner::prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next) {
+void ItemRunner::prefetch(const TilePlace& current, const TilePlace& next) {
   prefetch_.clear();
   // One step ahead is far enough, and what arrives is then still in L1 when it is needed.
-  const int step_keys = run.tiling.step_keys(block_.narrow);
   const int64_t heads = current.heads.size();
   if (heads == 1) {
-    list_memory(
-        std::array{current.some_keys(step_keys, current.keys.size()), next.some_keys(0, step_keys)},
-        prefetch_);
+    list_memory(std::array{current.some_keys(step_keys_, current.keys.size()),
+                           next.some_keys(0, step_keys_)},
+                prefetch_);
   } else if (heads_adjoin(current.source->k.data)) {
     list_memory({&next, 1}, prefetch_);  // A step of each head is the least that lies in one piece.
   } else {
     list_memory(std::array{current.some_heads(1, heads), next.some_heads(0, 1)}, prefetch_);
   }
   // Each panel scores, and then accumulates.
-  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys) * heads *
+  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys_) * heads *
                  std::ssize(panels_.of_head(0)));
 }
 
@@ -122,10 +121,9 @@ void ItemRunner::attend_tile(const RunContext& run, const TilePlace& place) {
     // Its products are added to finished scores, so its scales cannot be applied afterwards.
     extra_keys_.locate(*extra, place, block_.narrow && !extra->scale);
   }
-  const int step_keys = run.tiling.step_keys(block_.narrow);
   for (int64_t head = place.heads.begin; head < place.heads.end; ++head) {
-    for (int64_t begin = place.keys.begin; begin < place.keys.end; begin += step_keys) {
-      const Range step{begin, std::min(begin + step_keys, place.keys.end)};
+    for (int64_t begin = place.keys.begin; begin < place.keys.end; begin += step_keys_) {
+      const Range step{begin, std::min(begin + step_keys_, place.keys.end)};
       keys_.select(head, step);
       values_.select(head, step);
       if (source.k_extra) extra_keys_.select(head, step);

@@ -17,7 +17,7 @@ class ItemRunner {
 
  private:
   void sweep(const RunContext& run, const KeySet& visible, Range tiles);
-  void prefetch(const RunContext& run, const TilePlace& current, const TilePlace& next);
+  void prefetch(const TilePlace& current, const TilePlace& next);
   void attend_tile(const RunContext& run, const TilePlace& place);
   void attend(const RunContext& run, Panel& panel);
   void score(const RunContext& run, const Panel& panel, Range keys);
@@ -34,6 +34,7 @@ class ItemRunner {
   NonFiniteValues non_finite_;
 
   RowBlock block_;
+  int step_keys_ = 0;
   bool met_partial_tile_ = false;
   bool careful_ = false;  // See NonFiniteValues.
 };

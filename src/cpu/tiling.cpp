@@ -29,7 +29,7 @@ int tile_keys(int64_t tile_bytes, int key_bytes, int least, int most) {
 // a power of two apart, and L1 holds few such rows. Small steps then pay, above all for a single
 // panel of four rows, whose passes take half a cache line each and have little work to hide a miss.
 int narrow_step(const HeadShape& shape, int key_bytes) {
-  if (shape.kv_heads == 1 || shape.group == 1 || shape.group > 8)
+  if (shape.kv_heads == 1 || shape.group > 8)
     return tile_keys(40 << 10, key_bytes, 32, kMaxStepKeys);
   const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
   return tile_keys((one_panel_of_four ? 10 : 20) << 10, key_bytes, 16, kMaxStepKeys);

@@ -36,8 +36,14 @@ struct Tiling {
 
   int most_tile_keys() const { return std::max(model.wide.keys, model.narrow.keys); }
   // A tile is found in memory at once, but goes through the kernels in steps of this many keys.
-  int step_keys(bool narrow) const { return narrow ? narrow_step_keys : model.wide.keys; }
-  int most_step_keys() const { return std::max(step_keys(true), step_keys(false)); }
+  // `tiles` counts all those of the row block.
+  int step_keys(bool narrow, int64_t tiles) const {
+    if (!narrow) return model.wide.keys;
+    // Small steps pay only by keeping V in L1 for several rows, or a long stream's prefetches near.
+    const bool whole = tiles == 1 && shape.group == 1;
+    return whole ? std::min(model.narrow.keys, most_step_keys()) : narrow_step_keys;
+  }
+  int most_step_keys() const { return std::max(narrow_step_keys, model.wide.keys); }
   // A width in whole vectors.
   int padded(int width) const;
   // Floats between staged rows: an odd number of cache lines, so that a column spreads over L1.
