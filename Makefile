@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SYSTEM := scripts/install-system-packages.sh
-CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cpp' \
+	-o -name '*.cu')
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
 
-.PHONY: demo bench test sanitize lint format install install-dev
+.PHONY: demo bench test test-gpu sanitize lint format install install-dev
 
 demo: install
 	$(BIN)/splitcore demo
@@ -19,7 +20,10 @@ test: install-dev test-release
 
 sanitize: test-sanitize
 
-TEST_PACKAGES := g++ libgtest-dev
+test-gpu:
+	PYTHON=$(PYTHON) scripts/test-gpu.sh
+
+TEST_PACKAGES := g++ libgtest-dev libboost-context-dev
 test-arm: TEST_PACKAGES := g++-aarch64-linux-gnu googletest qemu-user
 test-arm: export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 test-%:
@@ -29,7 +33,7 @@ test-%:
 	ctest --test-dir build/$* --output-on-failure
 
 lint: install-dev
-	$(SYSTEM) clang-format clang-tidy libomp-dev libgtest-dev
+	$(SYSTEM) clang-format clang-tidy libomp-dev libgtest-dev libboost-context-dev
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -22,8 +22,8 @@ endif()
 target_include_directories(splitcore_kernels PRIVATE .)
 target_compile_options(splitcore_kernels PRIVATE -ffp-contract=fast)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     api/*.cpp core/*.cpp cpu/*.cpp geometry/*.cpp plan/*.cpp runtime/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+     api/*.cpp core/*.cpp cpu/*.cpp cuda/*.cpp geometry/*.cpp plan/*.cpp runtime/*.cpp)
 add_library(splitcore STATIC ${sources} kernels/dispatch.cpp $<TARGET_OBJECTS:splitcore_kernels>)
 add_library(splitcore::splitcore ALIAS splitcore)
 target_compile_features(splitcore PUBLIC cxx_std_20)
@@ -34,3 +34,11 @@ target_include_directories(
   PRIVATE .)
 target_link_libraries(splitcore PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 set_target_properties(splitcore splitcore_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+if(cuda_built)
+  add_subdirectory(cuda/kernels)
+  target_sources(splitcore PRIVATE $<TARGET_OBJECTS:splitcore_cuda>)
+  target_link_libraries(splitcore PRIVATE CUDA::cudart_static)
+else()
+  target_sources(splitcore PRIVATE cuda/kernels/absent.cpp)
+endif()

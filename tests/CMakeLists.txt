@@ -21,6 +21,9 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
+add_subdirectory(cuda)
+target_link_libraries(splitcore_tests PRIVATE cuda_model)
+
 include(GoogleTest)
 gtest_discover_tests(splitcore_tests DISCOVERY_MODE PRE_TEST)
 

@@ -46,6 +46,15 @@ struct Outputs {
   std::optional<MutableTensorView> lse = {};
 };
 
+/// Lengths in the memory of the call's GPU: int32 or int64, [batch] or [batch, 1]. The kernels read
+/// and check them, and a bad one gives its sequence NaN rows.
+struct GpuSequences {
+  std::optional<TensorView> q_lens = {};
+  std::optional<TensorView> kv_lens = {};
+  std::optional<TensorView> q_starts = {};
+  std::optional<TensorView> kv_starts = {};
+};
+
 /// The part of each sequence that is in use. By default all of it; kThd needs both lengths.
 struct Sequences {
   Lengths q_lens = {};
@@ -53,6 +62,8 @@ struct Sequences {
   /// The first slot in use, for left padding.
   Lengths q_starts = {};
   Lengths kv_starts = {};
+  /// Each in place of its namesake above.
+  GpuSequences on_gpu = {};
 };
 
 enum class Compute : uint8_t {
@@ -83,12 +94,14 @@ struct AttentionOptions {
   bool batch_invariant = false;
   /// By default the built-in OpenMP executor.
   Executor* executor = nullptr;
+  CudaStream stream = nullptr;
 };
 
 /// q's shape with v's width.
 Dims output_shape(const Inputs& inputs);
 
 /// out = softmax(scores) v, without storing the scores. Throws `Error` on bad input.
+/// With CUDA tensors it returns as soon as the work is queued.
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options = {});
 
 /// A result of `attention` over some of the keys.
@@ -99,6 +112,6 @@ struct PartialResult {
 
 /// Joins results over disjoint sets of keys into the result over all of them.
 void merge(std::span<const PartialResult> parts, const Outputs& outputs,
-           Executor* executor = nullptr);
+           Executor* executor = nullptr, CudaStream stream = nullptr);
 
 }  // namespace splitcore

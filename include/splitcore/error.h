@@ -16,4 +16,10 @@ class TypeError : public Error {
   using Error::Error;
 };
 
+/// CUDA reported an error, or the GPU is too old.
+class CudaError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 }  // namespace splitcore

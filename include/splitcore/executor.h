@@ -3,7 +3,12 @@
 #include <cstdint>
 #include <functional>
 
+struct CUstream_st;
+
 namespace splitcore {
+
+/// A `cudaStream_t`, on which a call with CUDA tensors queues its work. Null is the default stream.
+using CudaStream = CUstream_st*;
 
 /// Runs a call's tasks. Derive from it to use your own thread pool in place of OpenMP.
 class Executor {

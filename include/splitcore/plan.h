@@ -37,8 +37,11 @@ struct Problem {
 
 struct PlanOptions {
   Device device = Device::kCpu;
-  /// The most workers to use, from 1 to 4096. By default `get_num_threads()`.
+  /// The most workers to use, from 1 to 4096. By default `get_num_threads()`, or two for each of
+  /// the GPU's multiprocessors.
   std::optional<int64_t> workers = {};
+  /// The GPU whose multiprocessors count; by default the current one. The plan runs on any.
+  std::optional<int> gpu = {};
 };
 
 struct RunOptions {
@@ -48,9 +51,11 @@ struct RunOptions {
   /// In place of those in the plan's mask.
   std::optional<TensorView> tree = {};
   std::optional<TensorView> keep = {};
-  /// Empty, or at least `workspace_bytes()` that nothing else uses during the call.
+  /// Empty, or at least `workspace_bytes()` on the tensors' device, that nothing else uses until
+  /// the work has ended.
   std::span<std::byte> workspace = {};
   Executor* executor = nullptr;
+  CudaStream stream = nullptr;
 };
 
 /// A problem's visible tiles, cut into equal shares. Immutable, cheap to copy, and safe to run

@@ -26,7 +26,7 @@ struct Cuts {
   int64_t axis = 0;
 };
 
-/// Borrowed CPU memory with elements of any size and alignment, and any number of axes.
+/// Borrowed memory with elements of any size and alignment, and any number of axes.
 template <class Void>
 struct BasicRawView {
   Void* data = nullptr;
@@ -34,6 +34,7 @@ struct BasicRawView {
   std::span<const int64_t> shape = {};
   /// May be zero or negative. Leave it empty for a contiguous array.
   std::span<const int64_t> strides_bytes = {};
+  Device device = Device::kCpu;
 };
 
 using RawView = BasicRawView<const void>;
@@ -42,20 +43,20 @@ using MutableRawView = BasicRawView<void>;
 /// Copies consecutive pieces of one axis, bit for bit. x may have any strides. The outputs must be
 /// contiguous, and overlap neither x nor each other.
 void split(const TensorView& x, const Cuts& cuts, std::span<const MutableTensorView> out,
-           Executor* executor = nullptr);
+           Executor* executor = nullptr, CudaStream stream = nullptr);
 
 /// A split of one shape and element size. Immutable, cheap to copy, and safe to run from several
 /// threads at once.
 class SplitPlan {
  public:
-  /// Uses at most `workers`, from 1 to 4096; by default `get_num_threads()`.
+  /// On the CPU it uses at most `workers`, from 1 to 4096; by default `get_num_threads()`.
   SplitPlan(std::vector<int64_t> shape, int64_t element_bytes, Cuts cuts,
             std::optional<int64_t> workers = {});
 
   void run(const TensorView& x, std::span<const MutableTensorView> out,
-           Executor* executor = nullptr) const;
-  void run(const RawView& x, std::span<const MutableRawView> out,
-           Executor* executor = nullptr) const;
+           Executor* executor = nullptr, CudaStream stream = nullptr) const;
+  void run(const RawView& x, std::span<const MutableRawView> out, Executor* executor = nullptr,
+           CudaStream stream = nullptr) const;
 
   /// The length of each piece, with none left to infer.
   std::span<const int64_t> sizes() const;

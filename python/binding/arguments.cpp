@@ -54,6 +54,15 @@ nb::tuple to_tuple(const Dims& dims) {
   return sizes;
 }
 
+Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name) {
+  const int type = tensor.device.device_type;
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return Device::kCpu;
+  if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value)
+    return Device::kCuda;
+  refuse<Error>(name, " is on a device of DLPack type ", std::to_string(type),
+                "; expected the CPU or an NVIDIA GPU");
+}
+
 nb::dlpack::dltensor Loans::borrow(nb::handle exporter, std::string_view name) {
   nb::dlpack::dltensor tensor;
   if (!exporter.type().is(last_type_)) {
@@ -91,11 +100,9 @@ TensorView Loans::view(nb::handle loan, std::string_view name) {
   }
   const DType dtype = renamed ? dtype_named(nb::cast<std::string_view>(loan[1]), name)
                               : dtype_from_dlpack(tensor.dtype, name);
-  const int device = tensor.device.device_type;
-  const bool on_cpu = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
   return {static_cast<const std::byte*>(tensor.data) + tensor.byte_offset, dtype,
           Dims(std::span(tensor.shape, tensor.ndim)), Dims(std::span(tensor.strides, tensor.ndim)),
-          on_cpu ? Device::kCpu : Device::kCuda};
+          device_of(tensor, name)};
 }
 
 TensorView Loans::restrided(nb::handle loan, std::string_view name) {

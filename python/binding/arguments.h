@@ -50,4 +50,11 @@ class Loans {
 
 nb::tuple to_tuple(const Dims& dims);
 
+// Refuses all but the CPU and CUDA.
+Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name);
+
+inline CudaStream as_stream(uintptr_t handle) {
+  return reinterpret_cast<CudaStream>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
 }  // namespace splitcore::binding

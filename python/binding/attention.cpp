@@ -13,7 +13,6 @@ namespace splitcore::binding {
 namespace {
 
 using Integers = std::vector<int64_t>;
-using Workspace = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // One call's arguments. Python sets only the options that the user gave.
 struct Call {
@@ -29,15 +28,18 @@ struct Call {
     return std::nullopt;
   }
 
+  Device device() const { return inputs.q.data.device; }
+
   template <class Pair>
   Pair pair(nb::handle loan, std::string_view name) {
     return {loans.operand(loan[0], name), loans.operand(loan[1], name)};
   }
 
-  Sequences sequences() const { return {q_lens, kv_lens, q_starts, kv_starts}; }
+  Sequences sequences() const { return {q_lens, kv_lens, q_starts, kv_starts, on_gpu}; }
 
   void attend(nb::handle mask, bool batch_invariant) {
-    const AttentionOptions options{sequences(), loans.mask(mask), scoring, batch_invariant};
+    const AttentionOptions options{sequences(),     loans.mask(mask), scoring,
+                                   batch_invariant, nullptr,          stream};
     const nb::gil_scoped_release unlocked;
     if (extras) {
       detail::attention(inputs, outputs, options, *extras);
@@ -68,17 +70,22 @@ struct Call {
     read("weight_scale", to.weight_scale);
   }
 
+  std::span<std::byte> workspace(nb::handle loan) {
+    const MutableTensorView bytes = loans.mutable_view(loan, "workspace");
+    if (bytes.dtype != DType::kUInt8 || bytes.shape.rank() != 1 || bytes.device != device() ||
+        (bytes.shape[0] > 1 && bytes.strides[0] != 1)) {
+      throw TypeError(
+          "workspace is not plain bytes; expected a contiguous 1-D uint8 array on q's device");
+    }
+    return {static_cast<std::byte*>(bytes.data), static_cast<size_t>(bytes.shape[0])};
+  }
+
   // The mask's tensors are lent anew for each run, because PyTorch may have moved their memory.
   void run(const Plan& plan, nb::handle tree, nb::handle keep, nb::handle workspace_loan) {
     RunOptions options{sequences(), scoring, loans.optional_view(tree, "mask.tree"),
                        loans.optional_view(keep, "mask.keep")};
-    Workspace workspace;
-    if (!workspace_loan.is_none()) {
-      if (!nb::try_cast(workspace_loan, workspace, /*convert=*/false)) {
-        throw TypeError("workspace is not plain bytes; expected a contiguous 1-D uint8 CPU array");
-      }
-      options.workspace = std::as_writable_bytes(std::span(workspace.data(), workspace.size()));
-    }
+    options.stream = stream;
+    if (!workspace_loan.is_none()) options.workspace = workspace(workspace_loan);
     const nb::gil_scoped_release unlocked;
     plan.run(inputs, outputs, options);
   }
@@ -90,6 +97,8 @@ struct Call {
   std::optional<Integers> kv_lens;
   std::optional<Integers> q_starts;
   std::optional<Integers> kv_starts;
+  GpuSequences on_gpu;
+  CudaStream stream = nullptr;
   Scoring scoring;
   std::unique_ptr<detail::Extras> extras;
 };
@@ -100,6 +109,10 @@ auto number_setter(std::optional<float> Scoring::*field) {
 
 auto tensor_setter(std::optional<TensorView> Scoring::*field, const char* name) {
   return [=](Call& call, nb::handle loan) { call.scoring.*field = call.loans.view(loan, name); };
+}
+
+auto lengths_setter(std::optional<TensorView> GpuSequences::*field, const char* name) {
+  return [=](Call& call, nb::handle loan) { call.on_gpu.*field = call.loans.view(loan, name); };
 }
 
 Plan make_plan(const nb::dict& fields) {
@@ -122,12 +135,14 @@ Plan make_plan(const nb::dict& fields) {
   const PlanOptions options{
       .device = nb::cast<bool>(fields["cuda"]) ? Device::kCuda : Device::kCpu,
       .workers = nb::cast<std::optional<int64_t>>(fields["workers"]),
+      .gpu = nb::cast<std::optional<int>>(fields["gpu"]),
   };
   const nb::gil_scoped_release unlocked;
   return Plan(std::move(problem), options);
 }
 
-void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse) {
+void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse,
+                 uintptr_t stream) {
   Loans loans;
   std::vector<PartialResult> parts;
   parts.reserve(outs.size());
@@ -136,7 +151,7 @@ void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
   }
   const Outputs outputs = loans.outputs(out, lse);
   const nb::gil_scoped_release unlocked;
-  merge(parts, outputs);
+  merge(parts, outputs, nullptr, as_stream(stream));
 }
 
 }  // namespace
@@ -151,11 +166,18 @@ void bind_attention(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none())
       .def("output_shape", [](const Call& call) { return to_tuple(output_shape(call.inputs)); })
+      .def("is_on_gpu", [](const Call& call) { return call.device() == Device::kCuda; })
       .def("float_dtype", &Call::float_dtype)
       .def_rw("q_lens", &Call::q_lens)
       .def_rw("kv_lens", &Call::kv_lens)
       .def_rw("q_starts", &Call::q_starts)
       .def_rw("kv_starts", &Call::kv_starts)
+      .def_prop_rw("gpu_q_lens", nullptr, lengths_setter(&GpuSequences::q_lens, "q_lens"))
+      .def_prop_rw("gpu_kv_lens", nullptr, lengths_setter(&GpuSequences::kv_lens, "kv_lens"))
+      .def_prop_rw("gpu_q_starts", nullptr, lengths_setter(&GpuSequences::q_starts, "q_starts"))
+      .def_prop_rw("gpu_kv_starts", nullptr, lengths_setter(&GpuSequences::kv_starts, "kv_starts"))
+      .def_prop_rw("stream", nullptr,
+                   [](Call& call, uintptr_t stream) { call.stream = as_stream(stream); })
       .def_prop_rw("scale", nullptr, number_setter(&Scoring::scale))
       .def_prop_rw("softcap", nullptr, number_setter(&Scoring::softcap))
       .def_prop_rw("bias", nullptr, tensor_setter(&Scoring::bias, "bias"))

@@ -59,6 +59,11 @@ void read_memory(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>
   detail::read_memory(std::as_bytes(std::span(memory.data(), memory.size())));
 }
 
+void use_cuda_backend(uintptr_t address) {
+  detail::use_cuda_backend(
+      reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
 // The base class, as a std::invalid_argument, becomes ValueError.
 void translate_type_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
@@ -83,6 +88,7 @@ NB_MODULE(_native, module) {
   module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("export", &export_loan);
   module.def("use_isa", &detail::use_isa);
+  module.def("use_cuda_backend", &use_cuda_backend);
   module.def("run_multiply_adds", &detail::run_multiply_adds);
   module.def("read_memory", &read_memory);
   bind_attention(module);

@@ -73,16 +73,15 @@ std::span<const int64_t> RawViews::keep(const auto* values, int count, int64_t f
 }
 
 MutableRawView RawViews::view_of(const nb::dlpack::dltensor& tensor, const auto& name) {
-  const int device = tensor.device.device_type;
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
-    refuse<Error>(name(), " is not on the CPU; expected CPU memory");
-  }
+  // A name takes longer to make than a narrow piece does to copy.
+  const bool on_cpu = tensor.device.device_type == nb::device::cpu::value;
+  const Device device = on_cpu ? Device::kCpu : device_of(tensor, name());
   const int64_t bits = int64_t{tensor.dtype.bits} * tensor.dtype.lanes;
   if (bits % 8 != 0) {
     refuse<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected whole bytes");
   }
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, bits / 8,
-          keep(tensor.shape, tensor.ndim), keep(tensor.strides, tensor.ndim, bits / 8)};
+          keep(tensor.shape, tensor.ndim), keep(tensor.strides, tensor.ndim, bits / 8), device};
 }
 
 RawViews::RawViews(nb::handle x, int64_t element_bytes, const nb::tuple& out) : loans_(0) {
@@ -120,7 +119,7 @@ RawViews::RawViews(nb::handle x, const nb::tuple& out, const std::optional<Torch
   outputs_.reserve(out.size());
   const nb::dlpack::dltensor input = loans_.borrow(x, "x");
   const MutableRawView source = view_of(input, [] { return "x"; });
-  input_ = {source.data, source.element_bytes, source.shape, source.strides_bytes};
+  input_ = {source.data, source.element_bytes, source.shape, source.strides_bytes, source.device};
   for (const nb::handle piece : out) {
     const auto name = [&] { return output_name(outputs_.size()); };
     if (torch) check_torch_output(piece, *torch, input.dtype, name);

@@ -36,9 +36,9 @@ SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tup
           optional_integer(workers, "workers")};
 }
 
-void run(const SplitPlan& plan, const RawViews& views) {
+void run(const SplitPlan& plan, const RawViews& views, uintptr_t stream = 0) {
   const nb::gil_scoped_release unlocked;
-  plan.run(views.input(), views.outputs());
+  plan.run(views.input(), views.outputs(), nullptr, as_stream(stream));
 }
 
 nb::list piece_shapes(const SplitPlan& plan, const nb::tuple& shape) {
@@ -74,12 +74,14 @@ void bind_split(nb::module_& module) {
   nb::class_<SplitPlan>(module, "SplitPlan")
       .def("run_numpy", [](const SplitPlan& plan, nb::handle x, int64_t element_bytes,
                            const nb::tuple& out) { run(plan, RawViews(x, element_bytes, out)); })
-      .def("run_dlpack", [](const SplitPlan& plan, nb::handle x,
-                            const nb::tuple& out) { run(plan, RawViews(x, out, std::nullopt)); })
+      .def("run_dlpack",
+           [](const SplitPlan& plan, nb::handle x, const nb::tuple& out, uintptr_t stream) {
+             run(plan, RawViews(x, out, std::nullopt), stream);
+           })
       .def("run_torch",
            [](const SplitPlan& plan, nb::handle x, const nb::tuple& out, nb::handle tensor_type,
-              bool grad_enabled) {
-             run(plan, RawViews(x, out, TorchRules{tensor_type, grad_enabled}));
+              bool grad_enabled, uintptr_t stream) {
+             run(plan, RawViews(x, out, TorchRules{tensor_type, grad_enabled}), stream);
            })
       .def("piece_shapes", &piece_shapes)
       .def("to_string", &SplitPlan::to_string);

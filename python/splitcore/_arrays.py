@@ -14,6 +14,7 @@ from splitcore._numbers import integers, reals, refuse_gradients
 Array = Any
 
 _HUGE_BYTES = 4 << 20
+_DLPACK_GPUS = (2, 13)  # CUDA memory, and its managed kind.
 
 
 class ArrayKind:
@@ -24,6 +25,12 @@ class ArrayKind:
             raise TypeError(
                 f"{name} is a {type(array).__name__}; expected a NumPy array, a PyTorch tensor "
                 "or another array with DLPack"
+            )
+        # DLPack says neither which stream the caller is on, nor how long the memory stays.
+        if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_GPUS:
+            raise TypeError(
+                f"{name} is a {type(array).__name__} on a GPU; expected a PyTorch tensor there, "
+                "as torch.from_dlpack makes without a copy"
             )
         return array
 
@@ -44,6 +51,17 @@ class ArrayKind:
         if not hasattr(like, "__array_namespace__"):
             return memory
         return like.__array_namespace__().from_dlpack(_native.export(NUMPY.lend(memory, "out")))
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return False
+
+    def stream(self, array: Array) -> int:
+        """The caller's current stream on the array's GPU, or 0."""
+        return 0
+
+    def beside(self, like: Array, values: Array) -> Array:
+        """A NumPy array that was made of Python's numbers, on the device of `like`."""
+        return values
 
 
 class NumPyKind(ArrayKind):
@@ -113,12 +131,26 @@ class TorchKind(ArrayKind):
         else:
             memory = like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
         # `nbytes` raises when torch.compile has made the shape dynamic.
-        if (size := memory.numel() * memory.itemsize) >= _HUGE_BYTES:
+        if (size := memory.numel() * memory.itemsize) >= _HUGE_BYTES and memory.is_cpu:
             _native.prefer_huge_pages(memory.data_ptr(), size)
         return memory, memory
 
     def publish(self, memory: Array, like: Array) -> Array:
         return memory
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return bool(array.is_cuda)
+
+    def stream(self, array: Array) -> int:
+        return self._torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+
+    def beside(self, like: Array, values: Array) -> Array:
+        if not like.is_cuda:
+            return values
+        # A graph would keep the address of the numbers, and not their values.
+        if self._torch.cuda.is_current_stream_capturing():
+            raise TypeError("a list was given while a graph is captured; expected a CUDA tensor")
+        return self._torch.from_numpy(values).pin_memory().to(like.device, non_blocking=True)
 
 
 NUMPY = NumPyKind()
@@ -143,21 +175,25 @@ def lend_output(array: Array, name: str) -> object:
     return kind_of(array.__class__).lend_output(array, name)
 
 
-def lend_page_table(table: Any) -> object:
+def is_on_gpu(array: Any) -> bool:
+    return kind_of(array.__class__).is_on_gpu(array)
+
+
+def lend_page_table(table: Any, like: Array) -> object:
     """Nested lists will do as well."""
     if isinstance(table, list | tuple):
         rows = [integers(row, "page_table") for row in table]
         if len({len(row) for row in rows}) > 1:
             raise ValueError("page_table has rows of different lengths; expected [batch, pages]")
-        table = np.array(rows, np.int64)
+        table = kind_of(like.__class__).beside(like, np.array(rows, np.int64))
     return lend(table, "page_table")
 
 
-def as_floats(values: Any, name: str) -> Array:
-    """An array as it is; a number or nested lists as float32."""
+def as_floats(values: Any, name: str, like: Array) -> Array:
+    """An array as it is; a number or nested lists as float32, on the device of `like`."""
     if hasattr(values, "__dlpack__") and not isinstance(values, np.generic):
         return values
-    return reals(values, name)
+    return kind_of(like.__class__).beside(like, reals(values, name))
 
 
 def dtype_name(dtype: Any, name: str) -> str:

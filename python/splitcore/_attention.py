@@ -92,5 +92,6 @@ def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:
         [lend(part, f"lses[{index}]") for index, part in enumerate(lses)],
         out_loan,
         lse_loan,
+        kind.stream(first),
     )
     return kind.publish(out, first), kind.publish(lse, first)

@@ -8,6 +8,7 @@ from splitcore._arrays import (
     Array,
     as_floats,
     dtype_name,
+    is_on_gpu,
     kind_of,
     lend,
     lend_output,
@@ -25,25 +26,21 @@ def _lend_pair(pair: Any, name: str) -> list[object]:
     return [lend_operand(part, f"{name}[{index}]") for index, part in enumerate(pair)]
 
 
-def _lend_floats(values: Any, name: str) -> object:
-    return lend(as_floats(values, name), name)
+_LENGTHS = ("q_lens", "kv_lens", "q_starts", "kv_starts")
 
-
-# How each optional keyword reaches the attribute of its name on a `_native.Call`.
-_ADAPTERS: dict[str, Callable[[Any, str], object]] = {
-    "scale": real,
-    "softcap": real,
-    "bias": lend,
-    "alibi_slopes": _lend_floats,
-    "sinks": _lend_floats,
-    "q_lens": integers,
-    "kv_lens": integers,
-    "q_starts": integers,
-    "kv_starts": integers,
-    "page_table": lambda table, _name: lend_page_table(table),
-    "shared_prefix": _lend_pair,
-    "qk_extra": _lend_pair,
-    "compute": lambda compute, _name: compute,
+# How each optional keyword reaches the attribute of its name on a `_native.Call`. Those that may
+# make an array of a list also take q's data, whose device it goes to.
+_ADAPTERS: dict[str, Callable[[Any, str, Array], object]] = {
+    **dict.fromkeys(("scale", "softcap"), lambda value, name, _: real(value, name)),
+    **dict.fromkeys(_LENGTHS, lambda values, name, _: integers(values, name)),
+    **dict.fromkeys(
+        ("alibi_slopes", "sinks"),
+        lambda values, name, like: lend(as_floats(values, name, like), name),
+    ),
+    **dict.fromkeys(("shared_prefix", "qk_extra"), lambda pair, name, _: _lend_pair(pair, name)),
+    "bias": lambda bias, name, _: lend(bias, name),
+    "page_table": lambda table, _, like: lend_page_table(table, like),
+    "compute": lambda compute, _name, _: compute,
 }
 
 
@@ -56,9 +53,16 @@ def new_call(
     options: dict[str, Any],
 ) -> _native.Call:
     call = _native.Call(borrow(q, "q"), borrow(k, "k"), borrow(v, "v"), layout)
+    like = q.data if isinstance(q, Quantized) else q
+    if on_gpu := call.is_on_gpu():
+        call.stream = kind_of(like.__class__).stream(like)
     for name, value in options.items():
-        if value is not None:
-            setattr(call, name, _ADAPTERS[name](value, name))
+        if value is None:
+            continue
+        if on_gpu and name in _LENGTHS and is_on_gpu(value):
+            setattr(call, f"gpu_{name}", lend(value, name))  # Reading them would wait for the GPU.
+        else:
+            setattr(call, name, _ADAPTERS[name](value, name, like))
     return call
 
 

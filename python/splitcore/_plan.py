@@ -1,4 +1,5 @@
 import json
+import re
 from typing import Any
 
 from splitcore import _native
@@ -90,13 +91,14 @@ def plan(
     device: Any = "cpu",
     workers: int | None = None,
 ) -> Plan:
-    """Shares a problem's work between at most `workers` (by default, the thread count).
+    """Shares a problem's work between at most `workers`.
 
-    One plan serves every layer, and every decode step up to the planned `kv_lens`.
+    They are by default the threads, or on "cuda" two for each of the GPU's multiprocessors. One
+    plan serves every layer, and every decode step up to the planned `kv_lens`.
     """
-    device_type = str(device).partition(":")[0]
-    if device_type not in ("cpu", "cuda"):
+    if not (named := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,9}))?", str(device))):
         raise ValueError(f"device is {device!r}; expected 'cpu' or 'cuda'")
+    device_type, index = named.groups()
     fields: dict[str, object] = {
         "q_lens": integers(q_lens, "q_lens"),
         "kv_lens": integers(kv_lens, "kv_lens"),
@@ -110,6 +112,7 @@ def plan(
         "shared_prefix_len": integer(shared_prefix_len, "shared_prefix_len"),
         "batch_invariant": bool(batch_invariant),
         "cuda": device_type == "cuda",
+        "gpu": None if index is None else int(index),
         "workers": None if workers is None else integer(workers, "workers"),
     }
     return Plan(_native.make_plan(fields), mask)

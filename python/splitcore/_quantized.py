@@ -29,9 +29,9 @@ class Quantized:
     width: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", as_floats(self.scale, "scale"))
+        object.__setattr__(self, "scale", as_floats(self.scale, "scale", self.data))
         if self.offset is not None:
-            object.__setattr__(self, "offset", as_floats(self.offset, "offset"))
+            object.__setattr__(self, "offset", as_floats(self.offset, "offset", self.data))
         if self.width is not None:
             object.__setattr__(self, "width", integer(self.width, "width"))
         _native.value_shape(lend_operand(self, "data"))

@@ -38,14 +38,14 @@ class Splitter:
         if out is not None:
             for index, piece in enumerate(out):
                 self._kind.lend_output(piece, f"out[{index}]")
-            plan.run_dlpack(x, out)
+            plan.run_dlpack(x, out, self._kind.stream(x))
             return out
         shape, element_bytes, dtype = _native.describe_dlpack(x)
         shapes = plan.piece_shapes(shape)
         memory = [np.empty(math.prod(each) * element_bytes, np.uint8) for each in shapes]
         pairs = list(zip(memory, shapes, strict=True))
         exports = tuple(_native.export_like(data, each, x) for data, each in pairs)
-        plan.run_dlpack(x, exports)
+        plan.run_dlpack(x, exports, 0)
         if hasattr(x, "__array_namespace__"):
             return tuple(map(x.__array_namespace__().from_dlpack, exports))
         return tuple(data.view(dtype).reshape(each) for data, each in pairs)
@@ -97,12 +97,13 @@ class TorchSplitter(Splitter):
         stand_in = self._stand_in(dtype)
         source: Array = self._kind.lend(x.resolve_conj() if dtype.is_complex else x, "x")
         pieces = self._allocate(plan, x) if out is None else out
+        stream = self._kind.stream(x)
         if stand_in is not None:
-            plan.run_dlpack(source.view(stand_in), self._viewed_as(stand_in, pieces, dtype))
+            plan.run_dlpack(source.view(stand_in), self._viewed_as(stand_in, pieces, dtype), stream)
         elif out is None:
-            plan.run_dlpack(source, pieces)
+            plan.run_dlpack(source, pieces, stream)
         else:
-            plan.run_torch(source, out, self._tensor_type, self._is_grad_enabled())
+            plan.run_torch(source, out, self._tensor_type, self._is_grad_enabled(), stream)
             self._increment_version(out)  # So that autograd notices if it had saved the contents.
         return pieces
 

@@ -25,7 +25,7 @@ def write_kv(
         "v": lend(v, "v"),
         "starts": integers(starts, "starts"),
         "lens": None if lens is None else integers(lens, "lens"),
-        "page_table": None if page_table is None else lend_page_table(page_table),
+        "page_table": None if page_table is None else lend_page_table(page_table, None),
         "layout": layout,
         "k_cache": lend_operand(k_cache, "k_cache", written=True),
         "v_cache": lend_operand(v_cache, "v_cache", written=True),

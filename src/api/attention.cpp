@@ -6,9 +6,9 @@
 #include "api/check_call.h"
 #include "api/check_extras.h"
 #include "api/check_inputs.h"
+#include "api/shared_work.h"
 #include "core/stated_limits.h"
-#include "cpu/run_passes.h"
-#include "kernels/dispatch.h"
+#include "cuda/backend.h"
 #include "runtime/executor.h"
 
 namespace splitcore {
@@ -18,8 +18,7 @@ struct CallPlan {
   std::vector<Band> bands;
   int64_t shared_keys;
   bool batch_invariant;
-  Tiling tiling;
-  Passes passes;
+  SharedWork work;
 
   bool has_bands_of(const AttentionCall& call) const {
     if (std::ssize(bands) != call.batch || shared_keys != call.shared_keys) return false;
@@ -34,28 +33,29 @@ struct CallPlan {
 std::shared_ptr<const CallPlan> plan_for(const AttentionCall& call, bool batch_invariant,
                                          int workers) {
   thread_local std::shared_ptr<const CallPlan> last;
-  const KernelTable& kernels = active_kernels();
   const HeadShape shape = HeadShape::of(call);
-  if (last && last->tiling.kernels == &kernels && last->tiling.model.workers == workers &&
-      last->tiling.shape == shape && last->batch_invariant == batch_invariant &&
-      last->has_bands_of(call)) {
+  if (last && last->work.is_for(call.device, shape, workers) &&
+      last->batch_invariant == batch_invariant && last->has_bands_of(call)) {
     return last;
   }
 
   std::vector<Band> bands(call.batch);
   for (int64_t index = 0; index < call.batch; ++index) bands[index] = call.band(index);
-  const Tiling tiling(kernels, shape, workers);
-  Passes passes = plan_passes({bands, shape.kv_heads, shape.group, batch_invariant},
-                              call.shared_keys, tiling.model);
+  SharedWork work = share_work({bands, shape.kv_heads, shape.group, batch_invariant},
+                               call.shared_keys, call.device, shape, workers);
   last = std::make_shared<const CallPlan>(
-      CallPlan{std::move(bands), call.shared_keys, batch_invariant, tiling, std::move(passes)});
+      CallPlan{std::move(bands), call.shared_keys, batch_invariant, std::move(work)});
   return last;
 }
 
 void run(const AttentionCall& call, const AttentionOptions& options) {
+  if (options.batch_invariant && call.queries.is_open()) {
+    fail("q_lens is known only to the GPU; expected it on the CPU with batch_invariant");
+  }
   Executor& executor = executor_or_default(options.executor);
-  const auto plan = plan_for(call, options.batch_invariant, task_count(executor, kMaxWorkers));
-  run_passes(plan->passes, plan->tiling, call, {}, executor);
+  const int workers = call.device == Device::kCuda ? cuda::usual_workers(call.gpu)
+                                                   : task_count(executor, kMaxWorkers);
+  plan_for(call, options.batch_invariant, workers)->work.run(call, {}, executor, options.stream);
 }
 
 }  // namespace
@@ -67,17 +67,13 @@ Dims output_shape(const Inputs& inputs) {
 }
 
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options) {
-  const Mask& mask = options.mask;
-  const AttentionCall call =
-      check_call(inputs, outputs, options.sequences, {mask, mask.tree, mask.keep}, options.scoring);
-  run(call, options);
+  run(check_call(inputs, outputs, options.sequences, options.mask, options.scoring), options);
 }
 
 void detail::attention(const Inputs& inputs, const Outputs& outputs,
                        const AttentionOptions& options, const Extras& extras) {
-  const Mask& mask = options.mask;
-  AttentionCall call = check_call(inputs, outputs, options.sequences, {mask, mask.tree, mask.keep},
-                                  options.scoring, &extras);
+  AttentionCall call =
+      check_call(inputs, outputs, options.sequences, options.mask, options.scoring, {}, &extras);
   CallExtras checked = check_extras(extras, inputs, outputs, options, call);
   call.extras = &checked;
   run(call, options);

@@ -4,80 +4,29 @@
 #include <cmath>
 
 #include "api/check_batch.h"
+#include "api/check_device.h"
 #include "api/check_inputs.h"
 #include "core/overlap.h"
-#include "core/stated_limits.h"
 
 namespace splitcore {
 namespace {
 
-struct SpanNames {
-  std::string_view lens;
-  std::string_view starts;
-};
-
-// `kind` is null for a padded array, and else says what the tokens are.
-void check_spans(SpanNames names, const TokenSpans& spans, int64_t batch, const char* kind) {
-  if (kind != nullptr && !spans.lens) fail(names.lens, " is missing; expected it for ", kind);
-  if (kind != nullptr && spans.starts) fail(names.starts, " was given; expected none for ", kind);
-  if (spans.lens)
-    check_lengths(names.lens, *spans.lens, batch, std::min(spans.capacity, kMaxTokens));
-  if (!spans.starts) return;
-  check_lengths(names.starts, *spans.starts, batch, spans.capacity);
-  for (int64_t index = 0; index < batch; ++index) {
-    const int64_t end = spans.start(index) + spans.length(index);
-    if (end > spans.capacity) {
-      fail(names.starts, "[", index, "] + ", names.lens, "[", index, "] is ", end,
-           "; expected at most the capacity of ", spans.capacity);
-    }
-  }
-}
-
-int64_t longest(const TokenSpans& spans, int64_t batch) {
-  int64_t length = 0;
-  for (int64_t index = 0; index < batch; ++index) length = std::max(length, spans.length(index));
-  return length;
-}
-
-void check_sequences(const Inputs& inputs, const Sequences& sequences, AttentionCall& call) {
-  const RowArray& q = call.q.data;
-  const RowArray& k = call.own.k.data;
-  call.batch = call.packed && sequences.q_lens ? std::ssize(*sequences.q_lens) : q.batch;
-  check_between("the batch size", call.batch, 0, kMaxBatch);
-  const char* const packing = call.packed ? "layout 'thd'" : nullptr;
-  call.queries = {sequences.q_lens, sequences.q_starts, q.tokens};
-  check_spans({"q_lens", "q_starts"}, call.queries, call.batch, packing);
-  if (call.packed) check_total("q_lens", *sequences.q_lens, q.tokens);
-
-  call.keys = {sequences.kv_lens, sequences.kv_starts, k.tokens};
-  if (inputs.page_table) {
-    const PageTable& pages =
-        call.pages.emplace(check_page_table(*inputs.page_table, call.batch, k.tokens));
-    call.keys.capacity = capacity_of(pages);
-    check_spans({"kv_lens", "kv_starts"}, call.keys, call.batch, "a paged cache");
-    for (int64_t index = 0; index < call.batch; ++index) {
-      check_page_ids(pages, index, {0, call.keys.length(index)}, k.batch);
-    }
-  } else {
-    check_spans({"kv_lens", "kv_starts"}, call.keys, call.batch, packing);
-    if (call.packed) check_total("kv_lens", *sequences.kv_lens, k.tokens);
-  }
-  if (call.shared) {
-    check_between("the number of keys with the shared prefix",
-                  call.shared_keys + longest(call.keys, call.batch), 0, kMaxTokens);
-  }
+// The length that a mask indexed by position must reach. The kernels compare those on the GPU.
+int64_t needed_length(const TokenSpans& spans, int64_t batch) {
+  return spans.is_open() ? 0 : longest_length(spans, batch);
 }
 
 // A mask that is indexed by slot must match. One indexed by position need only be long enough.
 RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dtypes,
-                          const AttentionCall& call) {
+                          AttentionCall& call) {
   check_tensor(name, tensor, dtypes);
   const RowArray rows = as_rows(tensor, AxisOrder::trailing(tensor.shape.rank()));
   const bool by_position = call.packed || call.pages;
   const int64_t heads = call.q.data.heads;
-  const int64_t queries = by_position ? longest(call.queries, call.batch) : call.queries.capacity;
+  const int64_t queries =
+      by_position ? needed_length(call.queries, call.batch) : call.queries.capacity;
   const int64_t keys =
-      call.shared_keys + (by_position ? longest(call.keys, call.batch) : call.keys.capacity);
+      call.shared_keys + (by_position ? needed_length(call.keys, call.batch) : call.keys.capacity);
   const auto fits = [](int64_t size, int64_t wanted, bool may_be_longer = false) {
     return size == 1 || size == wanted || (may_be_longer && size > wanted);
   };
@@ -86,14 +35,19 @@ RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dty
     fail(name, " has shape ", tensor.shape, "; expected it to broadcast to ",
          Dims{call.batch, heads, queries, keys});
   }
+  if (rows.tokens != 1) call.queries.bound(rows.tokens);
+  if (rows.width != 1) call.keys.bound(rows.width - call.shared_keys);
   return rows;
 }
 
 // Its side is the longest q, or that with its padding.
-RowArray check_tree(const TensorView& tree, const AttentionCall& call) {
+RowArray check_tree(const TensorView& tree, AttentionCall& call) {
   check_tensor("mask.tree", tree, {DType::kBool});
   const Dims& shape = tree.shape;
-  const int64_t side = longest(call.queries, call.batch);
+  if (shape.rank() == 3) call.queries.bound(shape[1]);
+  const int64_t side = call.queries.is_open() && shape.rank() == 3
+                           ? shape[1]
+                           : longest_length(call.queries, call.batch);
   if (shape.rank() != 3 || (shape[0] != 1 && shape[0] != call.batch) || shape[1] != shape[2] ||
       (shape[1] != side && (call.packed || shape[1] != call.queries.capacity))) {
     fail("mask.tree has shape ", shape, "; expected [", call.batch, " or 1, ", side, ", ", side,
@@ -156,18 +110,23 @@ void check_not_overwritten(const Outputs& outputs, const Name& name, const Tenso
 }
 
 AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Sequences& sequences,
-                         const MaskParts& mask, const Scoring& scoring,
+                         const MaskParts& mask, const Scoring& scoring, PlannedLengths planned,
                          const detail::Extras* extras) {
   AttentionCall call;
-  std::optional<DType> dtype =
-      check_inputs(inputs, call, extras != nullptr ? extras->caches : detail::CacheForms{});
-  if (extras != nullptr && extras->out_scale) dtype = DType::kInt8;
-  check_outputs(outputs, result_shape(inputs, call), dtype);
+  check_inputs(inputs, call, extras != nullptr ? extras->caches : detail::CacheForms{});
+  check_outputs(outputs, result_shape(inputs, call),
+                extras != nullptr && extras->out_scale ? DType::kInt8 : call.dtype);
+  Placement placement("q", inputs.q.data.device);
+  for_each_input(inputs, sequences, mask, scoring,
+                 [&](const Name& name, const TensorView& input) { placement.add(name, input); });
+  placement.add(outputs);
+  call.device = placement.device();
+  call.gpu = placement.gpu();
   const AxisOrder axes = AxisOrder::of(inputs.layout);
   call.out = as_rows(outputs.out, axes);
   if (outputs.lse) call.lse = as_rows(*outputs.lse, axes.without_elements());
 
-  check_sequences(inputs, sequences, call);
+  check_sequences(inputs, sequences, planned, call);
   check_band(mask.band, call.batch);
   call.mask = &mask.band;
   if (mask.tree) call.tree = check_tree(*mask.tree, call);
@@ -175,7 +134,7 @@ AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Seq
   check_scoring(scoring, call);
   call.compute = scoring.compute;
 
-  for_each_input(inputs, mask, scoring, [&](const Name& name, const TensorView& input) {
+  for_each_input(inputs, sequences, mask, scoring, [&](const Name& name, const TensorView& input) {
     check_not_overwritten(outputs, name, input);
   });
   return call;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "api/check_operand.h"
+#include "api/check_sequences.h"
 #include "geometry/attention_call.h"
 #include "splitcore/detail/extras.h"
 
@@ -17,6 +18,11 @@ void check_not_overwritten(const Outputs& outputs, const Name& name, const Tenso
 
 // A mask's band, and the tensors to use with it.
 struct MaskParts {
+  MaskParts(const Mask& mask) : band(mask), tree(mask.tree), keep(mask.keep) {}
+  MaskParts(const Mask& band, const std::optional<TensorView>& tree,
+            const std::optional<TensorView>& keep)
+      : band(band), tree(tree), keep(keep) {}
+
   const Mask& band;
   const std::optional<TensorView>& tree;
   const std::optional<TensorView>& keep;
@@ -24,8 +30,8 @@ struct MaskParts {
 
 // Calls visit(name, tensor) for every tensor that a call reads.
 template <class Visit>
-void for_each_input(const Inputs& inputs, const MaskParts& mask, const Scoring& scoring,
-                    const Visit& visit) {
+void for_each_input(const Inputs& inputs, const Sequences& sequences, const MaskParts& mask,
+                    const Scoring& scoring, const Visit& visit) {
   for_each_tensor("q", inputs.q, visit);
   for_each_tensor("k", inputs.k, visit);
   for_each_tensor("v", inputs.v, visit);
@@ -38,6 +44,11 @@ void for_each_input(const Inputs& inputs, const MaskParts& mask, const Scoring& 
     for_each_tensor("qk_extra[1]", extra->k, visit);
   }
   if (inputs.page_table) visit("page_table", *inputs.page_table);
+  const GpuSequences& on_gpu = sequences.on_gpu;
+  if (on_gpu.q_lens) visit("q_lens", *on_gpu.q_lens);
+  if (on_gpu.kv_lens) visit("kv_lens", *on_gpu.kv_lens);
+  if (on_gpu.q_starts) visit("q_starts", *on_gpu.q_starts);
+  if (on_gpu.kv_starts) visit("kv_starts", *on_gpu.kv_starts);
   if (mask.tree) visit("mask.tree", *mask.tree);
   if (mask.keep) visit("mask.keep", *mask.keep);
   if (scoring.bias) visit("bias", *scoring.bias);
@@ -46,8 +57,9 @@ void for_each_input(const Inputs& inputs, const MaskParts& mask, const Scoring& 
 }
 
 // Checks a whole call, without allocating. Of `extras`, it looks only at the operands' forms.
+// `planned` stands in for lengths that `sequences` lacks, and bounds those on the GPU.
 AttentionCall check_call(const Inputs& inputs, const Outputs& outputs, const Sequences& sequences,
-                         const MaskParts& mask, const Scoring& scoring,
+                         const MaskParts& mask, const Scoring& scoring, PlannedLengths planned = {},
                          const detail::Extras* extras = nullptr);
 
 }  // namespace splitcore

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "api/check_device.h"
 #include "core/overlap.h"
 
 namespace splitcore {
@@ -25,6 +26,7 @@ void check_positions(const char* name, const StoredRows& rows, const AttentionCa
 RowArray check_channels(const char* name, const TensorView& values, const Outputs& outputs,
                         const AttentionCall& call) {
   check_tensor(name, values, {DType::kFloat32});
+  check_on_cpu(name, values);
   check_shape(name, values.shape, {call.out.heads, call.out.width});
   check_not_overwritten(outputs, name, values);
   return as_rows(values, {.batch = -1, .head = 0, .token = -1, .element = 1});
@@ -34,6 +36,7 @@ RowArray check_channels(const char* name, const TensorView& values, const Output
 
 CallExtras check_extras(const detail::Extras& extras, const Inputs& inputs, const Outputs& outputs,
                         const AttentionOptions& options, const AttentionCall& call) {
+  check_on_cpu("q", inputs.q.data);
   check_positions("k", call.own.k, call);
   check_positions("v", call.own.v, call);
   if (!std::isfinite(extras.bias_scale)) {
@@ -51,9 +54,9 @@ CallExtras check_extras(const detail::Extras& extras, const Inputs& inputs, cons
 
   const auto check_statistic = [&](const char* name, const MutableTensorView& statistic) {
     check_row_output(name, statistic, outputs.out.shape);
+    check_on_cpu(name, statistic);
     check_not_overwritten(outputs, name, statistic);
-    const Mask& mask = options.mask;
-    for_each_input(inputs, {mask, mask.tree, mask.keep}, options.scoring,
+    for_each_input(inputs, options.sequences, options.mask, options.scoring,
                    [&](const Name& input_name, const TensorView& input) {
                      check_disjoint(name, statistic, input_name, input);
                    });

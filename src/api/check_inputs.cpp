@@ -60,10 +60,9 @@ KvRows check_shared_prefix(const SharedPrefix& prefix, Layout layout, const Atte
 
 }  // namespace
 
-std::optional<DType> check_inputs(const Inputs& inputs, AttentionCall& call,
-                                  detail::CacheForms forms) {
+void check_inputs(const Inputs& inputs, AttentionCall& call, detail::CacheForms forms) {
   const Layout kv_layout = inputs.page_table ? cache_layout(inputs.layout) : inputs.layout;
-  std::optional<DType> dtype;
+  std::optional<DType>& dtype = call.dtype;
   const auto cache = [&](const Name& name, const Operand& operand, bool scales_by_position) {
     return check_cache(name, operand, kv_layout, dtype, forms.pieces && inputs.page_table,
                        scales_by_position);
@@ -95,7 +94,6 @@ std::optional<DType> check_inputs(const Inputs& inputs, AttentionCall& call,
     call.shared_keys =
         call.shared.emplace(check_shared_prefix(*prefix, inputs.layout, call, dtype)).k.data.tokens;
   }
-  return dtype;
 }
 
 Dims result_shape(const Inputs& inputs, const AttentionCall& call) {

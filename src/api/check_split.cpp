@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/fused_axes.h"
 #include "core/overlap.h"
 #include "core/sort_ranges.h"
 #include "core/stated_limits.h"
-#include "cpu/strided_matrix.h"
 
 namespace splitcore {
 namespace {
@@ -218,6 +218,19 @@ std::vector<std::byte*> check_split_arrays(const SplitProblem& problem, const Ra
   }
   check_outputs_apart(spans, out);
   return memory;
+}
+
+Placement check_split_devices(const RawView& x, std::span<const MutableRawView> out) {
+  Placement placement("x", x.device);
+  placement.add("x", x.device, bytes_of(x) > 0 ? x.data : nullptr);
+  for (size_t index = 0; index < out.size(); ++index) {
+    const MutableRawView& piece = out[index];
+    // A name takes longer to make than a narrow piece does to copy.
+    if (x.device == Device::kCpu && piece.device == Device::kCpu) continue;
+    placement.add(output_name(index).c_str(), piece.device,
+                  bytes_of(piece) > 0 ? piece.data : nullptr);
+  }
+  return placement;
 }
 
 }  // namespace splitcore

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "api/check_device.h"
 #include "plan/split_schedule.h"
 #include "splitcore/split.h"
 
@@ -20,5 +21,7 @@ SplitProblem check_split_problem(std::vector<int64_t> shape, int64_t element_byt
 // Returns the memory of the pieces that are not empty.
 std::vector<std::byte*> check_split_arrays(const SplitProblem& problem, const RawView& x,
                                            std::span<const MutableRawView> out);
+// For arrays that have passed the check above.
+Placement check_split_devices(const RawView& x, std::span<const MutableRawView> out);
 
 }  // namespace splitcore

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "core/integers.h"
+#include "cuda/backend.h"
 #include "kernels/dispatch.h"
 #include "runtime/executor.h"
 #include "splitcore/info.h"
@@ -13,7 +14,8 @@ Info info() {
   Info result{.version = detail::version(),
               .isa = active_kernels().name,
               .isas = {},
-              .threads = get_num_threads()};
+              .threads = get_num_threads(),
+              .cuda_built = cuda::built_backend() != nullptr};
   for (const KernelTable& table : usable_kernels()) result.isas.emplace_back(table.name);
   return result;
 }
@@ -21,6 +23,10 @@ Info info() {
 const char* detail::version() { return SPLITCORE_VERSION; }
 
 void detail::use_isa(std::string_view name) { use_kernels(name); }
+
+void detail::use_cuda_backend(const void* backend) {
+  cuda::use_backend(static_cast<const cuda::Backend*>(backend));
+}
 
 // The limits are those of the best instruction set, whichever one is in use.
 double detail::run_multiply_adds() {

@@ -7,7 +7,7 @@
 #include "core/check.h"
 #include "core/stated_limits.h"
 #include "plan/ascend_line.h"
-#include "plan/h100_model.h"
+#include "plan/gpu_model.h"
 #include "plan/partitioners.h"
 #include "plan/recut.h"
 #include "plan/tile_line.h"
@@ -40,7 +40,7 @@ Schedule schedule_for_h100(const Workload& workload, const MachineModel& model,
   Schedule schedule = schedule_tiles(workload, model, partitioner);
   for (Item& item : schedule.items) {
     item.keys = Pass{.group = workload.group}
-                    .keys_of(item, workload.sequences[item.block.sequence], Passes::kNotPooled)
+                    .keys_of(item, workload.sequences[item.block.sequence], kNotPooled)
                     .span(item.tiles, model.tiles(item.block.narrow).keys);
   }
   return schedule;
@@ -64,9 +64,10 @@ Schedule schedule_for_ascend(const Problem& problem, const Machine& machine,
 
 MachinePlan::MachinePlan(const Plan& plan, const Machine& machine, Partitioner partitioner)
     : machine_(machine), cpu_state_(plan.state_) {
+  if (plan.state_->gpu_tasks) fail("the plan is for a GPU; expected one for the CPU");
   check_between("cores", machine.cores, 1, kMaxWorkers);
   const auto cores = static_cast<int>(machine.cores);
-  PlanState state{plan.state_->problem, plan.state_->tiling, {}};
+  PlanState state{{plan.state_->tiling}, plan.state_->problem};
   MachineModel& model = state.tiling.model;
   model.workers = cores;
   const Problem& problem = state.problem;
@@ -81,7 +82,7 @@ MachinePlan::MachinePlan(const Plan& plan, const Machine& machine, Partitioner p
   } else if (problem.batch_invariant) {
     fail("batch_invariant is set; expected it only in plans for the CPU");
   } else if (machine.kind == MachineKind::kH100) {
-    model = h100_model(problem, cores);
+    model = gpu_model(state.tiling.shape, cores, /*workers_each=*/1);
     state.passes.main = schedule_for_h100(workload, model, partitioner);
   } else {
     state.passes.main = schedule_for_ascend(problem, machine, partitioner);
@@ -95,7 +96,7 @@ std::string MachinePlan::to_json() const { return state_->shares_json(); }
 
 Plan MachinePlan::on_cpu() const {
   if (machine_.kind == MachineKind::kCpu) return Plan(state_);
-  PlanState state{state_->problem, cpu_state_->tiling, {}};
+  PlanState state{{cpu_state_->tiling}, state_->problem};
   state.tiling.model.workers = static_cast<int>(machine_.cores);
   const std::vector<Band> bands = bands_of(state.problem);
   const bool head_major = machine_.kind == MachineKind::kAscend && machine_.ascend_tiles.head_major;

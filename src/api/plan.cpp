@@ -2,13 +2,13 @@
 
 #include "api/check_batch.h"
 #include "api/check_call.h"
+#include "api/check_device.h"
 #include "api/check_inputs.h"
 #include "api/plan_state.h"
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/stated_limits.h"
-#include "cpu/run_passes.h"
-#include "kernels/dispatch.h"
+#include "cuda/backend.h"
 #include "runtime/executor.h"
 
 namespace splitcore {
@@ -46,7 +46,10 @@ void check_fits_plan(const detail::PlanState& plan, const Inputs& inputs,
                      const Sequences& sequences) {
   const Problem& problem = plan.problem;
   AttentionCall call;
-  const std::optional<DType> dtype = check_inputs(inputs, call);
+  check_inputs(inputs, call);
+  if (inputs.q.data.device != plan.device()) {
+    fail("q is on ", inputs.q.data.device, "; the plan expected ", plan.device());
+  }
   const RowArray& q = call.q.data;
   const RowArray& v = call.own.v.data;
   const int64_t batch = std::ssize(problem.q_lens);
@@ -59,7 +62,7 @@ void check_fits_plan(const detail::PlanState& plan, const Inputs& inputs,
   }
   check_as_planned("the width of v", v.width, int64_t{plan.tiling.shape.v_width});
   check_as_planned("the length of the shared prefix", call.shared_keys, problem.shared_prefix_len);
-  if (dtype) check_as_planned<TypeError>("the dtype", *dtype, problem.dtype);
+  if (call.dtype) check_as_planned<TypeError>("the dtype", *call.dtype, problem.dtype);
   if (call.kv_format != problem.kv_format) {
     fail("the cache's format is ", name_of(call.kv_format), "; the plan expected kv_format ",
          name_of(problem.kv_format));
@@ -82,40 +85,39 @@ void check_fits_plan(const detail::PlanState& plan, const Inputs& inputs,
 
 Plan::Plan(Problem problem, const PlanOptions& options) {
   const HeadShape shape = check_problem(problem);
-  if (options.device != Device::kCpu) fail("device is 'cuda'; expected 'cpu' in this build");
-  const int64_t workers = options.workers.value_or(get_num_threads());
-  check_between("workers", workers, 1, kMaxWorkers);
-
+  if (options.workers) check_between("workers", *options.workers, 1, kMaxWorkers);
+  const int workers = options.workers                   ? static_cast<int>(*options.workers)
+                      : options.device == Device::kCuda ? cuda::usual_workers(options.gpu)
+                                                        : get_num_threads();
   const std::vector<Band> bands = bands_of(problem);
-  const Tiling tiling(active_kernels(), shape, static_cast<int>(workers));
-  Passes passes = plan_passes({bands, shape.kv_heads, shape.group, problem.batch_invariant},
-                              problem.shared_prefix_len, tiling.model);
+  SharedWork work = share_work({bands, shape.kv_heads, shape.group, problem.batch_invariant},
+                               problem.shared_prefix_len, options.device, shape, workers);
   state_ = std::make_shared<const detail::PlanState>(
-      detail::PlanState{std::move(problem), tiling, std::move(passes)});
+      detail::PlanState{std::move(work), std::move(problem)});
 }
 
 void Plan::run(const Inputs& inputs, const Outputs& outputs, const RunOptions& options) const {
   const Problem& problem = state_->problem;
   check_fits_plan(*state_, inputs, options.sequences);
-  Sequences sequences = options.sequences;
-  sequences.q_lens = problem.q_lens;
-  if (!sequences.kv_lens) sequences.kv_lens = problem.kv_lens;
+  const Sequences& sequences = options.sequences;
   const MaskParts mask{problem.mask, options.tree ? options.tree : problem.mask.tree,
                        options.keep ? options.keep : problem.mask.keep};
-  const AttentionCall call = check_call(inputs, outputs, sequences, mask, options.scoring);
+  const AttentionCall call = check_call(inputs, outputs, sequences, mask, options.scoring,
+                                        {problem.q_lens, problem.kv_lens});
 
   if (const std::span<std::byte> memory = options.workspace; memory.data() != nullptr) {
     if (memory.size() < workspace_bytes()) {
       fail("workspace has ", memory.size(), " bytes; expected at least ", workspace_bytes());
     }
     const TensorView bytes(memory.data(), DType::kBool, {std::ssize(memory)});
+    Placement("q", call.device, call.gpu).add("workspace", call.device, memory.data());
     check_not_overwritten(outputs, "workspace", bytes);
-    for_each_input(inputs, mask, options.scoring, [&](const Name& name, const TensorView& input) {
-      check_disjoint("workspace", bytes, name, input);
-    });
+    for_each_input(inputs, sequences, mask, options.scoring,
+                   [&](const Name& name, const TensorView& input) {
+                     check_disjoint("workspace", bytes, name, input);
+                   });
   }
-  run_passes(state_->passes, state_->tiling, call, options.workspace,
-             executor_or_default(options.executor));
+  state_->run(call, options.workspace, executor_or_default(options.executor), options.stream);
 }
 
 std::vector<int64_t> Plan::worker_costs() const {
@@ -127,8 +129,7 @@ std::vector<int64_t> Plan::worker_costs() const {
 }
 
 size_t Plan::workspace_bytes() const {
-  return splitcore::workspace_bytes(state_->passes, state_->tiling,
-                                    std::ssize(state_->problem.q_lens));
+  return state_->workspace_bytes(std::ssize(state_->problem.q_lens));
 }
 
 }  // namespace splitcore

@@ -129,8 +129,9 @@ std::string detail::PlanState::shares_json() const {
 
 std::string Plan::to_json() const {
   std::ostringstream json = json_stream();
-  json << R"({"version":)" << kFormatVersion << R"(,"isa":")" << state_->tiling.kernels->name
-       << R"(","workspace_bytes":)" << workspace_bytes();
+  json << R"({"version":)" << kFormatVersion << R"(,"isa":")"
+       << (state_->gpu_tasks ? "cuda" : state_->tiling.kernels->name) << R"(","workspace_bytes":)"
+       << workspace_bytes();
   write_plan_fields(json << ',', *state_);
   json << '}';
   return json.str();

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "cpu/tiling.h"
-#include "plan/passes.h"
+#include "api/shared_work.h"
 #include "splitcore/plan.h"
 
 namespace splitcore {
@@ -18,12 +17,10 @@ inline std::vector<Band> bands_of(const Problem& problem) {
   return bands;
 }
 
-struct detail::PlanState {
+struct detail::PlanState : SharedWork {
   Problem problem;
-  Tiling tiling;
-  Passes passes;
 
-  // `Plan::to_json`, less what holds only for a run on this CPU.
+  // `Plan::to_json`, less what holds only for a run on this machine.
   std::string shares_json() const;
 };
 

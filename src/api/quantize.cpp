@@ -1,3 +1,4 @@
+#include "api/check_device.h"
 #include "api/check_operand.h"
 #include "core/overlap.h"
 #include "cpu/convert.h"
@@ -56,6 +57,7 @@ MutableOperand quantize(const TensorView& x, const MutableTensorView& data,
                         Executor* executor) {
   const QuantizedShapes shapes = quantized_shapes(x, options);
   const RowArray source = check_source(x, options.layout);
+  check_on_cpu("x", x);
   check_shape("data", data.shape, shapes.data);
   check_shape("scale", scale.shape, shapes.scale);
   if (!is_mx(options.format)) check_dtype("scale", scale.dtype, {shapes.scale_dtype});
@@ -64,6 +66,7 @@ MutableOperand quantize(const TensorView& x, const MutableTensorView& data,
   const MutableStoredRows target =
       check_operand("data", result, layout_of(x, options.layout), any_dtype);
   for_each_tensor("data", result, [&](const Name& name, const TensorView& output) {
+    check_on_cpu(name, output);
     check_distinct_elements(name, output);
     check_disjoint(name, output, "x", x);
   });
@@ -84,8 +87,10 @@ void dequantize(const Operand& operand, const MutableTensorView& out, Executor* 
   check_shape("out", out.shape, value_shape(operand));
   check_distinct_elements("out", out);
   for_each_tensor("data", operand, [&](const Name& name, const TensorView& input) {
+    check_on_cpu(name, input);
     check_disjoint("out", out, name, input);
   });
+  check_on_cpu("out", out);
   const AxisOrder axes = own_axes(operand);
   dequantize_rows(check_operand("data", operand, axes), as_rows(out, axes),
                   executor_or_default(executor));

@@ -8,6 +8,7 @@
 #include "core/dtype.h"
 #include "core/stated_limits.h"
 #include "cpu/run_split.h"
+#include "cuda/run_split.h"
 #include "kernels/dispatch.h"
 #include "runtime/executor.h"
 
@@ -30,16 +31,16 @@ BasicRawView<Void> raw_view(const Name& name, const BasicTensorView<Void>& tenso
   for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
     strides_bytes[axis] = tensor.shape[axis] > 1 ? tensor.strides[axis] * bytes : 0;
   }
-  return {tensor.data, bytes, tensor.shape, strides_bytes};
+  return {tensor.data, bytes, tensor.shape, strides_bytes, tensor.device};
 }
 
 }  // namespace
 
 void split(const TensorView& x, const Cuts& cuts, std::span<const MutableTensorView> out,
-           Executor* executor) {
+           Executor* executor, CudaStream stream) {
   const int workers = std::clamp(executor_or_default(executor).concurrency(), 1, kMaxWorkers);
   SplitPlan({x.shape.begin(), x.shape.end()}, traits(x.dtype).bytes, cuts, workers)
-      .run(x, out, executor);
+      .run(x, out, executor, stream);
 }
 
 SplitPlan::SplitPlan(std::vector<int64_t> shape, int64_t element_bytes, Cuts cuts,
@@ -52,8 +53,8 @@ SplitPlan::SplitPlan(std::vector<int64_t> shape, int64_t element_bytes, Cuts cut
       detail::SplitState{std::move(problem), std::move(schedule)});
 }
 
-void SplitPlan::run(const TensorView& x, std::span<const MutableTensorView> out,
-                    Executor* executor) const {
+void SplitPlan::run(const TensorView& x, std::span<const MutableTensorView> out, Executor* executor,
+                    CudaStream stream) const {
   std::vector<Dims> strides(out.size() + 1);
   const RawView input = raw_view("x", x, x.dtype, strides.back());
   std::vector<MutableRawView> outputs;
@@ -61,13 +62,18 @@ void SplitPlan::run(const TensorView& x, std::span<const MutableTensorView> out,
   for (size_t index = 0; index < out.size(); ++index) {
     outputs.push_back(raw_view(output_name(index).c_str(), out[index], x.dtype, strides[index]));
   }
-  run(input, outputs, executor);
+  run(input, outputs, executor, stream);
 }
 
-void SplitPlan::run(const RawView& x, std::span<const MutableRawView> out,
-                    Executor* executor) const {
+void SplitPlan::run(const RawView& x, std::span<const MutableRawView> out, Executor* executor,
+                    CudaStream stream) const {
   const std::vector<std::byte*> outputs = check_split_arrays(state_->problem, x, out);
-  run_split(state_->schedule, active_kernels().split, x, outputs, executor_or_default(executor));
+  const Placement placement = check_split_devices(x, out);
+  if (placement.device() == Device::kCuda) {
+    cuda::run_split(state_->schedule, x, outputs, {placement.gpu(), stream});
+  } else {
+    run_split(state_->schedule, active_kernels().split, x, outputs, executor_or_default(executor));
+  }
 }
 
 std::span<const int64_t> SplitPlan::sizes() const { return state_->problem.sizes; }

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "api/check_batch.h"
+#include "api/check_device.h"
 #include "api/check_operand.h"
 #include "core/overlap.h"
 #include "cpu/convert.h"
@@ -21,6 +22,8 @@ struct Side {
   Side(const char* cache_name, const MutableOperand& cache, const char* name,
        const TensorView& tokens, Layout layout)
       : cache_name(cache_name), name(name), cache(cache), tokens(tokens) {
+    for_each_tensor(cache_name, cache, check_on_cpu);
+    check_on_cpu(name, tokens);
     std::optional<DType> cache_dtype;
     std::optional<DType> tokens_dtype;
     target = check_operand(cache_name, cache, cache_layout(layout), cache_dtype);
@@ -133,6 +136,7 @@ std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens,
   const MutableRowArray& slots = k.target.data;
   std::optional<PageTable> pages;
   if (cache.page_table) {
+    check_on_cpu("page_table", *cache.page_table);
     pages = check_page_table(*cache.page_table, batch, slots.tokens);
   } else if (slots.batch != batch) {
     fail("k_cache has batch size ", slots.batch, "; expected ", batch, ", or a page_table");

@@ -15,6 +15,10 @@ constexpr double kMaxExtent = 0x1p56;
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << traits(dtype).name; }
 
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return stream << (device == Device::kCpu ? "the CPU" : "a GPU");
+}
+
 std::ostream& operator<<(std::ostream& stream, Layout layout) {
   if (layout == Layout::kThd) return stream << "thd";
   return stream << (layout == Layout::kBhsd ? "bhsd" : "bshd");
@@ -55,7 +59,6 @@ void check_shape(const Name& name, const Dims& shape, const Dims& expected) {
 
 void check_tensor(const Name& name, const TensorView& tensor, DTypes allowed) {
   check_dtype(name, tensor.dtype, allowed);
-  if (tensor.device != Device::kCpu) fail(name, " is on a GPU; expected CPU memory");
   if (tensor.strides.rank() != tensor.shape.rank()) {
     fail(name, " has strides ", tensor.strides, "; expected one for each axis of ", tensor.shape);
   }

@@ -13,6 +13,7 @@
 namespace splitcore {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);
+std::ostream& operator<<(std::ostream& stream, Device device);
 std::ostream& operator<<(std::ostream& stream, Layout layout);
 std::ostream& operator<<(std::ostream& stream, Format format);
 // "none" for no format.
@@ -49,7 +50,7 @@ void check_between(const Name& name, int64_t value, int64_t lowest, int64_t high
 void check_dtype(const Name& name, DType dtype, DTypes allowed);
 void check_shape(const Name& name, const Dims& shape, const Dims& expected);
 
-// After this, the view is aligned CPU memory whose byte offsets all fit in 64 bits.
+// After this, the view is aligned memory whose byte offsets all fit in 64 bits.
 void check_tensor(const Name& name, const TensorView& tensor, DTypes allowed);
 
 }  // namespace splitcore

@@ -2,17 +2,30 @@
 
 #include <cstdint>
 
+#include "core/host_device.h"
+
 namespace splitcore {
 
 inline constexpr int64_t kCacheLineBytes = 64;
 
+// std::min and std::max, which a GPU cannot call.
+template <class Number>
+SPLITCORE_HOST_DEVICE constexpr Number smaller(Number a, Number b) {
+  return b < a ? b : a;
+}
+
+template <class Number>
+SPLITCORE_HOST_DEVICE constexpr Number larger(Number a, Number b) {
+  return a < b ? b : a;
+}
+
 template <class Integer>
-constexpr Integer ceil_div(Integer value, int64_t divisor) {
+SPLITCORE_HOST_DEVICE constexpr Integer ceil_div(Integer value, int64_t divisor) {
   return static_cast<Integer>((value + divisor - 1) / divisor);
 }
 
 template <class Integer>
-constexpr Integer round_up(Integer value, int64_t multiple) {
+SPLITCORE_HOST_DEVICE constexpr Integer round_up(Integer value, int64_t multiple) {
   return static_cast<Integer>(ceil_div(value, multiple) * multiple);
 }
 
@@ -21,34 +34,36 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
 
-  constexpr bool empty() const { return end <= begin; }
-  constexpr int64_t size() const { return empty() ? 0 : end - begin; }
-  constexpr bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
+  SPLITCORE_HOST_DEVICE constexpr bool empty() const { return end <= begin; }
+  SPLITCORE_HOST_DEVICE constexpr int64_t size() const { return empty() ? 0 : end - begin; }
+  SPLITCORE_HOST_DEVICE constexpr bool contains(Range other) const {
+    return begin <= other.begin && other.end <= end;
+  }
   constexpr bool operator==(const Range&) const = default;
 };
 
-constexpr Range intersect(Range a, Range b) {
-  return {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
+SPLITCORE_HOST_DEVICE constexpr Range intersect(Range a, Range b) {
+  return {larger(a.begin, b.begin), smaller(a.end, b.end)};
 }
 
 // The smallest range that holds both.
-constexpr Range hull(Range a, Range b) {
+SPLITCORE_HOST_DEVICE constexpr Range hull(Range a, Range b) {
   if (a.empty()) return b;
   if (b.empty()) return a;
-  return {a.begin < b.begin ? a.begin : b.begin, a.end > b.end ? a.end : b.end};
+  return {smaller(a.begin, b.begin), larger(a.end, b.end)};
 }
 
 // Piece `index` of [0, total) cut into `pieces` whose sizes differ by at most one.
-constexpr Range even_piece(int64_t total, int64_t pieces, int64_t index) {
+SPLITCORE_HOST_DEVICE constexpr Range even_piece(int64_t total, int64_t pieces, int64_t index) {
   const int64_t size = total / pieces;
   const int64_t longer = total % pieces;
-  const int64_t begin = index * size + (index < longer ? index : longer);
+  const int64_t begin = index * size + smaller(index, longer);
   return {begin, begin + size + (index < longer ? 1 : 0)};
 }
 
 // The first value of which `holds` is false, or the end. It must be false of all later ones too.
 template <class Predicate>
-constexpr int64_t partition_point(Range values, const Predicate& holds) {
+SPLITCORE_HOST_DEVICE constexpr int64_t partition_point(Range values, const Predicate& holds) {
   while (!values.empty()) {
     const int64_t middle = values.begin + values.size() / 2;
     values = holds(middle) ? Range{middle + 1, values.end} : Range{values.begin, middle};

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/host_device.h"
 #include "splitcore/tensor.h"
 
 namespace splitcore {
@@ -27,7 +28,7 @@ struct BasicRowArray {
   int32_t piece_width = 0;
   int64_t piece_stride_bytes = 0;
 
-  Byte* row(int64_t sequence, int64_t head, int64_t token) const {
+  SPLITCORE_HOST_DEVICE Byte* row(int64_t sequence, int64_t head, int64_t token) const {
     return data +
            (sequence * batch_stride_bytes + head * head_stride_bytes + token * token_stride_bytes);
   }

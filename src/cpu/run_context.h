@@ -9,24 +9,6 @@
 
 namespace splitcore {
 
-// A sequence as one run sees it.
-struct Sequence {
-  Band band;
-  // Where its first query and its first own key lie on their token axes.
-  int64_t q_start = 0;
-  int64_t kv_start = 0;
-  int64_t pool_start = Passes::kNotPooled;
-
-  bool is_pooled() const { return pool_start != Passes::kNotPooled; }
-};
-
-// One row of the output.
-struct QueryRow {
-  int32_t sequence = 0;
-  int32_t head = 0;
-  int32_t query = 0;
-};
-
 // Rows over only some of their keys.
 struct PartialRows {
   SoftmaxState* states = nullptr;
@@ -52,12 +34,9 @@ struct RunContext {
 
   // `index` counts through the block's heads, and within each through its rows.
   QueryRow row_of(const RowBlock& block, int index) const {
-    const int64_t kv_head = block.first_head + index / block.rows;
-    const int64_t row = block.row(index % block.rows);
-    const auto head = static_cast<int32_t>(kv_head * call.group + row % call.group);
-    const auto query = static_cast<int32_t>(row / call.group);
-    if (pool.empty()) return {block.sequence, head, query};
-    return {pool[query].sequence, head, pool[query].query};
+    return QueryRow::of(block.sequence, block.first_head + index / block.rows,
+                        block.row(index % block.rows), call.group,
+                        pool.empty() ? nullptr : pool.data());
   }
 
   KeySet keys_of(const Item& item) const {

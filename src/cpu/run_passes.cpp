@@ -56,20 +56,6 @@ struct Workspace {
   std::byte* scratch;
 };
 
-void place_sequences(const AttentionCall& call, const Passes& passes, Sequence* sequences) {
-  int64_t packed_queries = 0;
-  int64_t packed_keys = 0;
-  for (int64_t index = 0; index < call.batch; ++index) {
-    std::construct_at(sequences + index,
-                      Sequence{call.band(index), packed_queries + call.queries.start(index),
-                               packed_keys + call.keys.start(index), passes.pool_start(index)});
-    if (call.packed) {
-      packed_queries += call.queries.length(index);
-      packed_keys += call.keys.length(index);
-    }
-  }
-}
-
 // The caller has just written the call. Its cache lines then cross to this core all at once, and
 // not one by one as they are needed.
 void fetch(const AttentionCall& call) {
@@ -137,7 +123,9 @@ void run_passes(const Passes& passes, const Tiling& tiling, const AttentionCall&
                   ? own_memory.emplace(Workspace::bytes(passes, tiling, call.batch, tasks)).data()
                   : memory.data());
   const Workspace workspace(arena, passes, tiling, call.batch, tasks);
-  place_sequences(call, passes, workspace.sequences);
+  place_sequences(call, passes, [&](int64_t index, const Sequence& sequence) {
+    std::construct_at(workspace.sequences + index, sequence);
+  });
 
   RunContext run{call,
                  tiling,

@@ -2,38 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
-#include "core/integers.h"
+#include "core/fused_axes.h"
 #include "kernels/split_kernels.h"
 #include "splitcore/split.h"
 
 namespace splitcore {
-
-// Neighbouring axes of an array as one index, with as few axes as their strides allow.
-class FusedAxes {
- public:
-  struct Axis {
-    int64_t size;
-    int64_t stride_bytes;
-  };
-
-  // From a checked view that is not empty.
-  FusedAxes(const RawView& view, Range axes);
-
-  // Fastest first, and at least one.
-  std::span<const Axis> axes() const { return {axes_.data(), count_}; }
-  const Axis& fastest() const { return axes_[0]; }
-  int64_t offset_bytes(int64_t index) const;
-
- private:
-  // Each holds two or more of at most 2^56 elements.
-  std::array<Axis, 56> axes_;
-  size_t count_ = 0;
-};
 
 class StridedMatrix {
  public:

@@ -24,12 +24,9 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
   panel.kernels->hide_outside(windows, static_cast<int>(keys.size()), scores);
 }
 
-// The tree rules over as many of the last keys as there are queries.
-Range tree_keys(const Band& band) { return {band.keys().end - band.queries(), band.keys().end}; }
-
 bool meets_tree(const RunContext& run, const Panel& panel, Range keys) {
   return run.call.tree && std::any_of(panel.rows, panel.rows + panel.used_rows, [&](QueryRow row) {
-           return keys.end > tree_keys(run.sequences[row.sequence].band).begin;
+           return keys.end > run.sequences[row.sequence].band.tree_keys().begin;
          });
 }
 
@@ -38,7 +35,7 @@ void hide_outside_tree(const RunContext& run, const RowArray& tree, const Panel&
   const int rows = panel.kernels->rows;
   for (int index = 0; index < rows; ++index) {
     const QueryRow row = panel.rows[index];
-    const Range ruled = tree_keys(run.sequences[row.sequence].band);
+    const Range ruled = run.sequences[row.sequence].band.tree_keys();
     const std::byte* const shown = tree.row(row.sequence, 0, row.query);
     for (int64_t key = std::max(keys.begin, ruled.begin); key < keys.end; ++key) {
       if (shown[(key - ruled.begin) * tree.element_stride_bytes] == std::byte{0}) {

@@ -2,35 +2,13 @@
 
 #include <algorithm>
 
-#include "core/stated_limits.h"
 #include "cpu/cost_terms.h"
-#include "geometry/attention_call.h"
 #include "kernels/kernel_table.h"
+#include "plan/head_shape.h"
 #include "plan/machine_model.h"
 #include "runtime/cache_sizes.h"
-#include "splitcore/tensor.h"
 
 namespace splitcore {
-
-struct HeadShape {
-  int qk_width = 0;  // No part of the dot product is wider.
-  int v_width = 0;
-  DType dtype = DType::kFloat32;
-  std::optional<Format> kv_format;
-  int64_t kv_heads = 1;
-  int64_t group = 1;
-
-  static HeadShape of(const AttentionCall& call) {
-    const RowArray& v = call.own.v.data;
-    return {static_cast<int>(std::min(call.qk_width(), kMaxWidth)),
-            static_cast<int>(v.width),
-            v.dtype,
-            call.kv_format,
-            v.heads,
-            call.group};
-  }
-  bool operator==(const HeadShape&) const = default;
-};
 
 // How one instruction set runs one head shape: block sizes and their costs.
 struct Tiling {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "core/stored_rows.h"
@@ -15,10 +17,25 @@ struct TokenSpans {
   Lengths lens;
   Lengths starts;
   int64_t capacity = 0;
+  // Only kernels can read these. `lens`, if it is there beside them, is a plan's.
+  const TensorView* gpu_lens = nullptr;
+  const TensorView* gpu_starts = nullptr;
+  bool may_be_shorter = true;  // Than `lens`, on the GPU.
+  int64_t longest = std::numeric_limits<int64_t>::max();
+
+  // Whether only the kernels know the lengths. `length` is then the most that they accept.
+  bool is_open() const {
+    return lens ? gpu_lens != nullptr && may_be_shorter
+                : gpu_lens != nullptr || gpu_starts != nullptr;
+  }
+  // Keeps such lengths within an array that is indexed by position.
+  void bound(int64_t length) {
+    if (is_open()) longest = std::min(longest, length);
+  }
 
   int64_t start(int64_t sequence) const { return starts ? (*starts)[sequence] : 0; }
   int64_t length(int64_t sequence) const {
-    return lens ? (*lens)[sequence] : capacity - start(sequence);
+    return std::min(lens ? (*lens)[sequence] : capacity - start(sequence), longest);
   }
 };
 
@@ -50,6 +67,9 @@ struct CallExtras {
 
 // A call that has passed every check. It borrows all of its memory.
 struct AttentionCall {
+  Device device = Device::kCpu;
+  std::optional<int> gpu;      // Which one, unless every tensor is empty.
+  std::optional<DType> dtype;  // Of the operands that are not quantised.
   int64_t batch = 0;
   int64_t group = 1;
   bool packed = false;
@@ -83,6 +103,7 @@ struct AttentionCall {
   Band band(int64_t sequence) const {
     return {*mask, sequence, queries.length(sequence), shared_keys + keys.length(sequence)};
   }
+  bool has_no_rows() const { return out.batch == 0 || out.tokens == 0; }
 };
 
 }  // namespace splitcore

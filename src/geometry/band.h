@@ -1,7 +1,6 @@
 // The one place that turns a Mask into visible keys and tile classes.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/integers.h"
@@ -20,23 +19,23 @@ struct KeySet {
   Range window;
 
   // The prefix must not begin after the window.
-  static constexpr KeySet of(Range prefix, Range window) {
+  SPLITCORE_HOST_DEVICE static constexpr KeySet of(Range prefix, Range window) {
     if (prefix.empty() || window.empty() || window.begin <= prefix.end) {
       return {{}, hull(prefix, window)};
     }
     return {prefix, window};
   }
 
-  constexpr bool contains(Range keys) const {
+  SPLITCORE_HOST_DEVICE constexpr bool contains(Range keys) const {
     return window.contains(keys) || prefix.contains(keys);
   }
 
   // `keys` without the keys at either end that are not in the set.
-  constexpr Range trim(Range keys) const {
+  SPLITCORE_HOST_DEVICE constexpr Range trim(Range keys) const {
     return hull(intersect(keys, prefix), intersect(keys, window));
   }
 
-  constexpr KeySet within(Range keys) const {
+  SPLITCORE_HOST_DEVICE constexpr KeySet within(Range keys) const {
     return of(intersect(prefix, keys), intersect(window, keys));
   }
 
@@ -46,20 +45,20 @@ struct KeySet {
 
   // Tiles start at the first key of each range, so none is spent on hidden keys, and a shorter
   // sequence never has more of them.
-  constexpr int64_t tile_count(int64_t tile_keys) const {
+  SPLITCORE_HOST_DEVICE constexpr int64_t tile_count(int64_t tile_keys) const {
     return ceil_div(prefix.size(), tile_keys) + ceil_div(window.size(), tile_keys);
   }
 
-  constexpr Range tile(int64_t index, int64_t tile_keys) const {
+  SPLITCORE_HOST_DEVICE constexpr Range tile(int64_t index, int64_t tile_keys) const {
     const int64_t prefix_tiles = ceil_div(prefix.size(), tile_keys);
     const Range range = index < prefix_tiles ? prefix : window;
     const int64_t within = index < prefix_tiles ? index : index - prefix_tiles;
     const int64_t begin = range.begin + within * tile_keys;
-    return {begin, std::min(begin + tile_keys, range.end)};
+    return {begin, smaller(begin + tile_keys, range.end)};
   }
 
   // From the first key of these tiles to their last.
-  constexpr Range span(Range tiles, int64_t tile_keys) const {
+  SPLITCORE_HOST_DEVICE constexpr Range span(Range tiles, int64_t tile_keys) const {
     if (tiles.empty()) return {};
     return hull(tile(tiles.begin, tile_keys), tile(tiles.end - 1, tile_keys));
   }
@@ -72,21 +71,56 @@ struct Coverage {
   KeySet by_all;
 };
 
+// One sequence's share of a mask's fields.
+struct BandRule {
+  int64_t left;
+  int64_t right;
+  int64_t offset;
+  int64_t prefix;
+  Align align;
+
+  static BandRule of(const Mask& mask, int64_t sequence) {
+    return {value_for(mask.left, sequence), value_for(mask.right, sequence),
+            value_for(mask.offset, sequence), value_for(mask.prefix, sequence), mask.align};
+  }
+};
+
 // One sequence's band and prefix.
 class Band {
  public:
   Band() = default;
-  Band(const Mask& mask, int64_t sequence, int64_t queries, int64_t keys);
+  Band(const Mask& mask, int64_t sequence, int64_t queries, int64_t keys)
+      : Band(BandRule::of(mask, sequence), queries, keys) {}
 
-  int64_t queries() const { return queries_; }
-  Range keys() const { return keys_; }
+  SPLITCORE_HOST_DEVICE Band(const BandRule& rule, int64_t queries, int64_t keys)
+      : queries_(queries), keys_{0, keys}, prefix_(rule.prefix) {
+    // Holds any sum of a mask's 64-bit fields.
+    using Wide = __int128_t;
+    const Wide position =
+        Wide{rule.offset} + (rule.align == Align::kBottomRight ? keys - queries : 0);
+    position_ = static_cast<double>(position);
+    // An edge further out than this is outside the keys for every query.
+    const auto clip = [&](Wide edge) {
+      return static_cast<int64_t>(smaller<Wide>(larger<Wide>(edge, -queries), keys));
+    };
+    begin_ = rule.left == Mask::kUnbounded ? -queries : clip(position - rule.left);
+    end_ = rule.right == Mask::kUnbounded ? keys : clip(position + rule.right + 1);
+    if (end_ <= begin_) begin_ = end_ = -queries;
+  }
+
+  SPLITCORE_HOST_DEVICE int64_t queries() const { return queries_; }
+  SPLITCORE_HOST_DEVICE Range keys() const { return keys_; }
   // Query 0's p, for ALiBi.
-  double position() const { return position_; }
-  Range prefix() const { return intersect(keys_, {0, prefix_}); }
-  Range window(int64_t query) const { return intersect(keys_, {begin_ + query, end_ + query}); }
+  SPLITCORE_HOST_DEVICE double position() const { return position_; }
+  SPLITCORE_HOST_DEVICE Range prefix() const { return intersect(keys_, {0, prefix_}); }
+  SPLITCORE_HOST_DEVICE Range window(int64_t query) const {
+    return intersect(keys_, {begin_ + query, end_ + query});
+  }
+  // A tree rules over as many of the last keys as there are queries.
+  SPLITCORE_HOST_DEVICE Range tree_keys() const { return {keys_.end - queries_, keys_.end}; }
 
   // `queries` is not empty. Windows slide by one key for each query, so their union has no gap.
-  Coverage coverage(Range queries) const {
+  SPLITCORE_HOST_DEVICE Coverage coverage(Range queries) const {
     const int64_t first = queries.begin;
     const int64_t last = queries.end - 1;
     return {KeySet::of(prefix(), intersect(keys_, {begin_ + first, end_ + last})),
@@ -94,7 +128,7 @@ class Band {
   }
 
   // The same band, less the keys before `key`.
-  Band from_key(int64_t key) const {
+  SPLITCORE_HOST_DEVICE Band from_key(int64_t key) const {
     Band rest = *this;
     rest.keys_.begin = key;
     return rest;

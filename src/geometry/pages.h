@@ -7,6 +7,12 @@
 
 namespace splitcore {
 
+// An int32 or an int64.
+SPLITCORE_HOST_DEVICE inline int64_t read_integer(DType dtype, const void* from) {
+  return dtype == DType::kInt32 ? *static_cast<const int32_t*>(from)
+                                : *static_cast<const int64_t*>(from);
+}
+
 // Consecutive tokens that lie side by side in one entry of an array's first axis.
 struct SlotRun {
   int64_t outer = 0;
@@ -19,10 +25,15 @@ struct PageTable {
   RowArray ids;
   int64_t page_slots = 1;
 
-  int64_t page(int64_t sequence, int64_t index) const {
-    const std::byte* const id = ids.row(sequence, 0, 0) + index * ids.element_stride_bytes;
-    return ids.dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(id)
-                                      : *reinterpret_cast<const int64_t*>(id);
+  SPLITCORE_HOST_DEVICE int64_t page(int64_t sequence, int64_t index) const {
+    return read_integer(ids.dtype, ids.row(sequence, 0, 0) + index * ids.element_stride_bytes);
+  }
+
+  // From a token to the end of its page. Both fit in 32 bits, where division is faster.
+  SPLITCORE_HOST_DEVICE SlotRun run_from(int64_t sequence, int64_t token) const {
+    const int64_t index = static_cast<uint32_t>(token) / static_cast<uint32_t>(page_slots);
+    const int64_t slot = token - index * page_slots;
+    return {page(sequence, index), slot, static_cast<int>(page_slots - slot)};
   }
 };
 
@@ -39,12 +50,11 @@ struct TokenAddressing {
       visit(SlotRun{sequence, first_slot + tokens.begin, static_cast<int>(tokens.size())});
       return;
     }
-    int64_t index = tokens.begin / pages->page_slots;
-    int64_t slot = tokens.begin % pages->page_slots;
-    for (int64_t left = tokens.size(); left > 0; ++index, slot = 0) {
-      const int64_t count = std::min(left, pages->page_slots - slot);
-      visit(SlotRun{pages->page(sequence, index), slot, static_cast<int>(count)});
-      left -= count;
+    while (!tokens.empty()) {
+      SlotRun run = pages->run_from(sequence, tokens.begin);
+      run.count = static_cast<int>(std::min<int64_t>(run.count, tokens.size()));
+      visit(run);
+      tokens.begin += run.count;
     }
   }
 };

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
+
+#include "core/integers.h"
 
 namespace splitcore {
 
@@ -15,15 +16,15 @@ struct SoftmaxState {
   float sum = 0;
 
   // The state whose accumulator is a finished output.
-  static SoftmaxState from_lse(float lse) {
+  SPLITCORE_HOST_DEVICE static SoftmaxState from_lse(float lse) {
     if (std::isnan(lse)) return {kMinusInfinity, lse};
     return {lse, lse == kMinusInfinity ? 0.0F : 1.0F};
   }
 
-  bool empty() const { return sum == 0; }
-  float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
+  SPLITCORE_HOST_DEVICE bool empty() const { return sum == 0; }
+  SPLITCORE_HOST_DEVICE float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
   // Turns the accumulator into the output.
-  float normaliser() const { return empty() ? 0 : 1 / sum; }
+  SPLITCORE_HOST_DEVICE float normaliser() const { return empty() ? 0 : 1 / sum; }
 
   // The merged accumulator is own * this one's + other * the other's.
   struct Weights {
@@ -31,8 +32,8 @@ struct SoftmaxState {
     float other;
   };
 
-  Weights merge(SoftmaxState other) {
-    const float top = std::max(max, other.max);
+  SPLITCORE_HOST_DEVICE Weights merge(SoftmaxState other) {
+    const float top = larger(max, other.max);
     // Equal maxima, such as those of two empty states, must not subtract infinities.
     const auto weight = [top](float value) { return value == top ? 1 : std::exp(value - top); };
     const Weights weights{weight(max), weight(other.max)};

@@ -18,7 +18,7 @@ Passes plan_passes(const Workload& workload, int64_t shared_keys, const MachineM
   }
 
   std::vector<Band> bands(workload.sequences.begin(), workload.sequences.end());
-  passes.pool_starts.assign(bands.size(), Passes::kNotPooled);
+  passes.pool_starts.assign(bands.size(), kNotPooled);
   for (int32_t sequence = 0; sequence < std::ssize(bands); ++sequence) {
     Band& band = bands[sequence];
     if (!joins_pool(band)) continue;

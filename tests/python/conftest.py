@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import splitcore as sc
+from gpus import ModelGpu, TorchGpu
 from splitcore import _native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,14 @@ def isa(request):
     _native.use_isa(request.param)
     yield request.param
     _native.use_isa(before)
+
+
+@pytest.fixture(params=["model", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request, monkeypatch):
+    """Runs the test on the model of a GPU, and on a real one if there is one."""
+    gpu = ModelGpu(monkeypatch) if request.param == "model" else TorchGpu()
+    yield gpu
+    gpu.close()
 
 
 @pytest.fixture(autouse=True)

@@ -8,15 +8,19 @@ from reference import CODE_DTYPES
 
 
 class RandomCall:
+    dtypes = DTYPES
+    widths = (1, 3, 8, 16, 24, 32, 59, 64, 72, 128, 160)
+    v_widths = (5, 17, 40, 96)
+
     def __init__(self, seed):
         rng = self.rng = np.random.default_rng(seed)
         self.layout = self.pick("bhsd", "bshd", "thd")
-        self.dtype = self.pick(*DTYPES)
+        self.dtype = self.pick(*self.dtypes)
         self.batch = self.pick(1, 2, 3, 5)
         self.kv_heads = self.pick(1, 2, 3)
         self.heads = self.kv_heads * self.pick(1, 1, 2, 3, 4, 7)
-        self.width = self.pick(1, 3, 8, 16, 24, 32, 59, 64, 72, 128, 160)
-        self.v_width = self.pick(self.width, self.width, 5, 17, 40, 96)
+        self.width = self.pick(*self.widths)
+        self.v_width = self.pick(self.width, self.width, *self.v_widths)
         most_queries = self.pick(1, 1, 4, 30, 130)
         self.q_lens = [
             int(rng.integers(self.pick(0, 1, 1), most_queries + 1)) for _ in range(self.batch)
@@ -37,7 +41,7 @@ class RandomCall:
     def chance(self, probability):
         return self.rng.random() < probability
 
-    def plan(self, workers, kv_lens=None):
+    def plan(self, workers, kv_lens=None, **fields):
         """A plan for the call, and the options that are left for `run`."""
         plan = sc.plan(
             q_lens=self.q_lens,
@@ -48,10 +52,10 @@ class RandomCall:
             v_dim=self.v_width,
             dtype=self.dtype,
             kv_format=self.format,
-            mask=self.options["mask"],
             shared_prefix_len=self.shared_keys,
             batch_invariant=self.options["batch_invariant"],
             workers=workers,
+            **{"mask": self.options["mask"], **fields},
         )
         return plan, {n: x for n, x in self.options.items() if n not in ("mask", "batch_invariant")}
 

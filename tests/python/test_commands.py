@@ -68,6 +68,11 @@ def test_bench_counts_visible_pairs_and_refuses_a_wrong_result():
             shape.check("peer", data, wrong)
 
 
+def test_the_gpu_benchmark_runs_on_the_cpu():
+    output = python("bench/gpu.py", "--device", "cpu", "--tokens", "32", "--rounds", "1")
+    assert re.search(r"mla-decode .* TB/s .*\n.*qkv", output)
+
+
 def test_serve_example():
     assert "Served 12 requests" in python("examples/serve.py")
 

@@ -12,10 +12,20 @@ import numpy as np, splitcore as sc, splitcore.transformers
 x = np.zeros((1, 1, 2, 1), np.float32)
 print(sc.__file__, sc.attention(x, x, x + np.float32([[1], [3]]), mask=sc.Mask.causal()).ravel())
 try:
+    sc.plan(q_lens=[1], kv_lens=[1], q_heads=1, kv_heads=1, head_dim=1, device="cuda")
+except ValueError as error:
+    print(error)
+try:
     sc.transformers.register()
 except ImportError as error:
     print(error)
 """
+
+
+@pytest.fixture(autouse=True)
+def _no_toolkit(monkeypatch):
+    """As on a machine without CUDA, whose kernels take minutes to build."""
+    monkeypatch.setenv("SPLITCORE_CUDA", "OFF")
 
 
 def run(*command, cwd):
@@ -41,6 +51,7 @@ def test_python_package(source, tmp_path, monkeypatch):
     output = run(environment / "bin/python", "-c", USE, cwd=tmp_path)
     assert output.startswith(str(environment))
     assert "[1. 2.]" in output
+    assert "built without CUDA" in output
     assert "pip install 'splitcore[transformers]'" in output
     assert "isa" in run(environment / "bin/splitcore", "info", cwd=tmp_path)
 

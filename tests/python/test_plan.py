@@ -126,7 +126,7 @@ def test_description():
         ({"kv_heads": 3}, "multiple of the 3 KV heads"),
         ({"kv_format": "int3"}, "kv_format is 'int3'"),
         ({"shared_prefix_len": -1}, "shared_prefix_len is -1"),
-        ({"device": "cuda"}, "device is 'cuda'"),
+        ({"device": "cuda:x"}, "device is 'cuda:x'"),
         ({"q_lens": [2**31 - 1] * 2, "q_heads": 2**20}, "row blocks"),
     ],
 )

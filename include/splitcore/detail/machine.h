@@ -12,6 +12,9 @@ const char* version();
 /// Switches later calls and plans to one of `info().isas`.
 void use_isa(std::string_view name);
 
+/// Sends later GPU calls to another build of the kernels, such as the tests' model. Null undoes it.
+void use_cuda_backend(const void* backend);
+
 /// Keeps all threads busy with multiply-adds for a few milliseconds; returns the operations done.
 double run_multiply_adds();
 

@@ -54,7 +54,7 @@ def _scoring(
     """The scale, the soft cap and the sinks, each in one form however it was given."""
     scale, softcap, sinks = (options[name] for name in ("scale", "softcap", "sinks"))
     if sinks is not None:
-        sinks = as_tensor(as_floats(sinks, "sinks"), "sinks").to(device, torch.float32)
+        sinks = as_tensor(as_floats(sinks, "sinks", None), "sinks").to(device, torch.float32)
     return (
         None if scale is None else real(scale, "scale"),
         None if softcap is None else real(softcap, "softcap"),

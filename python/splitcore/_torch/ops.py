@@ -30,7 +30,8 @@ def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]
 
     name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.splitcore, name).default
-    _LIBRARY.impl(name, kernel, "CPU")
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, kernel, device)
     torch.library.register_fake(operator, trace, lib=_LIBRARY)
     return operator
 

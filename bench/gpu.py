@@ -1,0 +1,162 @@
+"""Times the GPU kernels beside PyTorch's flash and cuDNN back ends, and beside a device copy.
+
+Each result is first checked, against float64 or bit for bit.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import ml_dtypes
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import splitcore as sc
+from splitcore._arrays import Array
+from splitcore._bench.attention_rows import describe
+from splitcore._bench.shapes import Shape
+from splitcore._bench.timing import Run, time_interleaved
+from splitcore._bench.workload import OURS
+
+COPY = "copy"
+PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+# Calls are queued back to back, as in a model, and waited for together.
+CALLS = 10
+
+
+def prefill(tokens: int, heads: int, width: int) -> Shape:
+    return Shape([tokens], [tokens], heads, heads, width, "bfloat16")
+
+
+def decode(lens: list[int], q_heads: int, kv_heads: int, width: int = 128) -> Shape:
+    return Shape([1] * len(lens), lens, q_heads, kv_heads, width, "bfloat16", cold=True)
+
+
+def attention_shapes(tokens: int) -> dict[str, Shape]:
+    causal = replace(prefill(tokens, 16, 128), causal=True)
+    return {
+        "full-64": prefill(tokens, 32, 64),
+        "full-128": prefill(tokens, 16, 128),
+        "full-256": prefill(tokens, 8, 256),
+        "causal": causal,
+        "window": replace(causal, left=tokens // 8),
+        "decode": decode([tokens] * 16, 32, 8),
+        "mqa-decode": decode([16 * tokens] * 8, 8, 1),
+        "ragged-decode": decode([2 * tokens // (1 + n % 11) for n in range(32)], 32, 8),
+        "mla-decode": replace(decode([tokens] * 64, 16, 1, 576), latent_width=512),
+    }
+
+
+# The sizes of the pieces of each row, and the dtype.
+SPLITS = {
+    "qkv": ([4096, 1024, 1024], torch.bfloat16),
+    "features": ([1, 7, 3, 5] * 16, torch.float32),
+    "xyz": ([1] * 3, torch.float32),
+    "rgba": ([1] * 4, torch.uint8),
+}
+
+
+def as_numpy(tensor: Tensor) -> Array:
+    return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def copy_of(size_bytes: int) -> Run:
+    source = torch.zeros(size_bytes, dtype=torch.uint8)
+    return partial(torch.empty_like(source).copy_, source)
+
+
+def peer(backend: SDPBackend, shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(backend):
+        grouped = shape.q_heads > shape.kv_heads
+        return scaled_dot_product_attention(q, k, v, is_causal=shape.causal, enable_gqa=grouped)
+
+
+def attention_runs(shape: Shape) -> dict[str, Run]:
+    def random(lens: list[int], heads: int) -> Tensor:
+        return torch.randn(len(lens), heads, max(lens), shape.width, dtype=torch.bfloat16)
+
+    q, k = random(list(shape.q_lens), shape.q_heads), random(list(shape.kv_lens), shape.kv_heads)
+    v = k[..., : shape.v_width] if shape.latent_width else torch.randn_like(k)
+    data = as_numpy(q), as_numpy(k), as_numpy(v)
+    contenders: dict[str, Callable[[], Tensor]] = {
+        OURS: partial(sc.attention, q, k, v, **shape.options())
+    }
+    if not shape.ragged and shape.left is None:
+        contenders |= {name: partial(peer, each, shape, q, k, v) for name, each in PEERS.items()}
+    runs: dict[str, Run] = {}
+    for name, run in contenders.items():
+        try:
+            result = run()
+        except RuntimeError:
+            if name == OURS:
+                raise
+            continue  # That back end has no kernel for this shape.
+        shape.check(name, data, as_numpy(result))
+        runs[name] = run
+    if shape.cold:  # A copy moves its bytes twice.
+        runs[COPY] = copy_of(shape.cold_bytes() // 2)
+    return runs
+
+
+def split_runs(sizes: list[int], dtype: torch.dtype, size_bytes: int) -> dict[str, Run]:
+    x = torch.randint(200, (size_bytes // dtype.itemsize // sum(sizes), sum(sizes)), dtype=dtype)
+    out = sc.split(x, sizes, 1)
+    if not torch.equal(torch.cat(out, 1), x):
+        raise RuntimeError(f"the split into {sizes} is wrong")
+    plan = sc.plan_split(x.shape, dtype, sizes, 1)
+    return {OURS: partial(plan.run, x, out), COPY: copy_of(x.nbytes)}
+
+
+def measure(runs: dict[str, Run], rounds: int) -> dict[str, float]:
+    """The least seconds for one call."""
+
+    def queue_and_wait(run: Run) -> None:
+        for _ in range(CALLS):
+            run()
+        torch.get_device_module(torch.get_default_device()).synchronize()
+
+    timings = time_interleaved({n: partial(queue_and_wait, run) for n, run in runs.items()}, rounds)
+    return {name: timing.minimum / CALLS for name, timing in timings.items()}
+
+
+def rows(tokens: int, rounds: int) -> Iterator[tuple[str, str, str, dict[str, float]]]:
+    for name, shape in attention_shapes(tokens).items():
+        seconds = measure(attention_runs(shape), rounds)
+        work, unit = (shape.cold_bytes(), "TB/s") if shape.cold else (shape.operations(), "TFLOP/s")
+        yield name, describe(shape), f"{work / seconds[OURS] / 1e12:.3g} {unit}", seconds
+    size_bytes = tokens << 14
+    for name, (sizes, dtype) in SPLITS.items():
+        seconds = measure(split_runs(sizes, dtype, size_bytes), rounds)
+        rate = f"{2 * size_bytes / seconds[OURS] / 1e12:.3g} TB/s"
+        yield name, f"{dtype} into {len(sizes)} pieces", rate, seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="'cpu' tries the script without a GPU")
+    parser.add_argument("--tokens", type=int, default=16384, help="scales every workload")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_default_device(arguments.device)
+    torch.manual_seed(0)
+
+    others = [*PEERS, COPY]
+    table = Table(
+        *("workload", "shape", "ms", "rate", *others),
+        title="CPU" if arguments.device == "cpu" else torch.cuda.get_device_name(arguments.device),
+        caption="The last columns give our speed over theirs.",
+        box=None,
+    )
+    for name, shape, rate, seconds in rows(arguments.tokens, arguments.rounds):
+        ratios = [f"{seconds[n] / seconds[OURS]:.2f}" if n in seconds else "" for n in others]
+        table.add_row(name, shape, f"{seconds[OURS] * 1e3:.4g}", rate, *ratios)
+    Console(width=140).print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+// Single elements of any dtype, to and from float32.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/attention_job.h"
+#include "cuda/kernels/warp.h"
+
+namespace splitcore::cuda {
+
+inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// What one instruction moves.
+template <class Word, int kCount>
+struct alignas(sizeof(Word) * kCount) Vector {
+  Word at[kCount];
+};
+using Chunk = Vector<uint32_t, 4>;
+using Quad = Vector<float, 4>;
+
+template <class Value>
+SPLITCORE_DEVICE Value load(const void* from) {
+  return *static_cast<const Value*>(from);
+}
+
+template <class Value>
+SPLITCORE_DEVICE void store(void* to, const Value& value) {
+  *static_cast<Value*>(to) = value;
+}
+
+template <DType kDType>
+SPLITCORE_DEVICE float read_as(const void* from) {
+  if constexpr (kDType == DType::kFloat16) {
+    return from_float16(load<uint16_t>(from));
+  } else if constexpr (kDType == DType::kBFloat16) {
+    return bits_as<float>(uint32_t{load<uint16_t>(from)} << 16);
+  } else if constexpr (kDType == DType::kFloat64) {
+    // A finite value stays finite, so that the lowest bias does not hide its key.
+    const auto value = load<double>(from);
+    const auto rounded = static_cast<float>(value);
+    return std::isinf(rounded) && rounded != value ? copysignf(FLT_MAX, rounded) : rounded;
+  } else {
+    return load<float>(from);
+  }
+}
+
+// Floats, or an MX scale.
+SPLITCORE_DEVICE float read_float(DType dtype, const void* from) {
+  if (dtype == DType::kFloat32) return read_as<DType::kFloat32>(from);
+  if (dtype == DType::kFloat16) return read_as<DType::kFloat16>(from);
+  if (dtype == DType::kBFloat16) return read_as<DType::kBFloat16>(from);
+  if (dtype == DType::kFloat64) return read_as<DType::kFloat64>(from);
+  const uint32_t exponent = load<uint8_t>(from);
+  // The top mantissa bit makes code 0 into 2^-127, and code 255 into NaN.
+  return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 0x400000U : 0U));
+}
+
+// An 8-bit code.
+template <DType kCodes>
+SPLITCORE_DEVICE float decode_as(uint32_t code) {
+  if constexpr (kCodes == DType::kInt8) {
+    // Placed in the mantissa of 2^23, which is faster than a conversion.
+    return bits_as<float>(0x4B000000U | (code ^ 0x80U)) - (0x1p23F + 128);
+  } else if constexpr (kCodes == DType::kFloat8E5M2) {
+    return from_float16(static_cast<uint16_t>(code << 8));
+  } else {
+    // Placed in a float16, whose exponent bias is 8 higher.
+    const uint32_t magnitude = code & 0x7F;
+    const uint32_t half = (code & 0x80) << 8 | (magnitude == 0x7F ? 0x7FFF : magnitude << 7);
+    return from_float16(static_cast<uint16_t>(half)) * 256;
+  }
+}
+
+// A code of any format, from the low bits of a byte.
+SPLITCORE_DEVICE float decode(DType codes, uint32_t code) {
+  if (codes == DType::kInt8) return decode_as<DType::kInt8>(code);
+  if (codes == DType::kFloat8E4M3) return decode_as<DType::kFloat8E4M3>(code);
+  if (codes == DType::kFloat8E5M2) return decode_as<DType::kFloat8E5M2>(code);
+  if (codes == DType::kInt4 || codes == DType::kInt4Pair) {
+    return static_cast<float>(static_cast<int>(code & 7) - static_cast<int>(code & 8));
+  }
+  // E2M1, in a float16 whose exponent bias is 14 higher.
+  return from_float16(static_cast<uint16_t>((code & 8) << 12 | (code & 7) << 9)) * 0x1p14F;
+}
+
+// Where one row of an operand starts. `data` is null for no row.
+struct RowStart {
+  const std::byte* data = nullptr;
+  const std::byte* scale = nullptr;
+  const std::byte* offset = nullptr;
+};
+
+// An index of an operand's three leading axes.
+struct RowIndex {
+  int64_t outer = -1;  // Negative for no row.
+  int64_t head = 0;
+  int64_t slot = 0;
+};
+
+SPLITCORE_DEVICE RowStart start_of(const JobOperand& operand, RowIndex index) {
+  if (index.outer < 0) return {};
+  RowStart start{operand.data.row(index.outer, index.head, index.slot)};
+  if (operand.scale.data != nullptr) {
+    start.scale =
+        operand.scale.row(index.outer, index.head, index.slot >> operand.scale_token_shift);
+  }
+  if (operand.offset.data != nullptr) {
+    start.offset = operand.offset.row(index.outer, index.head, index.slot);
+  }
+  return start;
+}
+
+SPLITCORE_DEVICE RowStart shuffle_start(const JobOperand& operand, RowStart start, int lane) {
+  RowStart other{shuffle(start.data, lane)};
+  if (operand.scale.data != nullptr) other.scale = shuffle(start.scale, lane);
+  if (operand.offset.data != nullptr) other.offset = shuffle(start.offset, lane);
+  return other;
+}
+
+SPLITCORE_DEVICE float dequantize(const JobOperand& operand, RowStart row, int column,
+                                  uint32_t code) {
+  const auto factor = [](const RowArray& array, const std::byte* start, int index) {
+    return read_float(array.dtype, start + index * array.element_stride_bytes);
+  };
+  float value = decode(operand.data.dtype, code);
+  if (operand.offset.data != nullptr) value += factor(operand.offset, row.offset, column);
+  return value * factor(operand.scale, row.scale, column >> operand.scale_column_shift);
+}
+
+SPLITCORE_DEVICE float read_value(const JobOperand& operand, RowStart row, int column) {
+  const DType dtype = operand.data.dtype;
+  const int64_t stride = operand.data.element_stride_bytes;
+  if (operand.scale.data == nullptr) return read_float(dtype, row.data + column * stride);
+  const int in_pairs = dtype == DType::kInt4Pair || dtype == DType::kFloat4E2M1Pair ? 1 : 0;
+  const uint32_t byte = load<uint8_t>(row.data + (column >> in_pairs) * stride);
+  return dequantize(operand, row, column, byte >> 4 * (column & in_pairs));
+}
+
+SPLITCORE_DEVICE uint32_t pack_pair_as(DType dtype, float low, float high) {
+  return dtype == DType::kFloat16 ? pack_pair<DType::kFloat16>(low, high)
+                                  : pack_pair<DType::kBFloat16>(low, high);
+}
+
+// Stores `values` times `factor` from a column that is a multiple of 4, as far as the row reaches.
+SPLITCORE_DEVICE void store_quad(const RowFormat& format, std::byte* row, int column, Quad values,
+                                 float factor) {
+  SPLITCORE_UNROLL
+  for (float& value : values.at) value *= factor;
+  std::byte* const first = row + column * format.element_stride_bytes;
+  const bool is_float32 = format.dtype == DType::kFloat32;
+  if (format.takes_quads && is_float32) {
+    store(first, values);
+  } else if (format.takes_quads) {
+    store(first, Vector<uint32_t, 2>{pack_pair_as(format.dtype, values.at[0], values.at[1]),
+                                     pack_pair_as(format.dtype, values.at[2], values.at[3])});
+  } else {
+    SPLITCORE_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      if (column + index >= format.width) break;
+      std::byte* const to = first + index * format.element_stride_bytes;
+      if (is_float32) {
+        store(to, values.at[index]);
+      } else {
+        store(to, static_cast<uint16_t>(pack_pair_as(format.dtype, values.at[index], 0)));
+      }
+    }
+  }
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,57 @@
+// The persistent tensor-core kernel: each block of threads runs one worker's share of the plan.
+#pragma once
+
+#include "cuda/kernels/launch.h"
+#include "cuda/kernels/tensor_block.h"
+
+namespace splitcore::cuda {
+
+// A share may hold both prefill and decode, so one kernel has both tiles.
+template <DType kDType, int kKernel>
+struct TensorMemory {
+  using Wide = TensorBlock<kDType, kKernel, false>;
+  using Narrow = TensorBlock<kDType, kKernel, true>;
+
+  RowBlockState<Wide::kRows> block;
+  union {
+    typename Wide::Memory wide;
+    typename Narrow::Memory narrow;
+  };
+};
+
+// A task has more rows than the tile only where its plan left out an extra part of the width.
+template <class Block, class State>
+SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State& state,
+                               typename Block::Memory& memory) {
+  for (int first = 0; first < task.rows; first += Block::kRows) {
+    if (!enter_rows<Block::kRows>(job, task, first, state)) continue;
+    Block(job, state.keys, state.rows, memory).run(task, first);
+  }
+}
+
+template <DType kDType, int kKernel>
+SPLITCORE_KERNEL(kBlockThreads, kBlocksPerMultiprocessor)
+void tensor_attention(SPLITCORE_ARGUMENT AttentionJob job) {
+  using Memory = TensorMemory<kDType, kKernel>;
+  auto& memory = *reinterpret_cast<Memory*>(shared_memory());
+  for (int index = first_task(job); index < end_task(job); ++index) {
+    const Task& task = job.tasks[index];
+    if (task.narrow) {
+      run_task<typename Memory::Narrow>(job, task, memory.block, memory.narrow);
+    } else {
+      run_task<typename Memory::Wide>(job, task, memory.block, memory.wide);
+    }
+  }
+}
+
+template <DType kDType, int kKernel = 0>
+void start_tensor_attention(Launch launch, const AttentionJob& job) {
+  if (job.kernel == kKernel) {
+    start_kernel<sizeof(TensorMemory<kDType, kKernel>)>(tensor_attention<kDType, kKernel>, launch,
+                                                        job);
+  } else if constexpr (kKernel + 1 < kTensorKernels) {
+    start_tensor_attention<kDType, kKernel + 1>(launch, job);
+  }
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,62 @@
+#include "cuda/task_table.h"
+
+#include <algorithm>
+
+namespace splitcore::cuda {
+namespace {
+
+TaskRows rows_of(const RowBlock& block, int64_t first_partial_row) {
+  return {block.first_row, first_partial_row, block.sequence, block.first_head};
+}
+
+void add_merge(const Merge& merge, PassTasks& pass) {
+  pass.merges.push_back(
+      {rows_of(merge.block, merge.first_partial_row), merge.block.rows, merge.parts});
+  pass.most_merge_rows = std::max(pass.most_merge_rows, merge.block.rows);
+}
+
+// Only the merging kernel reads and writes pooled rows, so their whole blocks become a single part.
+PassTasks list_pass(const Schedule& schedule, const auto& is_pooled) {
+  PassTasks pass;
+  pass.partial_rows = schedule.partial_rows;
+  for (const Merge& merge : schedule.merges) add_merge(merge, pass);
+
+  pass.tasks.resize(schedule.items.size());
+  int32_t planned_tiles = 0;
+  // A block's parts are neighbours, and the last ends at its last tile.
+  for (size_t index = schedule.items.size(); index-- > 0;) {
+    const Item& item = schedule.items[index];
+    const auto end_tile = static_cast<int32_t>(item.tiles.end);
+    if (index + 1 == schedule.items.size() || schedule.items[index + 1].block != item.block) {
+      planned_tiles = end_tile;
+    }
+    int64_t first_partial_row = item.first_partial_row;
+    if (first_partial_row == Item::kWholeBlock && is_pooled(item.block.sequence)) {
+      first_partial_row = pass.partial_rows;
+      add_merge({item.block, first_partial_row, 1}, pass);
+      pass.partial_rows += item.block.rows;
+    }
+    pass.tasks[index] = {rows_of(item.block, first_partial_row),
+                         static_cast<int16_t>(item.block.rows),
+                         item.block.narrow,
+                         static_cast<int32_t>(item.tiles.begin),
+                         end_tile,
+                         planned_tiles};
+  }
+  pass.worker_starts.push_back(0);
+  for (const Range items : schedule.worker_items) {
+    pass.worker_starts.push_back(static_cast<int32_t>(items.end));
+  }
+  return pass;
+}
+
+}  // namespace
+
+TaskTable list_tasks(const Passes& passes, const MachineModel& model, bool batch_invariant) {
+  return {list_pass(passes.pooled, [](int64_t /*sequence*/) { return true; }),
+          list_pass(passes.main,
+                    [&](int64_t sequence) { return passes.pool_start(sequence) != kNotPooled; }),
+          model.wide.keys, model.narrow.keys, batch_invariant};
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,13 @@
+# The kernels' own source, compiled for the CPU against the model's ptx.h and cuda_runtime.h. It is a
+# shared library so that its names stay apart from a real CUDA build's, and Python can load it.
+find_package(Boost CONFIG REQUIRED COMPONENTS context)
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/kernels/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O1")
+# Most of the time goes to these, and they check their own addresses.
+set_source_files_properties(model/instructions.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+set_source_files_properties(model/threads.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+add_library(cuda_model SHARED ${kernels} model/instructions.cpp model/machine.cpp model/threads.cpp)
+target_include_directories(cuda_model PRIVATE model ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(cuda_model PRIVATE -ffp-contract=off -fno-strict-aliasing)
+target_link_libraries(cuda_model PRIVATE Boost::context)
+set_target_properties(cuda_model PROPERTIES CXX_VISIBILITY_PRESET hidden)
