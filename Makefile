@@ -21,7 +21,7 @@ test: install-dev test-release
 sanitize: test-sanitize
 
 test-gpu:
-	PYTHON=$(PYTHON) scripts/test-gpu.sh
+	PYTHON=$(PYTHON) scripts/test-gpu.sh $(STEPS)
 
 TEST_PACKAGES := g++ libgtest-dev libboost-context-dev
 test-arm: TEST_PACKAGES := g++-aarch64-linux-gnu googletest qemu-user

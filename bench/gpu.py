@@ -10,8 +10,6 @@ from functools import partial
 
 import ml_dtypes
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -145,17 +143,13 @@ def main() -> None:
     torch.set_default_device(arguments.device)
     torch.manual_seed(0)
 
-    others = [*PEERS, COPY]
-    table = Table(
-        *("workload", "shape", "ms", "rate", *others),
-        title="CPU" if arguments.device == "cpu" else torch.cuda.get_device_name(arguments.device),
-        caption="The last columns give our speed over theirs.",
-        box=None,
-    )
+    device = "CPU" if arguments.device == "cpu" else torch.cuda.get_device_name(arguments.device)
+    print(f"{device}. Ratios are our speed over theirs.")
+    # Row by row, so that a run which is cut short keeps what it has measured.
     for name, shape, rate, seconds in rows(arguments.tokens, arguments.rounds):
-        ratios = [f"{seconds[n] / seconds[OURS]:.2f}" if n in seconds else "" for n in others]
-        table.add_row(name, shape, f"{seconds[OURS] * 1e3:.4g}", rate, *ratios)
-    Console(width=140).print(table)
+        ours = seconds.pop(OURS)
+        ratios = ", ".join(f"{theirs / ours:.2f} of {other}" for other, theirs in seconds.items())
+        print(f"{name:14}{shape:60}{ours * 1e3:9.4g} ms {rate:>17}  {ratios}", flush=True)
 
 
 if __name__ == "__main__":

@@ -71,13 +71,15 @@ struct Call {
   }
 
   std::span<std::byte> workspace(nb::handle loan) {
-    const MutableTensorView bytes = loans.mutable_view(loan, "workspace");
-    if (bytes.dtype != DType::kUInt8 || bytes.shape.rank() != 1 || bytes.device != device() ||
-        (bytes.shape[0] > 1 && bytes.strides[0] != 1)) {
+    const nb::dlpack::dltensor bytes = loans.borrow(loan, "workspace");
+    if (bytes.dtype != nb::dtype<uint8_t>() || bytes.ndim != 1 ||
+        (bytes.shape[0] > 1 && bytes.strides[0] != 1) ||
+        device_of(bytes, "workspace") != device()) {
       throw TypeError(
           "workspace is not plain bytes; expected a contiguous 1-D uint8 array on q's device");
     }
-    return {static_cast<std::byte*>(bytes.data), static_cast<size_t>(bytes.shape[0])};
+    return {static_cast<std::byte*>(bytes.data) + bytes.byte_offset,
+            static_cast<size_t>(bytes.shape[0])};
   }
 
   // The mask's tensors are lent anew for each run, because PyTorch may have moved their memory.

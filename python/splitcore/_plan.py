@@ -3,7 +3,7 @@ import re
 from typing import Any
 
 from splitcore import _native
-from splitcore._arrays import Array, dtype_name, lend_output
+from splitcore._arrays import Array, dtype_name, kind_of, lend_output
 from splitcore._call import Lengths, check_option_names, evaluate
 from splitcore._mask import Mask, lend_mask, lend_mask_tensors
 from splitcore._numbers import integer, integers
@@ -43,7 +43,11 @@ class Plan:
         loan = None if workspace is None else lend_output(workspace, "workspace")
 
         def run(call: _native.Call) -> None:
-            call.run(self._plan, *lend_mask_tensors(self._mask), loan)
+            scratch = loan
+            if scratch is None and call.is_on_gpu():  # PyTorch's cache may hold all free memory.
+                like = q.data if isinstance(q, Quantized) else q
+                scratch = kind_of(like.__class__).allocate(like, [self.workspace_bytes], "uint8")[1]
+            call.run(self._plan, *lend_mask_tensors(self._mask), scratch)
 
         return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 

@@ -50,7 +50,8 @@ std::shared_ptr<const CallPlan> plan_for(const AttentionCall& call, bool batch_i
 
 void run(const AttentionCall& call, const AttentionOptions& options) {
   if (options.batch_invariant && call.queries.is_open()) {
-    fail("q_lens is known only to the GPU; expected it on the CPU with batch_invariant");
+    fail(call.queries.gpu_lens != nullptr ? "q_lens is on a GPU" : "q_starts is on a GPU",
+         "; expected q_lens on the CPU with batch_invariant");
   }
   Executor& executor = executor_or_default(options.executor);
   const int workers = call.device == Device::kCuda ? cuda::usual_workers(call.gpu)

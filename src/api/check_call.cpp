@@ -40,14 +40,12 @@ RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dty
   return rows;
 }
 
-// Its side is the longest q, or that with its padding.
+// Its side is the longest q, or that with its padding. It bounds lengths that are on the GPU.
 RowArray check_tree(const TensorView& tree, AttentionCall& call) {
   check_tensor("mask.tree", tree, {DType::kBool});
   const Dims& shape = tree.shape;
   if (shape.rank() == 3) call.queries.bound(shape[1]);
-  const int64_t side = call.queries.is_open() && shape.rank() == 3
-                           ? shape[1]
-                           : longest_length(call.queries, call.batch);
+  const int64_t side = longest_length(call.queries, call.batch);
   if (shape.rank() != 3 || (shape[0] != 1 && shape[0] != call.batch) || shape[1] != shape[2] ||
       (shape[1] != side && (call.packed || shape[1] != call.queries.capacity))) {
     fail("mask.tree has shape ", shape, "; expected [", call.batch, " or 1, ", side, ", ", side,

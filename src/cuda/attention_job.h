@@ -26,6 +26,8 @@ struct JobOperand {
   uint8_t scale_token_shift = 0;
   uint8_t scale_column_shift = 0;
   bool has_row_scale = false;  // One scale for a whole row, and no offset.
+  // Its codes are staged as they are, which rounds nothing, and that scale multiplies the scores.
+  bool keeps_codes = false;
   Transfer transfer = Transfer::kNone;
   int32_t first_column = 0;  // In the dot product.
 };

@@ -1,7 +1,7 @@
 #include "cuda/describe_call.h"
 
+#include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "plan/gpu_tiles.h"
 
@@ -38,17 +38,31 @@ JobOperand operand_of(const StoredRows& rows, int64_t first_column = 0) {
           .first_column = static_cast<int32_t>(first_column)};
 }
 
-// Queries are read once, and some rows of their tile have none.
-JobOperand query_operand(const StoredRows& rows, int64_t first_column) {
-  JobOperand operand = operand_of(rows, first_column);
-  if (operand.transfer == Transfer::kCodes) operand.transfer = Transfer::kElements;
-  return operand;
+KeySource source_of(const KvRows& rows) {
+  KeySource source{{operand_of(rows.k)}, operand_of(rows.v)};
+  source.k[0].keeps_codes = source.k[0].has_row_scale;
+  if (rows.k_extra) source.k[1] = operand_of(*rows.k_extra, rows.k.data.width);
+  return source;
 }
 
-KeySource source_of(const KvRows& rows) {
-  return {{operand_of(rows.k),
-           rows.k_extra ? operand_of(*rows.k_extra, rows.k.data.width) : JobOperand{}},
-          operand_of(rows.v)};
+// Tensor cores cannot take dequantised keys without rounding them. A scale for each key can wait
+// for the scores, if it covers the whole dot product or MLA's latent part.
+bool keys_stay_exact(const KeySource& source, const TensorTiles& tiles) {
+  const auto& [k, extra] = source.k;
+  if (extra.scale.data != nullptr) return false;
+  return k.scale.data == nullptr ||
+         (k.keeps_codes && (extra.data.width == 0 || k.data.width == tiles.v_width));
+}
+
+int kernel_for(const AttentionJob& job, int64_t v_width) {
+  const std::optional<int> kernel = tensor_kernel_for(job.dtype, job.qk_width, v_width);
+  const bool has_plain_queries = job.q[0].scale.data == nullptr && job.q[1].scale.data == nullptr;
+  const auto is_exact = [&](const KeySource& source) {
+    return keys_stay_exact(source, kTensorTiles[*kernel]);
+  };
+  return kernel && has_plain_queries && std::ranges::all_of(job.sources, is_exact)
+             ? *kernel
+             : AttentionJob::kPlainKernel;
 }
 
 bool addressed_alike(const RowArray& a, const RowArray& b) {
@@ -61,9 +75,7 @@ bool addressed_alike(const RowArray& a, const RowArray& b) {
 bool v_starts_k(const KeySource& source) {
   const JobOperand& k = source.k[0];
   const JobOperand& v = source.v;
-  return v.data.width <= k.data.width && addressed_alike(v.data, k.data) &&
-         addressed_alike(v.scale, k.scale) && addressed_alike(v.offset, k.offset) &&
-         v.scale_token_shift == k.scale_token_shift && v.scale_column_shift == k.scale_column_shift;
+  return k.scale.data == nullptr && v.data.width <= k.data.width && addressed_alike(v.data, k.data);
 }
 
 void describe_scoring(const AttentionCall& call, AttentionJob& job) {
@@ -110,8 +122,6 @@ AttentionJob describe_attention(const AttentionCall& call) {
   AttentionJob job;
   const MutableRowArray& out = call.out;
   job.dtype = call.dtype.value_or(DType::kFloat32);
-  job.kernel =
-      tensor_kernel_for(job.dtype, call.qk_width(), out.width).value_or(AttentionJob::kPlainKernel);
   job.batch = static_cast<int32_t>(call.batch);
   job.group = static_cast<int32_t>(call.group);
   job.shared_keys = static_cast<int32_t>(call.shared_keys);
@@ -120,10 +130,11 @@ AttentionJob describe_attention(const AttentionCall& call) {
   job.paged = call.pages.has_value();
   job.has_blank_rows = needs_gpu_check(call) || has_padding(call);
 
-  job.q[0] = query_operand(call.q, 0);
-  if (call.q_extra) job.q[1] = query_operand(*call.q_extra, call.q.data.width);
+  job.q[0] = operand_of(call.q);
+  if (call.q_extra) job.q[1] = operand_of(*call.q_extra, call.q.data.width);
   if (call.shared) job.sources[0] = source_of(*call.shared);
   job.sources[1] = source_of(call.own);
+  job.kernel = kernel_for(job, out.width);
   job.v_starts_k = v_starts_k(job.sources[0]) && v_starts_k(job.sources[1]);
   job.pages = call.pages.value_or(PageTable{});
   describe_scoring(call, job);

@@ -115,7 +115,7 @@ class ModelGpu(Gpu):
         def kind_of(array_type):
             return kind if array_type is ModelTensor else usual_kind_of(array_type)
 
-        for module in ("_arrays", "_attention", "_call", "_quantized", "_split_kinds"):
+        for module in ("_arrays", "_attention", "_call", "_plan", "_quantized", "_split_kinds"):
             monkeypatch.setattr(f"splitcore.{module}.kind_of", kind_of)
         _split_kinds.splitter_of.cache_clear()
         _native.use_cuda_backend(self.library.model_backend())
@@ -167,7 +167,7 @@ class TorchGpu(Gpu):
         self.torch.cuda.set_stream(self.torch.cuda.default_stream())
 
     def put_array(self, array):
-        """Keeps strides that PyTorch can express, and a view's place at the start of another."""
+        """Keeps the alignment, positive strides, and a view's place at the start of another."""
         torch = self.torch
         dtype = getattr(torch, array.dtype.name)
         if array.size == 0:
@@ -175,13 +175,13 @@ class TorchGpu(Gpu):
         if min(array.strides, default=0) < 0:
             array = array.copy()
         begin, end = np.lib.array_utils.byte_bounds(array)
-        data = ctypes.string_at(begin, end - begin)
-        memory = next((m for b, d, m in self._copies if b == begin and d.startswith(data)), None)
-        if memory is None:
+        data = bytes(begin % 16) + ctypes.string_at(begin, end - begin)
+        earlier = (m for a, d, m in self._copies if a.ctypes.data == begin and d.startswith(data))
+        if (memory := next(earlier, None)) is None:
             memory = torch.frombuffer(bytearray(data), dtype=torch.uint8).to("cuda")
-            self._copies.append((begin, data, memory))
+            self._copies.append((array, data, memory))
         strides = [stride // array.itemsize for stride in array.strides]
-        return memory[: len(data)].view(dtype).as_strided(array.shape, strides)
+        return memory[begin % 16 : len(data)].view(dtype).as_strided(array.shape, strides)
 
     def get_array(self, tensor):
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))

@@ -114,8 +114,6 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
             keys = np.concatenate([shared[0], keys], 1)
             values = np.concatenate([shared[1], values], 1)
         keys, values = keys.repeat(group, 0), values.repeat(group, 0)
-        if get("rounds_dequantized"):
-            keys, values = rounded(keys), rounded(values)
         rows = q_first + np.arange(queries)
         seen, p = _visible(mask, b, queries, shared_keys + own)
         seen = np.broadcast_to(seen, (heads, *seen.shape))

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import reference
 import splitcore as sc
 from arrays import DTYPES, assert_same_bits, guarded, normal, qkv, scrambled
 from random_calls import RandomCall
+from reference import CODE_DTYPES, assert_accurate, reference
 
 LENGTHS = ("q_lens", "kv_lens", "q_starts", "kv_starts")
 halves = pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -22,11 +22,6 @@ class TensorCoreCall(RandomCall):
     dtypes = DTYPES[1:]
     widths = (32, 64, 64, 96, 128, 128, 256, 512)
     v_widths = (64, 128)
-
-
-def assert_accurate(result, q, k, v, **options):
-    """Tensor cores take dequantised values in 16 bits, as plain attention in that dtype does."""
-    reference.assert_accurate(result, q, k, v, rounds_dequantized=True, **options)
 
 
 def draw(seed):
@@ -84,8 +79,20 @@ def test_prefill_and_decode_in_one_paged_batch(gpu, dtype, width, v_width, forma
 
 
 @halves
+@both_tiles
+@pytest.mark.parametrize("per", ["token", "channel"])
+def test_quantised_keys_are_not_rounded(gpu, dtype, queries, per):
+    q, k, v = qkv(queries, 60, 64, heads=1, dtype=dtype)
+    k = sc.quantize(k, "int8", per)
+    _, lse = check(gpu, q, k, sc.quantize(v, "int8", "channel"))
+    np.testing.assert_allclose(lse, reference(q, k, v)[1], atol=1e-5)
+
+
+@halves
 @pytest.mark.parametrize("heads", [16, 40])
-@pytest.mark.parametrize("form", ["joined", "two parts", "plan without the extra", "int8"])
+@pytest.mark.parametrize(
+    "form", ["joined", "two parts", "plan without the extra", "int8", "fp8 and extra"]
+)
 def test_mla_decode(gpu, dtype, heads, form):
     q, latent = normal(2, heads, 1, 576, dtype=dtype), normal(2, 1, 150, 576, dtype=dtype)
     k, v, options = latent, latent[..., :512], {"kv_lens": [150, 33]}
@@ -95,6 +102,8 @@ def test_mla_decode(gpu, dtype, heads, form):
     elif form != "joined":
         options["qk_extra"] = (q[..., 512:], latent[..., 512:])
         q, k = q[..., :512], v
+    if form == "fp8 and extra":
+        k = v = sc.quantize(k, "fp8_e4m3")
     if form != "plan without the extra":
         check(gpu, q, k, v, **options)
         return
@@ -104,10 +113,10 @@ def test_mla_decode(gpu, dtype, heads, form):
 
 
 def test_an_extra_part_may_need_a_kernel_with_smaller_blocks_than_planned(gpu):
-    q, k, v = qkv(100, 500, 128, heads=1, dtype=np.float16)
-    extra = qkv(100, 500, 64, heads=1, dtype=np.float16)[:2]
+    q, k, v = qkv(100, 1300, 128, heads=1, dtype=np.float16)
+    extra = qkv(100, 1300, 64, heads=1, dtype=np.float16)[:2]
     shape = {"q_heads": 1, "kv_heads": 1, "head_dim": 128, "dtype": "float16"}
-    plan = sc.plan(q_lens=[100], kv_lens=[500], **shape, device="cuda")
+    plan = sc.plan(q_lens=[100], kv_lens=[1300], **shape, device="cuda")
     assert plan.to_dict()["merges"]
     result = gpu.wrap(plan.run)(q, k, v, qk_extra=extra, return_lse=True)
     assert_accurate(result, q, k, v, qk_extra=extra)
@@ -128,6 +137,24 @@ def test_hidden_keys_change_no_bit_and_visible_ones_show(gpu, dtype, width, v_wi
     v[0, 0, 66, [0, 9, -1]] = np.inf, -np.inf, np.nan
     out, _ = check(gpu, q, k, v, mask=sc.Mask(keep=keep))
     assert_same_bits(out[:, :, ::2], clean[:, :, ::2])
+
+
+@pytest.mark.parametrize("size", [3e4, 1e-8])
+@pytest.mark.parametrize("operand", [0, 1])
+def test_quantised_q_and_k_may_leave_the_range_of_float16(gpu, size, operand):
+    arrays = list(qkv(2, 40, 64, heads=1, dtype=np.float16))
+    arrays[operand] = sc.quantize(arrays[operand].astype(np.float32) * np.float32(size), "int8")
+    out = gpu.wrap(sc.attention)(*arrays, scale=1 / 8 / size)
+    np.testing.assert_allclose(out, reference(*arrays, scale=1 / 8 / size)[0], atol=1e-3)
+
+
+@halves
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3", "fp8_e5m2"])
+def test_every_code_keeps_its_value(gpu, dtype, format):
+    codes = np.arange(256, dtype=np.uint8).view(CODE_DTYPES[format]).reshape(1, 1, 1, 256)
+    q, v = np.zeros((1, 1, 1, 8), dtype), sc.Quantized(codes, 1.0, format=format)
+    out = gpu.wrap(sc.attention)(q, q, v, out_dtype=np.float32)
+    np.testing.assert_array_equal(out, codes.astype(np.float32))
 
 
 @both_tiles

@@ -49,6 +49,12 @@ def test_a_plan_keeps_to_its_device(gpu):
     [
         ({"kv_lens": np.array([3, 3])}, ValueError, r"kv_lens has shape \[2\]; expected \[1\]"),
         ({"kv_lens": np.array([3.0])}, TypeError, "kv_lens has dtype float64"),
+        ({"q_starts": np.array([0]), "batch_invariant": True}, ValueError, "q_starts is on a GPU"),
+        (
+            {"q_lens": np.array([2]), "mask": sc.Mask(tree=np.ones((1, 3, 3), bool))},
+            ValueError,
+            r"expected \[1 or 1, 2, 2\]",
+        ),
         ({"kv_lens": [4]}, ValueError, r"kv_lens\[0\] is 4"),
         ({"q_lens": np.array([2]), "batch_invariant": True}, ValueError, "with batch_invariant"),
     ],

@@ -209,6 +209,7 @@ def test_bad_input_is_named(run, arguments, message):
 def test_the_picture_has_every_visible_pair_once():
     mask = {"left": 200, "right": 0, "prefix": 4}
     flags = {"q_lens": [1], "kv_lens": [3000], "q_heads": 1, "mask": mask, "machine": "h100"}
+    flags["dtype"] = "float16"
     (plan,) = plan_attention.report(read_request(None, flags), ["splitcore"]).plans
     picture = plan.lay_out()
     keys = [

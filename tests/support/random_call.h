@@ -86,8 +86,8 @@ class RandomCall {
     // Tensor cores take the weights, and dequantised values, in 16 bits.
     if (machine.device() == Device::kCuda && problem_.dtype != DType::kFloat32) {
       const double rounding = problem_.dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
-      if (problem_.kv_format) tolerance = 4 * rounding;
-      out_tolerance = (problem_.kv_format ? 6 : 2) * rounding;
+      tolerance = 2e-5;
+      out_tolerance = (problem_.kv_format ? 4 : 2) * rounding;
     }
     const float* row_lse = lse.all<float>().data();
     for (int64_t b = 0; b < out.shape()[0]; ++b) {

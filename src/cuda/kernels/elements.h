@@ -55,27 +55,34 @@ SPLITCORE_DEVICE float read_float(DType dtype, const void* from) {
   return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 0x400000U : 0U));
 }
 
-// An 8-bit code.
+// The two 8-bit codes in the low half of a word.
 template <DType kCodes>
-SPLITCORE_DEVICE float decode_as(uint32_t code) {
+SPLITCORE_DEVICE Vector<float, 2> decode_pair(uint32_t codes) {
   if constexpr (kCodes == DType::kInt8) {
     // Placed in the mantissa of 2^23, which is faster than a conversion.
-    return bits_as<float>(0x4B000000U | (code ^ 0x80U)) - (0x1p23F + 128);
-  } else if constexpr (kCodes == DType::kFloat8E5M2) {
-    return from_float16(static_cast<uint16_t>(code << 8));
+    const auto decode = [](uint32_t code) {
+      return bits_as<float>(0x4B000080U ^ (code & 0xFF)) - (0x1p23F + 128);
+    };
+    return {decode(codes), decode(codes >> 8)};
   } else {
-    // Placed in a float16, whose exponent bias is 8 higher.
-    const uint32_t magnitude = code & 0x7F;
-    const uint32_t half = (code & 0x80) << 8 | (magnitude == 0x7F ? 0x7FFF : magnitude << 7);
-    return from_float16(static_cast<uint16_t>(half)) * 256;
+    // E5M2 is the top byte of a float16. E4M3 has an exponent bit less, and a bias that is 8 lower.
+    uint32_t halves = (codes & 0xFF) << 8 | (codes & 0xFF00) << 16;
+    if constexpr (kCodes == DType::kFloat8E4M3) {
+      const uint32_t magnitudes = halves >> 1 & 0x3F803F80;
+      // Only the NaN code, all ones, carries into the spare exponent bit.
+      halves = (halves & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+    }
+    constexpr float kUnit = kCodes == DType::kFloat8E4M3 ? 256 : 1;
+    return {from_float16(static_cast<uint16_t>(halves)) * kUnit,
+            from_float16(static_cast<uint16_t>(halves >> 16)) * kUnit};
   }
 }
 
 // A code of any format, from the low bits of a byte.
 SPLITCORE_DEVICE float decode(DType codes, uint32_t code) {
-  if (codes == DType::kInt8) return decode_as<DType::kInt8>(code);
-  if (codes == DType::kFloat8E4M3) return decode_as<DType::kFloat8E4M3>(code);
-  if (codes == DType::kFloat8E5M2) return decode_as<DType::kFloat8E5M2>(code);
+  if (codes == DType::kInt8) return decode_pair<DType::kInt8>(code).at[0];
+  if (codes == DType::kFloat8E4M3) return decode_pair<DType::kFloat8E4M3>(code).at[0];
+  if (codes == DType::kFloat8E5M2) return decode_pair<DType::kFloat8E5M2>(code).at[0];
   if (codes == DType::kInt4 || codes == DType::kInt4Pair) {
     return static_cast<float>(static_cast<int>(code & 7) - static_cast<int>(code & 8));
   }
@@ -127,13 +134,18 @@ SPLITCORE_DEVICE float dequantize(const JobOperand& operand, RowStart row, int c
   return value * factor(operand.scale, row.scale, column >> operand.scale_column_shift);
 }
 
+SPLITCORE_DEVICE uint32_t read_code(const RowArray& codes, RowStart row, int column) {
+  const int in_pairs =
+      codes.dtype == DType::kInt4Pair || codes.dtype == DType::kFloat4E2M1Pair ? 1 : 0;
+  const uint32_t byte = load<uint8_t>(row.data + (column >> in_pairs) * codes.element_stride_bytes);
+  return byte >> 4 * (column & in_pairs);
+}
+
 SPLITCORE_DEVICE float read_value(const JobOperand& operand, RowStart row, int column) {
-  const DType dtype = operand.data.dtype;
-  const int64_t stride = operand.data.element_stride_bytes;
-  if (operand.scale.data == nullptr) return read_float(dtype, row.data + column * stride);
-  const int in_pairs = dtype == DType::kInt4Pair || dtype == DType::kFloat4E2M1Pair ? 1 : 0;
-  const uint32_t byte = load<uint8_t>(row.data + (column >> in_pairs) * stride);
-  return dequantize(operand, row, column, byte >> 4 * (column & in_pairs));
+  const RowArray& data = operand.data;
+  if (operand.scale.data != nullptr)
+    return dequantize(operand, row, column, read_code(data, row, column));
+  return read_float(data.dtype, row.data + column * data.element_stride_bytes);
 }
 
 SPLITCORE_DEVICE uint32_t pack_pair_as(DType dtype, float low, float high) {

@@ -22,17 +22,27 @@ class StagedRows {
   }
   SPLITCORE_DEVICE uint16_t* at(int row, int column) { return values_ + row * kPitch + column; }
 
-  // A row that has no index is left as it is. `kCodes` needs them all.
+  // A row of floats may have no index, and is then left as it is.
   SPLITCORE_DEVICE void start(const JobOperand& operand, RowIndex index) {
     if (operand.transfer == Transfer::kCopy) {
       start_copy(operand,
                  index.outer < 0 ? nullptr : operand.data.row(index.outer, index.head, index.slot));
-    } else if (operand.transfer == Transfer::kCodes) {
-      start_codes(operand, start_of(operand, index));
-    } else if (operand.transfer == Transfer::kElements) {
-      convert_elements(operand, start_of(operand, index));
+      return;
+    }
+    if (operand.transfer == Transfer::kNone) return;
+    const RowStart own = start_of(operand, index);
+    if (operand.keeps_codes && lane_index() < kWarpRows) {
+      start_scale(operand, own, at(own_row(), kWidth));
+    }
+    if (operand.transfer == Transfer::kCodes) {
+      start_codes(operand, own);
+    } else {
+      convert_elements(operand, own);
     }
   }
+
+  // Of an operand that keeps its codes. It lies in the row's padding.
+  SPLITCORE_DEVICE float scale_of(int row) const { return load<float>(at(row, kWidth)); }
 
   // After `wait_for_copies`. A barrier then shows the rows to every thread.
   SPLITCORE_DEVICE void finish(const JobOperand& operand) {
@@ -41,9 +51,11 @@ class StagedRows {
     for (int step = 0; step < kSteps; ++step) {
       for_each_code_run(operand, step, [&](int column, uint16_t* run) {
         if (!operand.has_row_scale) return dequantize_each(operand, column, run);
-        if (operand.data.dtype == DType::kInt8) return scale_all<DType::kInt8>(run);
-        if (operand.data.dtype == DType::kFloat8E4M3) return scale_all<DType::kFloat8E4M3>(run);
-        return scale_all<DType::kFloat8E5M2>(run);
+        const float scale = operand.keeps_codes ? 1 : load<float>(run + kChunkColumns);
+        if (operand.data.dtype == DType::kInt8) return scale_all<DType::kInt8>(run, scale);
+        if (operand.data.dtype == DType::kFloat8E4M3)
+          return scale_all<DType::kFloat8E4M3>(run, scale);
+        return scale_all<DType::kFloat8E5M2>(run, scale);
       });
     }
   }
@@ -90,9 +102,15 @@ class StagedRows {
     const int column = lane % kRowLanes * kChunkColumns;
     const int columns = static_cast<int>(operand.data.width) - column;
     uint16_t* const to = first_value(operand, 0) + column;
+    // With the shuffles first, no copy waits for one.
+    const std::byte* rows[kSteps];
     SPLITCORE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const std::byte* const row = shuffle(own, step * kStepRows + lane / kRowLanes);
+      rows[step] = shuffle(own, step * kStepRows + lane / kRowLanes);
+    }
+    SPLITCORE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const std::byte* const row = rows[step];
       SPLITCORE_UNROLL
       for (int next = 0; next < kWidth; next += kRowLanes * kChunkColumns) {
         if (row == nullptr || next >= columns) continue;
@@ -112,6 +130,14 @@ class StagedRows {
     }
   }
 
+  SPLITCORE_DEVICE static void start_scale(const JobOperand& operand, RowStart row, void* to) {
+    if (operand.scale.dtype == DType::kFloat32) {
+      copy_async<4>(to, row.scale);
+    } else {
+      store(to, read_float(operand.scale.dtype, row.scale));
+    }
+  }
+
   // A run of 16 codes waits in the first half of the space that its values will fill, and its
   // factors in the second. The thread that copied it converts it, so that needs no barrier.
   SPLITCORE_DEVICE void start_codes(const JobOperand& operand, RowStart own) {
@@ -123,27 +149,23 @@ class StagedRows {
         uint16_t* const factors = run + kChunkColumns;
         if (!operand.has_row_scale) {
           store(factors, RunFactors{row.scale, row.offset});
-        } else if (operand.scale.dtype == DType::kFloat32) {
-          copy_async<4>(factors, row.scale);
-        } else {
-          store(factors, read_float(operand.scale.dtype, row.scale));
+        } else if (!operand.keeps_codes) {
+          start_scale(operand, row, factors);
         }
       });
     }
   }
 
   template <DType kCodes>
-  SPLITCORE_DEVICE static void scale_all(uint16_t* run) {
+  SPLITCORE_DEVICE static void scale_all(uint16_t* run, float scale) {
     const auto codes = load<Chunk>(run);
-    const auto scale = load<float>(run + kChunkColumns);
     SPLITCORE_UNROLL
     for (int half = 0; half < 2; ++half) {
       Chunk values;
       SPLITCORE_UNROLL
       for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t two = codes.at[2 * half + pair / 2] >> 16 * (pair % 2);
-        values.at[pair] = pack_pair<kDType>(decode_as<kCodes>(two & 0xFF) * scale,
-                                            decode_as<kCodes>(two >> 8 & 0xFF) * scale);
+        const auto two = decode_pair<kCodes>(codes.at[2 * half + pair / 2] >> 16 * (pair % 2));
+        values.at[pair] = pack_pair<kDType>(two.at[0] * scale, two.at[1] * scale);
       }
       store(run + half * kChunkColumns, values);
     }
@@ -169,7 +191,9 @@ class StagedRows {
       const int width = row.data == nullptr ? 0 : static_cast<int>(operand.data.width);
       SPLITCORE_UNROLL_BY(1)
       for (int column = lane_index() % kRowLanes; column < width; column += kRowLanes) {
-        first_value(operand, step)[column] = narrow(read_value(operand, row, column));
+        first_value(operand, step)[column] = narrow(
+            operand.keeps_codes ? decode(operand.data.dtype, read_code(operand.data, row, column))
+                                : read_value(operand, row, column));
       }
     }
   }

@@ -62,7 +62,7 @@ class TensorBlock {
       }
 
       Scores scores(rows_ + thread_row(), first_key() + thread_column());
-      multiply_keys(k, scores);
+      multiply_keys(k, source.k[0].keeps_codes, scores);
       if (!v_in_k) {
         wait_for_copies();
         other.finish(source.v);
@@ -118,13 +118,35 @@ class TensorBlock {
     for (const JobOperand& part : source_of(job_, tile).k) k.start(part, index);
   }
 
+  // A scale of K's codes comes before the extra part that follows MLA's latent one.
+  SPLITCORE_DEVICE void multiply_keys(const KeyRows& k, bool has_scales, Scores& scores) const {
+    multiply_columns<0, kVWidth>(k, scores);
+    const bool has_extra = job_.q[1].data.width > 0;
+    if (has_scales && (has_extra || !kIsLatent)) scale_keys(k, scores);
+    if constexpr (kIsLatent) {
+      multiply_columns<kVWidth, kQkWidth>(k, scores);
+      if (has_scales && !has_extra) scale_keys(k, scores);
+    }
+  }
+
+  SPLITCORE_DEVICE static void scale_keys(const KeyRows& k, Scores& scores) {
+    const int first = first_key() + thread_column();
+    SPLITCORE_UNROLL
+    for (int index = 0; index < kWarpKeys / 4; ++index) {
+      const float scale = k.scale_of(first + Scores::key_at(index));
+      SPLITCORE_UNROLL
+      for (auto& row : scores.at) row[index] *= scale;
+    }
+  }
+
   // Each load takes a 16 x 16 square: q's down and then across, K's across and then down.
-  SPLITCORE_DEVICE void multiply_keys(const KeyRows& k, Scores& scores) const {
+  template <int kBegin, int kEnd>
+  SPLITCORE_DEVICE void multiply_columns(const KeyRows& k, Scores& scores) const {
     const int lane = lane_index();
     const uint16_t* const q_corner = memory_.staged.q.at(first_row() + lane % 16, lane / 16 * 8);
     const uint16_t* const k_corner = k.at(first_key() + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
     SPLITCORE_UNROLL
-    for (int column = 0; column < kQkWidth; column += 16) {
+    for (int column = kBegin; column < kEnd; column += 16) {
       uint32_t queries[kThreadRows / 2][4];
       SPLITCORE_UNROLL
       for (int row = 0; row < kThreadRows; row += 2) {
