@@ -60,14 +60,23 @@ class StagedRows {
     }
   }
 
-  // Calls visit(chunk) for this thread's share of the first columns.
-  template <int kColumns = kWidth, class Visit>
-  SPLITCORE_DEVICE void for_each_chunk(const Visit& visit) {
-    constexpr int kChunks = kColumns / kChunkColumns;
-    SPLITCORE_UNROLL_BY(2)
-    for (int index = thread_index(); index < kRows * kChunks; index += kBlockThreads) {
-      visit(*reinterpret_cast<Chunk*>(at(index / kChunks, index % kChunks * kChunkColumns)));
-    }
+  // Each of these covers this thread's share of the first columns.
+  template <int kColumns>
+  SPLITCORE_DEVICE bool has_non_finite() {
+    uint32_t found = 0;
+    for_each_chunk<kColumns>([&](const Chunk& chunk) {
+      SPLITCORE_UNROLL
+      for (const uint32_t pair : chunk.at) found |= non_finite_halves(pair);
+    });
+    return found != 0;
+  }
+
+  template <int kColumns>
+  SPLITCORE_DEVICE void zero_non_finite() {
+    for_each_chunk<kColumns>([](Chunk& chunk) {
+      SPLITCORE_UNROLL
+      for (uint32_t& pair : chunk.at) pair &= ~((non_finite_halves(pair) >> 15) * 0xFFFF);
+    });
   }
 
   SPLITCORE_DEVICE void clear() {
@@ -95,6 +104,22 @@ class StagedRows {
   }
   SPLITCORE_DEVICE uint16_t* first_value(const JobOperand& operand, int step) {
     return at(first_row() + row_in(step), operand.first_column);
+  }
+
+  template <int kColumns = kWidth, class Visit>
+  SPLITCORE_DEVICE void for_each_chunk(const Visit& visit) {
+    constexpr int kChunks = kColumns / kChunkColumns;
+    SPLITCORE_UNROLL_BY(2)
+    for (int index = thread_index(); index < kRows * kChunks; index += kBlockThreads) {
+      visit(*reinterpret_cast<Chunk*>(at(index / kChunks, index % kChunks * kChunkColumns)));
+    }
+  }
+
+  // The top bit of each half that holds infinity or NaN, whose exponent alone carries into it.
+  SPLITCORE_DEVICE static uint32_t non_finite_halves(uint32_t pair) {
+    constexpr uint32_t kExponents = kDType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
+    constexpr uint32_t kOnes = kDType == DType::kFloat16 ? 0x04000400 : 0x00800080;
+    return ((pair & kExponents) + kOnes) & 0x80008000;
   }
 
   SPLITCORE_DEVICE void start_copy(const JobOperand& operand, const std::byte* own) {

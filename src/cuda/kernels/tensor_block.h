@@ -219,29 +219,14 @@ class TensorBlock {
     }
   }
 
-  // The top bit of each half that holds infinity or NaN, whose exponent alone carries into it.
-  SPLITCORE_DEVICE static uint32_t non_finite_halves(uint32_t pair) {
-    constexpr uint32_t kExponents = kDType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
-    constexpr uint32_t kOnes = kDType == DType::kFloat16 ? 0x04000400 : 0x00800080;
-    return ((pair & kExponents) + kOnes) & 0x80008000;
-  }
-
   // A hidden key has weight 0, but 0 times NaN is NaN. So V's non-finite elements are added to just
   // the rows that see them, and then replaced by 0.
   SPLITCORE_DEVICE void set_aside_non_finite(const Scores& scores, KeyRows& v) {
-    uint32_t found = 0;
-    v.template for_each_chunk<kVWidth>([&](const Chunk& chunk) {
-      SPLITCORE_UNROLL
-      for (const uint32_t pair : chunk.at) found |= non_finite_halves(pair);
-    });
-    if (!barrier_any(found != 0)) return;
+    if (!barrier_any(v.template has_non_finite<kVWidth>())) return;
     SPLITCORE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) add_non_finite(scores.at[row], v, totals_[row]);
     barrier();
-    v.template for_each_chunk<kVWidth>([](Chunk& chunk) {
-      SPLITCORE_UNROLL
-      for (uint32_t& pair : chunk.at) pair &= ~((non_finite_halves(pair) >> 15) * 0xFFFF);
-    });
+    v.template zero_non_finite<kVWidth>();
     barrier();
   }
 
