@@ -6,6 +6,7 @@
 #include "api/check_split.h"
 #include "core/check.h"
 #include "core/dtype.h"
+#include "core/row_array.h"
 #include "core/stated_limits.h"
 #include "cpu/run_split.h"
 #include "cuda/run_split.h"
@@ -26,12 +27,11 @@ template <class Void>
 BasicRawView<Void> raw_view(const Name& name, const BasicTensorView<Void>& tensor, DType dtype,
                             Dims& strides_bytes) {
   check_tensor(name, tensor, {dtype});
-  const int64_t bytes = traits(dtype).bytes;
   strides_bytes = tensor.strides;
   for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
-    strides_bytes[axis] = tensor.shape[axis] > 1 ? tensor.strides[axis] * bytes : 0;
+    strides_bytes[axis] = stride_bytes(tensor, axis);
   }
-  return {tensor.data, bytes, tensor.shape, strides_bytes, tensor.device};
+  return {tensor.data, traits(dtype).bytes, tensor.shape, strides_bytes, tensor.device};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/host_device.h"
 #include "splitcore/tensor.h"
 
 namespace splitcore {
@@ -50,7 +51,7 @@ constexpr DTypeTraits traits(DType dtype) {
   return {"an unknown dtype", 1};
 }
 
-constexpr bool holds_pairs(DType dtype) {
+SPLITCORE_HOST_DEVICE constexpr bool holds_pairs(DType dtype) {
   return dtype == DType::kInt4Pair || dtype == DType::kFloat4E2M1Pair;
 }
 

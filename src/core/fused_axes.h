@@ -25,6 +25,9 @@ class FusedAxes {
   // Fastest first, and at least one.
   std::span<const Axis> axes() const { return {axes_, count_}; }
   const Axis& fastest() const { return axes_[0]; }
+  bool is_dense(int64_t element_bytes) const {
+    return count_ == 1 && fastest().stride_bytes == element_bytes;
+  }
 
   SPLITCORE_HOST_DEVICE int64_t offset_bytes(int64_t index) const {
     int64_t offset = 0;

@@ -81,13 +81,18 @@ struct AxisOrder {
 template <class Void>
 using ByteOf = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
 
+// Of a checked tensor. An axis that is never stepped along gets 0, since its stride may be
+// anything.
+template <class Void>
+int64_t stride_bytes(const BasicTensorView<Void>& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * traits(tensor.dtype).bytes : 0;
+}
+
 template <class Void>
 auto as_rows(const BasicTensorView<Void>& tensor, AxisOrder axes) {
   using Byte = ByteOf<Void>;
   const auto size = [&](int axis) { return axis < 0 ? 1 : tensor.shape[axis]; };
-  const auto stride = [&](int axis) {
-    return size(axis) < 2 ? 0 : tensor.strides[axis] * traits(tensor.dtype).bytes;
-  };
+  const auto stride = [&](int axis) { return axis < 0 ? 0 : stride_bytes(tensor, axis); };
   return BasicRowArray<Byte>{static_cast<Byte*>(tensor.data),
                              tensor.dtype,
                              size(axes.batch),

@@ -16,9 +16,7 @@ class StridedMatrix {
   // The first `row_axes` count the rows.
   StridedMatrix(const RawView& view, int row_axes);
 
-  bool has_contiguous_rows() const {
-    return columns_.axes().size() == 1 && columns_.fastest().stride_bytes == element_bytes_;
-  }
+  bool has_contiguous_rows() const { return columns_.is_dense(element_bytes_); }
   bool is_contiguous() const {
     return has_contiguous_rows() && rows_.axes().size() == 1 &&
            pitch() == columns_.fastest().size * element_bytes_;

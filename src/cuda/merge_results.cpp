@@ -9,10 +9,6 @@
 namespace splitcore::cuda {
 namespace {
 
-int64_t stride_bytes(const TensorView& tensor, int axis) {
-  return tensor.shape[axis] > 1 ? tensor.strides[axis] * traits(tensor.dtype).bytes : 0;
-}
-
 template <class Void>
 MergeArray<ByteOf<Void>> array_of(const BasicTensorView<Void>& tensor, int row_axes) {
   MergeArray<ByteOf<Void>> array{static_cast<ByteOf<Void>*>(tensor.data), {}};

@@ -29,8 +29,7 @@ int64_t stride_bits(const FusedAxes& fused) {
 }
 
 void choose_kernel(std::span<const SplitPiece> pieces, SplitJob& job) {
-  job.has_dense_rows = job.column_axes.axes().size() == 1 &&
-                       job.column_axes.fastest().stride_bytes == job.element_bytes;
+  job.has_dense_rows = job.column_axes.is_dense(job.element_bytes);
   int64_t input_bits =
       reinterpret_cast<intptr_t>(job.x) | stride_bits(job.row_axes) | job.row_bytes;
   if (!job.has_dense_rows) input_bits |= job.element_bytes | stride_bits(job.column_axes);

@@ -31,7 +31,7 @@ struct KeySet {
   }
 
   // `keys` without the keys at either end that are not in the set.
-  SPLITCORE_HOST_DEVICE constexpr Range trim(Range keys) const {
+  constexpr Range trim(Range keys) const {
     return hull(intersect(keys, prefix), intersect(keys, window));
   }
 

@@ -50,17 +50,13 @@ int64_t Line::share_cost(Cut from, Cut to) const {
 Cut Line::reach(Cut from, int64_t budget) const {
   const auto past =
       std::upper_bound(starts_.begin() + from.block + 1, starts_.end(), origin(from) + budget);
-  Cut fits = std::max(from, Cut{past - starts_.begin() - 1, 0});
+  const Cut fits = std::max(from, Cut{past - starts_.begin() - 1, 0});
   if (fits == end()) return fits;
-  for (int64_t too_far = step_count(fits.block); too_far - fits.step > 1;) {
-    const Cut middle{fits.block, (fits.step + too_far) / 2};
-    if (share_cost(from, middle) <= budget) {
-      fits = middle;
-    } else {
-      too_far = middle.step;
-    }
-  }
-  return fits;
+  const int64_t too_far =
+      partition_point({fits.step + 1, step_count(fits.block)}, [&](int64_t step) {
+        return share_cost(from, {fits.block, step}) <= budget;
+      });
+  return {fits.block, too_far - 1};
 }
 
 }  // namespace splitcore

@@ -135,8 +135,7 @@ SPLITCORE_DEVICE float dequantize(const JobOperand& operand, RowStart row, int c
 }
 
 SPLITCORE_DEVICE uint32_t read_code(const RowArray& codes, RowStart row, int column) {
-  const int in_pairs =
-      codes.dtype == DType::kInt4Pair || codes.dtype == DType::kFloat4E2M1Pair ? 1 : 0;
+  const int in_pairs = holds_pairs(codes.dtype) ? 1 : 0;
   const uint32_t byte = load<uint8_t>(row.data + (column >> in_pairs) * codes.element_stride_bytes);
   return byte >> 4 * (column & in_pairs);
 }

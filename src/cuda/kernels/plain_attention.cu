@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kRows = kPlainTile.rows;
 constexpr int kKeys = kPlainTile.keys;
-constexpr int kWarpRows = kRows / kBlockWarps;
+constexpr int kWarpRows = kRows / kPlainTile.row_warps;
 // Rows pass through shared memory in slices of this many columns.
 constexpr int kSlice = kBlockThreads;
 constexpr float kHiddenWeight = -1;
@@ -42,7 +42,6 @@ struct Slice {
 };
 
 struct PlainMemory {
-  RowBlockState<kRows> block;
   Slice<kRows> q;
   Slice<kKeys> kv;
   alignas(16) float weights[kKeys][kRows];
@@ -52,8 +51,12 @@ struct PlainMemory {
 
 class PlainBlock {
  public:
-  SPLITCORE_DEVICE PlainBlock(const AttentionJob& job, PlainMemory& memory)
-      : job_(job), memory_(memory), keys_(memory.block.keys) {}
+  static constexpr int kRows = kPlainTile.rows;
+  using Memory = PlainMemory;
+
+  SPLITCORE_DEVICE PlainBlock(const AttentionJob& job, const BlockKeys& keys, const BlockRow* rows,
+                              Memory& memory)
+      : job_(job), keys_(keys), rows_(rows), memory_(memory) {}
 
   SPLITCORE_DEVICE void run(const Task& task, int first) {
     auto& results = memory_.results;
@@ -62,7 +65,7 @@ class PlainBlock {
     }
     for (KeyTile tile = tile_from<kKeys>(job_, keys_, 0); tile.size() > 0;
          tile = tile_from<kKeys>(job_, keys_, tile.end)) {
-      Scores scores(memory_.block.rows + first_row(), lane_index());
+      Scores scores(rows_ + first_row(), lane_index());
       multiply_keys(tile, scores);
       scores.apply_terms(job_, keys_, tile, is_masked<kKeys>(keys_, tile));
       put_weights(scores);
@@ -75,7 +78,7 @@ class PlainBlock {
       if (lane_index() == 0) results.states[0][first_row() + row] = state;
     }
     barrier();
-    results.write(job_, task, first, memory_.block.rows);
+    results.write(job_, task, first, rows_);
   }
 
  private:
@@ -92,8 +95,7 @@ class PlainBlock {
     for (int part = 0; part < kDotParts; ++part) {
       const JobOperand& q = job_.q[part];
       for (int first = 0; first < q.data.width; first += kSlice) {
-        memory_.q.start(q, first,
-                        [&](int row) { return query_index(job_, memory_.block.rows[row]); });
+        memory_.q.start(q, first, [&](int row) { return query_index(job_, rows_[row]); });
         start_slice(source_of(job_, tile).k[part], tile, first);
         wait_for_copies();
         barrier();
@@ -170,27 +172,29 @@ class PlainBlock {
   }
 
   const AttentionJob& job_;
-  PlainMemory& memory_;
   const BlockKeys& keys_;
+  const BlockRow* rows_;
+  Memory& memory_;
   SoftmaxState states_[kWarpRows];  // In the job's units, with sums over this lane's keys only.
+};
+
+struct SharedMemory {
+  RowBlockState<kRows> state;
+  PlainMemory block;
 };
 
 SPLITCORE_KERNEL(kBlockThreads, kBlocksPerMultiprocessor)
 void plain_attention(SPLITCORE_ARGUMENT AttentionJob job) {
-  auto& memory = *reinterpret_cast<PlainMemory*>(shared_memory());
+  auto& memory = *reinterpret_cast<SharedMemory*>(shared_memory());
   for (int index = first_task(job); index < end_task(job); ++index) {
-    const Task& task = job.tasks[index];
-    for (int first = 0; first < task.rows; first += kRows) {
-      if (enter_rows<kRows>(job, task, first, memory.block))
-        PlainBlock(job, memory).run(task, first);
-    }
+    run_task<PlainBlock>(job, job.tasks[index], memory.state, memory.block);
   }
 }
 
 }  // namespace
 
 void start_plain_attention(Launch launch, const AttentionJob& job) {
-  start_kernel<sizeof(PlainMemory)>(plain_attention, launch, job);
+  start_kernel<sizeof(SharedMemory)>(plain_attention, launch, job);
 }
 
 }  // namespace splitcore::cuda

@@ -126,6 +126,16 @@ SPLITCORE_DEVICE bool enter_rows(const AttentionJob& job, const Task& task, int 
   return barrier_any(row.is_used());
 }
 
+// A task has more rows than the tile where the call needs another kernel than its plan's.
+template <class Block, class State>
+SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State& state,
+                               typename Block::Memory& memory) {
+  for (int first = 0; first < task.rows; first += Block::kRows) {
+    if (!enter_rows<Block::kRows>(job, task, first, state)) continue;
+    Block(job, state.keys, state.rows, memory).run(task, first);
+  }
+}
+
 // The first tile from this key on; empty after the last.
 template <int kKeys>
 SPLITCORE_DEVICE KeyTile tile_from(const AttentionJob& job, const BlockKeys& keys, int64_t key) {

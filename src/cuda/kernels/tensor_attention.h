@@ -19,16 +19,6 @@ struct TensorMemory {
   };
 };
 
-// A task has more rows than the tile only where its plan left out an extra part of the width.
-template <class Block, class State>
-SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State& state,
-                               typename Block::Memory& memory) {
-  for (int first = 0; first < task.rows; first += Block::kRows) {
-    if (!enter_rows<Block::kRows>(job, task, first, state)) continue;
-    Block(job, state.keys, state.rows, memory).run(task, first);
-  }
-}
-
 template <DType kDType, int kKernel>
 SPLITCORE_KERNEL(kBlockThreads, kBlocksPerMultiprocessor)
 void tensor_attention(SPLITCORE_ARGUMENT AttentionJob job) {
