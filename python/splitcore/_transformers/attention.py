@@ -10,6 +10,7 @@ from splitcore._attention import attention
 from splitcore._mask import Mask
 from splitcore._transformers import paged
 from splitcore._transformers.lazy import compact_form, dense_form
+from splitcore._transformers.operands import attend, compact_pair, dense_pair
 
 # Keywords that would change the result, and that we cannot honour.
 _REFUSED = ("indices", "block_indices", "head_mask", "sinks")
@@ -46,11 +47,7 @@ def attention_forward(
     if query_batch != batch:  # Learned queries come with a batch of 1.
         query = query.expand(batch, -1, -1, -1)
     keywords = _mask_keywords(module, attention_mask, (batch, 1, queries, keys), options)
-    if queries == 1 and type(key) is type(value) is torch.Tensor:
-        # One token lies the same in either layout, and a decoding step notices each view.
-        return attention(query, key, value, **scoring, **keywords).transpose(1, 2), None
-    k, v = _compact_pair(key, value) or _dense_pair(key, value)
-    return attention(query.transpose(1, 2), k, v, layout="bshd", **scoring, **keywords), None
+    return attend(query, key, value, **scoring, **keywords), None
 
 
 _untraced: Callable[..., tuple[torch.Tensor, None]] = torch.compiler.disable(attention_forward)
@@ -65,21 +62,11 @@ def _attend_packed(
 ) -> torch.Tensor:
     """The sequences lie end to end, and may be followed by padding."""
     queries, keys = sum(step.q_lens), sum(step.kv_lens)
-    pools = _compact_pair(key, value)
-    k, v = pools or (tokens[0, :keys] for tokens in _dense_pair(key, value))
+    pools = compact_pair(key, value)
+    k, v = pools or (tokens[0, :keys] for tokens in dense_pair(key, value))
     q = query[0, :, :queries].transpose(0, 1)
     out = attention(q, k, v, **scoring, **step.keywords(paged=pools is not None))
     return pad(out[None], (0, 0, 0, 0, 0, query.shape[2] - queries))
-
-
-def _compact_pair(key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any] | None:
-    """Pools of pages or quantised tokens, each with its tokens before its heads."""
-    k, v = compact_form(key), compact_form(value)
-    return None if k is None or v is None else (k, v)
-
-
-def _dense_pair(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return dense_form(key).transpose(1, 2), dense_form(value).transpose(1, 2)
 
 
 def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
