@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import splitcore.transformers
 from splitcore._transformers import attention as adapter
+from splitcore._transformers import operands
 
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -61,6 +62,7 @@ def calls(monkeypatch):
         return splitcore.attention(q, k, v, **options)
 
     monkeypatch.setattr(adapter, "attention", recorded)
+    monkeypatch.setattr(operands, "attention", recorded)
     splitcore.transformers.register()
     with torch.no_grad():
         yield seen
