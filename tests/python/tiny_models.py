@@ -58,7 +58,7 @@ def calls(monkeypatch):
     seen = []
 
     def recorded(q, k, v, **options):
-        seen.append({"k": k, **options})
+        seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, **options})
         return splitcore.attention(q, k, v, **options)
 
     monkeypatch.setattr(adapter, "attention", recorded)

@@ -1,30 +1,42 @@
-"""Counts the calls of `scaled_dot_product_attention` that we served and that we passed on."""
+"""Counts the calls that a drop-in served, and those that it passed on to the original."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-# By the reason for passing on, or None for served.
-_calls: defaultdict[str | None, int] = defaultdict(int)
-
 
 @dataclass(frozen=True)
 class Stats:
-    """`passed_on` holds the calls left to PyTorch, by reason."""
+    """`served` calls ran on splitcore. `passed_on` holds those left to the original, by reason."""
 
     served: int
     passed_on: dict[str, int]
 
 
+class CallCounts(defaultdict[str | None, int]):
+    """Numbers of calls by the reason for passing them on. The key None stands for served."""
+
+    def __init__(self) -> None:
+        super().__init__(int)
+
+    def read(self, reset: bool) -> Stats:
+        passed_on = dict(self)
+        if reset:
+            self.clear()
+        served = passed_on.pop(None, 0)
+        return Stats(served, {str(reason): count for reason, count in passed_on.items()})
+
+
+_sdpa_calls = CallCounts()
+
+
 def stats(*, reset: bool = False) -> Stats:
     """The calls from all threads since the last reset. `reset` starts the next count."""
-    calls = _calls.copy()
-    if reset:
-        _calls.clear()
-    return Stats(calls[None], {reason: n for reason, n in calls.items() if reason is not None})
+    return _sdpa_calls.read(reset)
 
 
 def count_call(reason: str | None) -> None:
-    _calls[reason] += 1
+    """Counts one call of `scaled_dot_product_attention`."""
+    _sdpa_calls[reason] += 1
 
 
 # Dynamo then runs it while tracing, and does not recompile for each value of a count. This is

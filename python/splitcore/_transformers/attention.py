@@ -1,65 +1,166 @@
-"""The attention function that transformers' models call."""
+"""The attention function that transformers' models call.
+
+It gives what the model's own eager function would give. A call that the kernel cannot serve goes
+to that function, and is counted under the reason.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
+from transformers.utils.output_capturing import _active_collector
 
 from splitcore._attention import attention
-from splitcore._mask import Mask
-from splitcore._transformers import paged
-from splitcore._transformers.lazy import compact_form, dense_form
+from splitcore._transformers import calls, paged
+from splitcore._transformers.eager import Eager, computes_usual_attention, eager_of
+from splitcore._transformers.masks import additive_form, read_mask, unfit_context
 from splitcore._transformers.operands import attend, compact_pair, dense_pair
+from splitcore._transformers.selection import refuse_dropped_mask, with_selection
 
-# Keywords that would change the result, and that we cannot honour.
-_REFUSED = ("indices", "block_indices", "head_mask", "sinks")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def attention_forward(
     module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *others: Any,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, tokens, width], and returns [batch, queries, heads, width]."""
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [batch, heads, tokens, width], and returns [batch, queries, heads, width].
+
+    The second result is the attention weights, which only the eager function has.
+    """
     if torch.compiler.is_dynamo_compiling():  # Only then, since the wrapper is slow.
-        return _untraced(module, query, key, value, attention_mask, dropout, scaling, **options)
-    _refuse_unsupported(dropout, options)
+        return _untraced(module, query, key, value, attention_mask, *others, **options)
+    eager, mask = eager_of(module), attention_mask
+    if eager.gives_indices_in_place_of_mask:
+        mask = with_selection(module, query, key.shape[2], mask, options)
+    elif mask is None and "block_indices" in options and "cache_position" in options:
+        refuse_dropped_mask(module)
+
+    reason = "arguments" if others else _unfit_call(eager, module, query, key, value, mask, options)
+    if reason is None:
+        try:
+            out = _serve(eager, query, key, value, mask, options)
+        except (TypeError, ValueError):  # The library checks dtypes and shapes faster than we can.
+            if "read_index" in options:
+                raise
+            reason = _name_refusal(query, key, value)
+        else:
+            calls[None] += 1
+            return out, None
+
+    if "read_index" in options:  # generate_batch builds no mask that the eager function could use.
+        raise ValueError(f"splitcore cannot serve generate_batch here ({reason}); use generate")
+    if mask is not None and mask.dtype is torch.bool:
+        mask = additive_form(mask, query.dtype)
+    result: tuple[Tensor, Tensor | None]
+    result = eager.function(module, query, key, value, mask, *others, **options)
+    calls[reason] += 1
+    return result
+
+
+_untraced: Callable[..., tuple[Tensor, Tensor | None]] = torch.compiler.disable(attention_forward)
+
+
+def _unfit_call(
+    eager: Eager,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> str | None:
+    """The reason why the kernel's result would not be the eager function's, if there is one."""
+    if reason := unfit_context():
+        return reason
+    if type(query) is not Tensor and type(query) is not torch.nn.Parameter:
+        return "tensor subclass"
+    if torch.is_grad_enabled():
+        inputs = query, key, value, mask, options.get("position_bias"), options.get("s_aux")
+        if any(x is not None and x.requires_grad for x in inputs):
+            return "gradients"
+    if module.training and options.get("dropout"):
+        return "dropout"
+    # Some models do not hand `output_attentions` down, and collect the weights with a hook.
+    collected = _active_collector.get()
+    if options.get("output_attentions") or (collected and "attentions" in "".join(collected)):
+        return "output_attentions"
+    if not eager.other_keywords.isdisjoint(options):
+        for name, option in options.items():
+            if option is not None and name in eager.other_keywords:
+                return name
+    if eager.is_usual is None:
+        if not (query.is_cpu or query.is_cuda):
+            return "device"
+        if not (query.ndim == key.ndim == value.ndim == 4 and query.numel() and key.numel()):
+            return "shape"
+        operands = query, key, value
+        eager.is_usual = computes_usual_attention(
+            eager, module, operands, mask is not None, options
+        )
+    return None if eager.is_usual else "own formula"
+
+
+def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:
+    """The reason to count for a call that the library refused."""
+    if not query.is_cpu:
+        return "device"
+    return (
+        "shape" if query.dtype in _DTYPES and query.dtype is key.dtype is value.dtype else "dtype"
+    )
+
+
+def _serve(
+    eager: Eager,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
     if not (query.dtype is key.dtype is value.dtype) and torch.is_autocast_enabled("cpu"):
         query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
-    scoring: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": options.get("softcap"),
-        "sinks": options.get("s_aux"),
-    }
+    scale = options.get("scaling")
+    softcap = options.get("softcap") if eager.applies_softcap else None
+    sinks = options.get("s_aux") if eager.applies_sinks else None
+    bias = options.get("position_bias") if eager.applies_position_bias else None
 
     if "read_index" in options:  # From generate_batch.
-        step = paged.step_of(attention_mask, options)
-        return _attend_packed(step, query, key, value, scoring), None
+        step = paged.step_of(mask, options)
+        return _attend_packed(step, query, key, value, scale=scale, softcap=softcap, sinks=sinks)
 
     batch, _, keys, _ = key.shape
-    query_batch, _, queries, _ = query.shape
-    if query_batch != batch:  # Learned queries come with a batch of 1.
+    query_batch, heads, queries, _ = query.shape
+    if query_batch == 1 != batch:  # Learned queries come with a batch of 1.
         query = query.expand(batch, -1, -1, -1)
-    keywords = _mask_keywords(module, attention_mask, (batch, 1, queries, keys), options)
-    return attend(query, key, value, **scoring, **keywords), None
+    keywords, empty_rows = read_mask(mask, bias, (batch, 1, queries, keys))
+    out = attend(query, key, value, scale=scale, softcap=softcap, sinks=sinks, **keywords)
+    if empty_rows is not None and sinks is None:  # A sink takes all of an empty row's weight.
+        _fill_with_mean_value(out, empty_rows.expand(batch, heads, queries), value)
+    return out
 
 
-_untraced: Callable[..., tuple[torch.Tensor, None]] = torch.compiler.disable(attention_forward)
+def _fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
+    """Gives eager's result to the queries that see no key. `rows` is [batch, heads, queries].
+
+    Eager hides a key by adding the lowest finite number, which swamps the score. In a row with
+    every key hidden, all keys then weigh the same. The kernel gives such a row 0.
+    """
+    mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
+    sequence, head, query = rows.nonzero(as_tuple=True)
+    out[sequence, query, head] = mean[sequence, head].to(out.dtype)
 
 
 def _attend_packed(
-    step: paged.Step,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    scoring: dict[str, Any],
-) -> torch.Tensor:
+    step: paged.Step, query: Tensor, key: Tensor, value: Tensor, **scoring: Any
+) -> Tensor:
     """The sequences lie end to end, and may be followed by padding."""
     queries, keys = sum(step.q_lens), sum(step.kv_lens)
     pools = compact_pair(key, value)
@@ -67,44 +168,3 @@ def _attend_packed(
     q = query[0, :, :queries].transpose(0, 1)
     out = attention(q, k, v, **scoring, **step.keywords(paged=pools is not None))
     return pad(out[None], (0, 0, 0, 0, 0, query.shape[2] - queries))
-
-
-def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
-    if dropout:
-        raise ValueError(f"dropout is {dropout}; expected 0, as after model.eval()")
-    if options.get("output_attentions"):
-        raise ValueError("output_attentions needs the scores, which only 'eager' attention stores")
-    for name in _REFUSED:
-        if options.get(name) is not None:
-            raise ValueError(
-                f"this model passes {name}, which splitcore cannot honour; use 'eager'"
-            )
-
-
-def _mask_keywords(
-    module: torch.nn.Module,
-    mask: torch.Tensor | None,
-    shape: tuple[int, int, int, int],
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    """`shape` is that of a mask made for this call: [batch, 1, queries, keys]."""
-    bias = options.get("position_bias")
-    if mask is None:
-        return {"mask": _implied_mask(module, shape[2], options), "bias": bias}
-    structure = compact_form(mask)
-    if structure is not None and mask.shape == shape:
-        return {**structure, "bias": bias}
-    mask = dense_form(mask)
-    if mask.dtype == torch.bool:
-        return {"mask": Mask(keep=mask), "bias": bias}
-    return {"bias": mask if bias is None else bias + mask}
-
-
-def _implied_mask(module: torch.nn.Module, queries: int, options: dict[str, Any]) -> Mask:
-    """With no mask, a causal module's one query is the newest, and several are the first."""
-    causal = options.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", False)  # As under eager, which then masks nothing.
-    window = options.get("sliding_window")
-    left = None if window is None else window - 1
-    return Mask(left, 0 if causal else left, "bottom_right" if queries == 1 else "top_left")

@@ -21,6 +21,26 @@ class LazyTensor(torch.Tensor):
         args, kwargs = tree_map_only(LazyTensor, dense_form, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    # These read a tensor's memory without an operator, so they never reach `__torch_dispatch__`.
+
+    def tolist(self) -> Any:
+        return dense_form(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return dense_form(self).numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return dense_form(self).data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return dense_form(self).__dlpack__(**options)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return dense_form(self).clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dense_form(self).__reduce_ex__(protocol)
+
 
 def defer(
     make_dense: Callable[[], torch.Tensor],

@@ -3,19 +3,43 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.functional import pad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers import masking_utils as stock
 
 from splitcore._mask import Mask
-from splitcore._transformers.lazy import defer
+from splitcore._transformers.lazy import compact_form, defer, dense_form
 
 MaskFunction = Callable[..., Any]
 
 _AND = stock.and_masks().__code__
 _WINDOW = stock.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(1).__code__
+
+
+class KernelMask(NamedTuple):
+    """A mask in the terms of `attention`."""
+
+    keywords: dict[str, Any]
+    # Booleans that broadcast to [batch, heads, queries] and mark the queries that see no key.
+    # None if there is no such query.
+    empty_rows: Tensor | None = None
+
+
+_NO_MASK = KernelMask({})
+
+
+def unfit_context() -> str | None:
+    if forward_ad._current_level >= 0:
+        return "gradients"
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return "tracing"
+    return "tracing" if is_in_torch_dispatch_mode() else None
 
 
 def make_mask(
@@ -25,26 +49,93 @@ def make_mask(
     q_offset: Any = 0,
     kv_offset: Any = 0,
     mask_function: MaskFunction = stock.causal_mask_function,
-    attention_mask: torch.Tensor | None = None,
+    attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     **options: Any,
-) -> torch.Tensor:
-    """Eager's additive mask, deferred. Its compact form is keywords for `attention`."""
-    q_offset, kv_offset = int(q_offset), int(kv_offset)  # A static cache changes them in place.
-    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    arguments = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+) -> Tensor | None:
+    """Eager's additive mask, deferred, or None where eager has none.
 
+    Its compact form is a `KernelMask`.
+    """
+    sizes = batch_size, q_length, kv_length
+    device = torch.device(options.get("device", "cpu"))
+    # A trace would keep the lengths of this batch as constants, and a meta tensor has no values.
+    if unfit_context() or device.type == "meta":
+        return stock.eager_mask(
+            *sizes, q_offset, kv_offset, mask_function, attention_mask, dtype, **options
+        )
+
+    q_offset, kv_offset = int(q_offset), int(kv_offset)  # A static cache changes them in place.
+    arguments = *sizes, q_offset, kv_offset, mask_function, attention_mask
+    used = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    may_skip = options.get("allow_is_bidirectional_skip")
+    if may_skip and stock._ignore_bidirectional_mask_sdpa(
+        used, kv_length, options.get("local_size")
+    ):
+        return None
+    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+
+    # The dense form is made inside a PyTorch operator, where `vmap` does not work. A band does not
+    # need it, and any other pattern is evaluated here.
     band = _band_of(mask_function)
     if band is None:
-        keywords = {"mask": Mask(keep=stock.sdpa_mask(*arguments, **options))}
+        keep = stock.sdpa_mask(*arguments, **options)
+        assert keep is not None
+        compact = _from_keep(keep)
+        make_dense = partial(additive_form, keep, dtype)
     else:
-        used = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         if used is not None:
             used = used[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        keywords = _padded_band(band, q_offset - kv_offset, used)
-    make_dense = partial(stock.eager_mask, *arguments, dtype=dtype, **options)
-    shape = batch_size, 1, q_length, kv_length
-    return defer(make_dense, keywords, shape, dtype, options.get("device"))
+        compact = _from_band(band, q_offset - kv_offset, q_length, kv_length, used, device)
+        options.update(use_vmap=False)
+        make_dense = partial(stock.eager_mask, *arguments, dtype=dtype, **options)
+    return defer(make_dense, compact, (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def additive_form(keep: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as eager attention takes it: 0, or the lowest finite number where hidden."""
+    return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def read_mask(mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) -> KernelMask:
+    """The mask and the position bias of one attention call.
+
+    `shape` is that of a mask made for this call: [batch, 1, queries, keys].
+    """
+    if mask is None:
+        return _NO_MASK if bias is None else KernelMask({"bias": bias})
+    compact: KernelMask | None = compact_form(mask)
+    if compact is None or mask.shape != shape:
+        mask = dense_form(mask)
+        if mask.dtype is not torch.bool:
+            return _from_additive(mask if bias is None else bias + mask)
+        compact = _from_keep(mask)
+    if bias is None:
+        return compact
+    if compact.empty_rows is not None and _hides_keys(bias):
+        # An empty row then weighs only some of the keys, which takes the sum to work out.
+        mask = additive_form(mask, bias.dtype) if mask.dtype is torch.bool else mask
+        return _from_additive(bias + mask)
+    return KernelMask({**compact.keywords, "bias": bias}, compact.empty_rows)
+
+
+def _hides_keys(bias: Tensor) -> bool:
+    return bool(bias.amin() < torch.finfo(bias.dtype).min / 2)
+
+
+def _from_additive(mask: Tensor) -> KernelMask:
+    """The kernel adds in float32, where the lowest float16 number does not swamp a score."""
+    if mask.dtype is not torch.float16 or not mask.numel():
+        return KernelMask({"bias": mask})
+    return KernelMask({"bias": mask}, _if_any(mask.amax(-1) == torch.finfo(mask.dtype).min))
+
+
+def _from_keep(keep: Tensor) -> KernelMask:
+    return KernelMask({"mask": Mask(keep=keep)}, _if_any(~keep.any(-1)))
+
+
+def _if_any(rows: Tensor) -> Tensor | None:
+    return rows if rows.any() else None
 
 
 def _band_of(function: MaskFunction) -> dict[str, int] | None:
@@ -69,18 +160,50 @@ def _band_of(function: MaskFunction) -> dict[str, int] | None:
     return sides
 
 
-def _padded_band(band: dict[str, int], offset: int, used: torch.Tensor | None) -> dict[str, Any]:
-    """`used` is [batch, keys]. Padding at either end becomes lengths, which the planner sees."""
+def _from_band(
+    band: dict[str, int],
+    offset: int,
+    queries: int,
+    keys: int,
+    used: Tensor | None,
+    device: torch.device,
+) -> KernelMask:
+    """Query i stands at key i + `offset`, and `used` is [batch, keys].
+
+    Padding at either end becomes lengths, which the planner sees.
+    """
     mask = partial(Mask, band.get("left"), band.get("right"), "top_left")
+    keywords: dict[str, Any]
     if used is None or used.all():
-        return {"mask": mask(offset)}
+        starts, lens, gaps = [0], [keys], None
+        keywords = {"mask": mask(offset)}
+    else:
+        starts, lens, gaps = _spans_of(used)
+        offsets = [offset - start for start in starts]
+        keywords = {"mask": mask(offsets, keep=gaps), "kv_starts": starts, "kv_lens": lens}
+
+    # Without gaps, every query sees a key if the first and the last do. That saves building rows.
+    unbounded = abs(offset) + queries + keys
+    left, right = band.get("left", unbounded), band.get("right", unbounded)
+    has_no_empty_row = gaps is None and all(
+        length > 0 and offset + right >= start and offset + queries - left <= start + length
+        for start, length in zip(starts, lens, strict=True)
+    )
+    if has_no_empty_row and left + right >= 0:
+        return KernelMask(keywords)
+    if used is None:
+        used = torch.ones(1, keys, dtype=torch.bool, device=device)
+    positions = torch.arange(offset, offset + queries, device=device)
+    used_before = pad(used.cumsum(1), (1, 0))
+    first, end = (positions - left).clamp(0, keys), (positions + right + 1).clamp(0, keys)
+    return KernelMask(keywords, _if_any((used_before[:, end] <= used_before[:, first])[:, None]))
+
+
+def _spans_of(used: Tensor) -> tuple[list[int], list[int], Tensor | None]:
+    """Each sequence's first used key, its length up to the last, and a `keep` if any has gaps."""
     seen = used.cumsum(1)
     counts = seen[:, -1]
     starts = (seen == 0).sum(1)
     lens = torch.where(counts > 0, (seen < counts[:, None]).sum(1) + 1 - starts, 0)
     gaps = None if torch.equal(lens, counts) else used[:, None, None]
-    return {
-        "mask": mask((offset - starts).tolist(), keep=gaps),
-        "kv_starts": starts.tolist(),
-        "kv_lens": lens.tolist(),
-    }
+    return starts.tolist(), lens.tolist(), gaps

@@ -1,0 +1,60 @@
+"""Sparse models, in which an indexer selects the keys that each query sees.
+
+Under "eager" and "sdpa" such a model puts the selection into its mask. Under other names, some of
+them give it only as a keyword that is meant for a sparse GPU kernel.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitcore._transformers import NAME, source
+from splitcore._transformers.masks import additive_form
+
+
+def with_selection(
+    module: Any, query: Tensor, keys: int, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor | None:
+    """The mask with every key hidden that `indices` or `block_indices` does not select."""
+    if (indices := options.get("indices")) is not None:  # [batch, queries, selected]
+        selected = _selected(indices[:, None], keys)
+    elif (blocks := options.get("block_indices")) is not None:  # The same, with a head axis.
+        size = module.indexer.block_size
+        selected = _selected(blocks, -(-keys // size)).repeat_interleave(size, 3)[..., :keys]
+        selected = selected.repeat_interleave(query.shape[1] // blocks.shape[1], 1)
+    else:
+        return mask
+    if mask is None or mask.dtype is torch.bool:
+        return additive_form(selected if mask is None else selected & mask, query.dtype)
+    return torch.where(selected, mask, torch.finfo(mask.dtype).min)
+
+
+def _selected(indices: Tensor, count: int) -> Tensor:
+    """Booleans [..., count] that are true at `indices`. An index of -1 selects nothing."""
+    selected = indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool)
+    return selected.scatter(-1, indices.long() + 1, True)[..., 1:]
+
+
+def keep_selection_in_mask(module: Any) -> None:
+    """Tells the indexer of a module on "splitcore" that it is on "eager".
+
+    This is for an indexer that tests the name itself, as MiniMax-M3's does. Under another name its
+    model drops the mask, and with it the padding, which the selected blocks cannot bring back.
+    """
+    indexer = getattr(module, "indexer", None)
+    if indexer is None or not source.has_branch_for_eager_and_sdpa(type(indexer)):
+        return
+    indexer.config = module.config
+    if module.config._attn_implementation == NAME:
+        indexer.config = copy.copy(module.config)
+        indexer.config._attn_implementation_internal = "eager"
+
+
+def refuse_dropped_mask(module: torch.nn.Module) -> None:
+    """For a model whose name was changed without `keep_selection_in_mask`."""
+    raise ValueError(
+        f"{type(module).__name__} passes block_indices in place of its mask; "
+        f"expected the model to be switched with set_attn_implementation({NAME!r})"
+    )
