@@ -1,5 +1,6 @@
-"""What the Ascend adapters refuse, and how often they read a mask template."""
+"""What the Ascend adapters refuse."""
 
+import ctypes
 import sys
 from importlib import import_module
 
@@ -9,7 +10,6 @@ import torch
 
 from npu_reference import TRIANGLE, Pages, Problem, kept, random, triangle
 from splitcore.compat import torch_npu
-from splitcore.compat._npu import templates
 
 infer = torch_npu.npu_fused_infer_attention_score
 infer_v2 = torch_npu.npu_fused_infer_attention_score_v2
@@ -192,36 +192,28 @@ def causal(mask):
     return infer(**CALLS["packed"], sparse_mode=3, atten_mask=mask)
 
 
-def test_a_template_is_read_once(monkeypatch):
-    reads, compare = [], templates._same_bytes
-    monkeypatch.setattr(templates, "_same_bytes", lambda *both: reads.append(1) or compare(*both))
-    mask = triangle()
-    for _ in range(3):
-        causal(mask[None])
-    assert len(reads) == 1
+WRITES = {
+    "itself": lambda mask: mask,
+    "a view": lambda mask: mask.T.T,
+    "data": lambda mask: mask.data,
+    "numpy": lambda mask: mask.numpy(),
+    "a raw pointer": lambda mask: np.ctypeslib.as_array(
+        ctypes.cast(mask.data_ptr(), ctypes.POINTER(ctypes.c_bool)), mask.shape
+    ),
+}
 
 
-@pytest.mark.parametrize("through", ["itself", "a view", "inference mode", "numpy", "its array"])
-def test_a_template_changed_in_place_is_refused(through):
-    with torch.inference_mode(through == "inference mode"):
-        array = triangle().numpy()
-        mask = torch.from_numpy(array) if through == "its array" else triangle()
-        causal(mask)
-        alias = {"a view": mask.T.T, "its array": array}.get(through, mask)
-        (mask.numpy() if through == "numpy" else alias)[2000, 7] = True
+@pytest.mark.parametrize("through", WRITES)
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_a_template_changed_in_place_is_refused(through, in_inference_mode):
+    with torch.inference_mode(in_inference_mode):
+        mask = triangle()
+        expected = causal(mask)[0]
+        WRITES[through](mask)[2000, 7] = True
         with pytest.raises(ValueError, match=r"wrong at \[2000, 7\]"):
             causal(mask)
-
-
-def test_a_new_tensor_at_a_templates_address_is_refused():
-    mask = triangle()
-    causal(mask)
-    address, version, other = mask.data_ptr(), mask._version, mask.data
-    del mask
-    other.data.fill_(False)
-    assert (other.data_ptr(), other._version) == (address, version)
-    with pytest.raises(ValueError, match="atten_mask is wrong"):
-        causal(other)
+        WRITES[through](mask)[2000, 7] = False
+        assert torch.equal(causal(mask)[0], expected)
 
 
 def test_a_template_given_new_memory_is_refused():
@@ -230,6 +222,20 @@ def test_a_template_given_new_memory_is_refused():
     mask.data = ~TRIANGLE
     with pytest.raises(ValueError, match="atten_mask is wrong"):
         causal(mask)
+
+
+def test_a_template_may_have_any_strides():
+    by_columns = TRIANGLE.T.contiguous().T[None]
+    assert torch.equal(causal(by_columns)[0], causal(TRIANGLE)[0])
+
+
+@pytest.mark.parametrize("wrong", [~TRIANGLE, TRIANGLE.T, TRIANGLE | True, TRIANGLE & False])
+def test_a_decode_step_that_ignores_the_template_still_refuses_the_usual_mistakes(wrong):
+    arguments, mask = Problem([1], [8]).arguments("BNSD"), triangle()
+    infer(**arguments, sparse_mode=3, atten_mask=mask)
+    mask.data.copy_(wrong)
+    with pytest.raises(ValueError, match=r"wrong at \[0, "):
+        infer(**arguments, sparse_mode=3, atten_mask=mask)
 
 
 FORWARD = {
@@ -284,6 +290,18 @@ def test_training_refuses(call, changes, message):
     arguments = FORWARD[call] | {"value": FORWARD[call]["key"], "head_num": 4}
     with pytest.raises(REFUSALS, match=message):
         torch_npu.npu_fusion_attention(**arguments | changes)
+
+
+@pytest.mark.parametrize("mode", [3, 5, 6])
+def test_training_refuses_a_template_changed_through_data(mode):
+    prefix_rows = (torch.arange(2048) >= 1024).expand(1024, 2048)
+    mask = {3: TRIANGLE, 5: PATTERN, 6: torch.cat([TRIANGLE, prefix_rows])}[mode].clone()
+    arguments = FORWARD["padded"] | {"value": FORWARD["padded"]["key"], "head_num": 4}
+    arguments |= {"sparse_mode": mode, "atten_mask": mask, "prefix": [6, 6]}
+    torch_npu.npu_fusion_attention(**arguments)
+    mask.data[..., -1, 0] = True
+    with pytest.raises(ValueError, match=rf"wrong at .*{mask.shape[-2] - 1}, 0\]"):
+        torch_npu.npu_fusion_attention(**arguments)
 
 
 @pytest.mark.parametrize(

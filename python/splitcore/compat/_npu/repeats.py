@@ -41,7 +41,7 @@ class _Repeat:
     def on(self, given: dict[str, Any]) -> tuple[BoundCall, Results]:
         """It makes no views in PyTorch, whose code a decode step has pushed out of the caches."""
         if (mask := given.get("atten_mask")) is not None:
-            check_triangle_contents(mask)
+            check_triangle_contents(mask, ignored=self._mask is None)
         lend = TENSORS.lend
         q, k, v, *rope = [
             (lend(given[name], name), shape, strides) for name, shape, strides in self._views

@@ -1,88 +1,79 @@
-"""Masks whose contents are fixed by the mode. The device trusts them; here they are compared."""
+"""Checks of the mask templates: tensors whose contents are fixed by the sparse mode.
 
-import weakref
-from collections.abc import Callable
-from functools import cache, partial
+A device trusts a template. Here every call compares its bytes, and no verdict is remembered,
+because PyTorch cannot tell whether a tensor was written through `.data` or a raw pointer.
+"""
+
+from functools import cache
+from typing import NoReturn
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitcore.compat._npu.checks import check_shape
 
+Bytes = NDArray[np.uint8]
+
 _SIDE = 2048
 _PREFIX_ROWS = 1024
-
-# By its id, what each tensor was like when it last passed. An entry dies with its tensor.
-_passed: dict[int, object] = {}
-
-
-@cache
-def _triangle() -> Tensor:
-    return torch.ones(_SIDE, _SIDE, dtype=torch.bool, device="cpu").triu_(1)
+_TRIANGLE = "the triangle template, with 1 exactly where column > row"
+_PREFIX = "the prefix template: the triangle, and then rows of 1024 zeros and 1024 ones"
 
 
-@cache
-def _prefix_template() -> Tensor:
-    right_half = torch.arange(_SIDE, device="cpu") >= _SIDE // 2
-    return torch.cat([_triangle(), right_half.expand(_PREFIX_ROWS, _SIDE)])
-
-
-def _prefix_pattern(prefix: list[int], queries: int, keys: int) -> Tensor:
-    columns = torch.arange(keys, device="cpu")
-    ahead = columns > columns.new_tensor(range(keys - queries, keys))[:, None]
-    return ahead & (columns >= columns.new_tensor(prefix).view(-1, 1, 1, 1))
-
-
-def _stamp(mask: Tensor, pattern: object) -> object:
-    """Changes whenever the mask may have, or is None if PyTorch does not count its changes."""
-    storage = mask.untyped_storage()
-    # Memory that is shared with NumPy, or lent by another library, cannot be resized.
-    if mask.is_inference() or not storage.resizable():
-        return None
-    place = weakref.ref(storage), mask.data_ptr(), mask.shape, mask.stride()
-    return place, mask._version, pattern
-
-
-def _same_bytes(mask: Tensor, expected: Tensor) -> bool:
-    # Unlike Tensor.numpy, DLPack leaves the storage resizable.
-    arrays = [np.from_dlpack(part.view(torch.uint8)) for part in (mask, expected)]
-    if all(array.flags.c_contiguous and array.shape[-1] % 8 == 0 for array in arrays):
-        arrays = [array.view(np.uint64) for array in arrays]
-    return bool((arrays[0] == arrays[1]).all())
-
-
-def _check(mask: Tensor, pattern: object, make: Callable[[], Tensor], description: str) -> None:
-    owner = mask if mask._base is None else mask._base
-    stamp = _stamp(mask, pattern)
-    if stamp is not None and _passed.get(id(owner)) == stamp:
-        return
-    if not _same_bytes(mask, make()):
-        place = (mask.view(torch.uint8) != make()).nonzero()[0].tolist()
-        raise ValueError(f"atten_mask is wrong at {place}; expected {description}")
-    if stamp is not None:
-        if id(owner) not in _passed:
-            weakref.finalize(owner, _passed.pop, id(owner), None)
-        _passed[id(owner)] = stamp
-
-
-def check_triangle(mask: Tensor, leading_axes: int = 0) -> None:
+def check_triangle(mask: Tensor, leading_axes: int = 0, ignored: bool = False) -> None:
     shapes = [(1,) * ones + (_SIDE, _SIDE) for ones in range(leading_axes + 1)]
     check_shape("atten_mask, the triangle template,", mask, *shapes)
-    check_triangle_contents(mask)
+    check_triangle_contents(mask, ignored)
 
 
-def check_triangle_contents(mask: Tensor) -> None:
-    _check(mask, "triangle", _triangle, "the triangle template, with 1 exactly where column > row")
+def check_triangle_contents(mask: Tensor, ignored: bool) -> None:
+    """`ignored` says that the call makes no use of the mask, here or on a device.
+
+    Such a call is a decode step, which would notice the reading of 4 MiB. It compares only the
+    first row, which is enough to refuse an inverted, transposed or constant template.
+    """
+    _check_template(mask, 1 if ignored else _SIDE, _TRIANGLE)
 
 
 def check_prefix_template(mask: Tensor) -> None:
     check_shape("atten_mask, the prefix template,", mask, (_SIDE + _PREFIX_ROWS, _SIDE))
-    description = "the prefix template: the triangle, and then rows of 1024 zeros and 1024 ones"
-    _check(mask, "prefix", _prefix_template, description)
+    _check_template(mask, _SIDE + _PREFIX_ROWS, _PREFIX)
 
 
 def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
-    """`mask` is [batch or 1, heads or 1, queries, keys]."""
-    make = partial(_prefix_pattern, prefix, *mask.shape[2:])
-    _check(mask, tuple(prefix), make, "1 exactly where a key is past the diagonal and the prefix")
+    """For mode 5, whose `mask` is [batch or 1, heads or 1, queries, keys]."""
+    given = _bytes_of(mask)
+    queries, keys = given.shape[2:]
+    ahead = ~np.tri(queries, keys, keys - queries, dtype=bool)
+    past_prefix = np.arange(keys) >= np.reshape(prefix, (-1, 1, 1, 1))
+    expected = (ahead & past_prefix).view(np.uint8)
+    if not (given == expected).all():
+        _refuse(given, expected, "1 exactly where a key is past the diagonal and the prefix")
+
+
+@cache
+def _template(rows: int) -> bytearray:
+    """The first rows of the prefix template, which starts with the triangle."""
+    last_zero = np.arange(rows)
+    last_zero[_SIDE:] = _SIDE // 2 - 1
+    return bytearray(np.arange(_SIDE) > last_zero[:, None])
+
+
+def _check_template(mask: Tensor, rows: int, description: str) -> None:
+    given, expected = _bytes_of(mask)[..., :rows, :], _template(rows)
+    # A bytearray compares itself with a buffer by one memcmp, which is faster than NumPy's ==.
+    if expected != np.ascontiguousarray(given).data:
+        _refuse(given, np.frombuffer(expected, np.uint8).reshape(rows, _SIDE), description)
+
+
+def _bytes_of(mask: Tensor) -> Bytes:
+    # Unlike Tensor.numpy, DLPack leaves the tensor's storage resizable.
+    return np.from_dlpack(mask.view(torch.uint8))
+
+
+def _refuse(given: Bytes, expected: Bytes, description: str) -> NoReturn:
+    wrong = given != expected
+    place = [int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape)]
+    raise ValueError(f"atten_mask is wrong at {place}; expected {description}")

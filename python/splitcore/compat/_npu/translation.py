@@ -106,7 +106,7 @@ def _mask(arguments: Arguments, operands: Operands) -> Mask | None:
         refuse_given("in sparse_mode 9", **arguments.named(*excluded, "quant_scale2"))
         return tree_mask(mask, operands.batch, operands.packed)
     if mode in TRIANGLE_MODES:
-        check_triangle(mask, leading_axes=2)
+        check_triangle(mask, leading_axes=2, ignored=operands.decoding)
         return None if operands.decoding else plain_mask(mode, mask, pre, next)
     if operands.decoding or operands.q_starts is not None or operands.kv_starts is not None:
         pre = next = INF
