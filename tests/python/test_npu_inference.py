@@ -344,6 +344,27 @@ def test_scatter(dtype, form, mode):
     assert all(map(torch.equal, caches, expected))
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 4000])
+def test_scatter_keeps_the_last_token_for_a_slot(tokens):
+    """4000 tokens are enough for PyTorch to share an indexed write among its threads."""
+    torch.manual_seed(0)
+    slots, (k, v) = torch.randint(-2, 30, [tokens]), random(2, tokens, 2, 32)
+    caches, expected = torch.zeros(2, 2, 2, 16, 2, 32).half()
+    for token, slot in enumerate(slots.tolist()):
+        if slot >= 0:
+            expected[:, slot // 16, slot % 16] = torch.stack([k[token], v[token]])
+    torch_npu.npu_scatter_pa_kv_cache(k, v, *caches, slots, cache_mode="Norm")
+    assert torch.equal(caches, expected)
+
+
+def test_scatter_reads_tokens_that_lie_in_a_cache_before_it_writes():
+    k_cache, v_cache = random(2, 1, 16, 2, 32)
+    k, v = v_cache[0].clone(), k_cache[0].clone()
+    torch_npu.npu_scatter_pa_kv_cache(v_cache[0], k_cache[0], k_cache, v_cache, torch.arange(16))
+    assert torch.equal(k_cache[0], k)
+    assert torch.equal(v_cache[0], v)
+
+
 @pytest.mark.parametrize(("layout", "rank"), [("TND_NTD", 3), ("BNSD", 4), ("BSH_NBSD", 5)])
 def test_a_repeated_call_reads_its_own_tensors_and_keeps_none(layout, rank):
     problem = Problem([2, 5], [40, 9], width=128)
@@ -369,6 +390,23 @@ def test_a_list_changed_in_place_makes_a_new_call():
     arguments["actual_seq_lengths_kv"][1] = 4
     problem.k[1], problem.v[1] = problem.k[1][:4], problem.v[1][:4]
     assert_inference(infer(**arguments), "BSH", problem.expected())
+
+
+def test_a_repeated_call_follows_swapped_data_and_still_refuses():
+    problem = Problem([2, 2], [32, 32])
+    pages = Pages(problem.kv_lens)
+    arguments = problem.arguments("BNSD", pages)
+    query = arguments["query"]
+    infer(**arguments)
+    problem.q = [-x for x in problem.q]
+    for other in (-query, (-query).mT.contiguous().mT):  # With the same strides, and with others.
+        query.data = other
+        assert_inference(infer(**arguments), "BNSD", problem.expected())
+    with pytest.raises(ValueError, match="requires gradients"):
+        infer(**arguments | {"query": query.clone().requires_grad_()})
+    pages.table.data[0, 0] = 99
+    with pytest.raises(ValueError, match="is 99"):
+        infer(**arguments)
 
 
 def test_a_repeated_call_takes_a_lazily_negated_view():

@@ -29,7 +29,10 @@ def npu_scatter_pa_kv_cache(
     seq_lens: Tensor | None = None,
     cache_mode: str | None = "PA_NZ",
 ) -> None:
-    """Copies token t to slot_mapping[t], which counts slots through all pages, unless negative."""
+    """Copies token t to slot_mapping[t], which counts slots through all pages.
+
+    A token with a negative slot is skipped. Of several tokens with one slot, the last is kept.
+    """
     refuse_given(
         "because compression is not offered",
         compress_lens=compress_lens,
@@ -49,16 +52,28 @@ def npu_scatter_pa_kv_cache(
     pages, block_size = k_slots.shape[:2]
     check_choice("value_cache's (pages, block_size)", (*v_slots.shape[:2],), [(pages, block_size)])
 
-    written = slot_mapping >= 0
-    slots = slot_mapping[written].long()
-    if len(slots) > 0 and (last := int(slots.max())) >= pages * block_size:
+    slots, kept = _last_writes(slot_mapping)
+    if len(slots) > 0 and (last := int(slots[-1])) >= pages * block_size:
         raise ValueError(
             f"slot_mapping holds {last}; expected less than the cache's {pages * block_size} slots"
         )
     bits = _INTEGERS[key.element_size()]
-    for cache, tokens in ((k_slots, key), (v_slots, value)):
-        rows = tokens.view(bits)[written].reshape(len(slots), *cache.shape[2:])
-        cache.view(bits)[slots // block_size, slots % block_size] = rows
+    places = slots // block_size, slots % block_size
+    # Both are read before either cache is written, in case the tokens are views of a cache.
+    k_rows, v_rows = (tokens.view(bits).index_select(0, kept) for tokens in (key, value))
+    for cache, rows in ((k_slots, k_rows), (v_slots, v_rows)):
+        cache.view(bits)[places] = rows.reshape(len(slots), *cache.shape[2:])
+
+
+def _last_writes(slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots that are written, in rising order, and the index of the last token for each.
+
+    PyTorch leaves an indexed write with repeated indices undefined: its threads may mix the rows.
+    """
+    slots, tokens = slot_mapping.sort(stable=True)
+    is_kept = slots >= 0
+    is_kept[:-1] &= slots[:-1] != slots[1:]
+    return slots[is_kept].long(), tokens[is_kept]
 
 
 def _by_slot(name: str, cache: Tensor, tokens: Tensor, may_have_pieces: bool) -> Tensor:
