@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`: append, rotate and attend."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
@@ -54,7 +55,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Stores k and v from slot `cache_seqlens`, then attends to the cache up to their end.
 
-    `cache_seqlens` counts the left padding. A refused call leaves the cache untouched.
+    `cache_seqlens` counts the left padding. If several new tokens go to one slot, as when filler
+    rows share a scrap page, the last is kept. A refused call leaves the cache untouched.
     """
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
@@ -88,11 +90,10 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None and rotary_sin is not None:
             rotation = (rotary_cos, rotary_sin, rotary_interleaved)
             first = torch.tensor(starts, dtype=torch.int64)[:, None]
-            k = rotate(k, first + torch.arange(new), *rotation)
+            k = _rotate_in_range("k", k, first + torch.arange(new), *rotation)
             # With no mask, flash-attn takes every query to stand at the first new slot.
-            q = rotate(
-                q, first + (0 if left is right is None else torch.arange(q.shape[1])), *rotation
-            )
+            positions = first if left is right is None else first + torch.arange(q.shape[1])
+            q = _rotate_in_range("q", q, positions, *rotation)
         # With no queries this does no work, but refuses whatever the real call would.
         attention(q[:, :0], k_cache, v_cache, **options)
         write_kv(k_cache, v_cache, k, v, starts, page_table=table, layout="bshd")
@@ -100,6 +101,25 @@ def flash_attn_with_kvcache(
         return attention(q, k_cache, v_cache, **options)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
     return out, heads_first(lse)
+
+
+def _rotate_in_range(
+    name: str, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Tensor:
+    """`rotate`, but refuses a finite row that becomes infinite, which would ruin the cache.
+
+    A rotation can enlarge an element by a factor of 1.41, and so take it past its dtype's range.
+    """
+    rotated = rotate(x, positions, cos, sin, interleaved)
+    # One sum clears an ordinary call, since it is finite only if every element is.
+    if not math.isfinite(rotated.detach().sum(dtype=torch.float32)):
+        overflows = rotated.isinf().any(-1) & x.isfinite().all(-1)
+        if overflows.any():
+            raise ValueError(
+                f"{name}{overflows.nonzero()[0].tolist()} becomes infinite when it is rotated; "
+                f"expected values that stay within the range of {x.dtype}"
+            )
+    return rotated
 
 
 def _refuse_without(name: str, value: object, **needed: object) -> None:
