@@ -11,7 +11,7 @@ from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
+from transformers import PreTrainedModel
 
 
 def uses_registry(module_class: type) -> bool:
@@ -72,7 +72,7 @@ def _looks_up_attention(function: FunctionType) -> bool:
 def _functions_of(module_class: type) -> Iterator[FunctionType]:
     """The class's methods, nearest class first, and the global functions that they name."""
     for base in module_class.__mro__:
-        if base is torch.nn.Module:
+        if base in PreTrainedModel.__mro__:  # These use the registry only to check a name.
             continue
         for method in _plain_functions(vars(base).values()):
             yield method
