@@ -90,6 +90,65 @@ def test_a_file_saved_on_windows_gives_the_same_plan(plans, encoding):
     assert plans(text.replace("\n", "\r\n").encode(encoding)) == plans(FLAGS)
 
 
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("f16", 2), ("bf16", 2), ("fp32", 4), ("i8", 1), ("u8", 1), ("i16", 2), ("complex128", 16)],
+)
+def test_short_dtype_names_count_bits(plans, name, size):
+    for split in (
+        [f"--shape 4 6 --pieces 2 --dtype {name}"],
+        [{"shape": [4, 6], "pieces": 2, "dtype": name}],
+    ):
+        assert sum(plans(*split)[0]["shares"]) == 24 * size
+
+
+def test_attention_takes_short_dtype_names(run):
+    assert json.loads(run(FLAGS, "--dtype f16 --json"))["problem"]["dtype"] == "float16"
+
+
+@pytest.mark.parametrize("name", ["f8", "f4", "i4", "int4", "float", "int", "b", "U4", "O", 16])
+@pytest.mark.parametrize("problem", [FILE, {"shape": [4], "pieces": 2}])
+def test_a_dtype_name_that_could_be_misread_is_refused(run, problem, name):
+    assert "expected one of bool, int8" in run(problem | {"dtype": name}, status=1)
+
+
+@pytest.mark.parametrize("form", [r"\1.0", r"\1e0", r"\1.00E+0"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        FILE | {"version": 1, "head_dim": 64, "v_dim": 32, "shared_prefix_len": 9, "batch": 2},
+        FILE | {"mask": {"left": [9, 99], "right": 1, "offset": -2, "prefix": 3}},
+        {"batch": 2, "kv_heads": 1, "q_len": 9, "kv_len": 900, "group_size": 2, "tile_keys": 64},
+        {"shape": [8, 6], "sizes": [2, -1], "axis": -1, "element_bytes": 2, "buffer_bytes": 65536},
+    ],
+)
+def test_a_file_may_write_any_integer_as_a_float(plans, problem, form):
+    assert plans(re.sub(r"(\d+)", form, json.dumps(problem)).encode()) == plans(problem)
+
+
+def test_flags_may_write_any_integer_as_a_float(run, plans):
+    for flags in (FLAGS, SPLIT):
+        assert plans(re.sub(r"( -?\d+)", r"\1.0", flags)) == plans(flags)
+    assert plans(FLAGS, "--kv-lens 1e5 1.5e3") == plans(FLAGS, "--kv-lens 100000 1500")
+    shown = json.loads(run("--shape 9007199254740993.0 --pieces 1 --dtype i8 --json"))
+    assert shown["problem"]["shape"] == [2**53 + 1]  # Which no float64 holds.
+
+
+@pytest.mark.parametrize("text", ["20.5", "true", "NaN", "Infinity", "1e-1", "1e999999999"])
+def test_a_length_that_is_not_whole_is_refused(run, capsys, text):
+    file = f'{{"q_lens": [{text}], "q_heads": 1}}'.encode()
+    assert re.search("q_lens is .*; expected an integer", run(file, status=1))
+    with pytest.raises(SystemExit):
+        main(["plan", "--q-heads", "1", "--q-lens", text])
+    assert f"--q-lens: '{text}' is not a whole number" in capsys.readouterr().err
+
+
+def test_a_flag_that_may_have_a_thousands_separator_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--q-heads", "1", "--q-lens", "4.000"])
+    assert "4.000 is ambiguous; expected 4 or 4000" in capsys.readouterr().err
+
+
 def test_flags_override_the_file(plans):
     assert plans(FILE, "--left 99 --cores 3") == plans(FLAGS, "--left 99 --cores 3")
     on_ascend = FILE | {"tile_rows": 64}
@@ -172,6 +231,9 @@ def test_a_split_shows_the_librarys_own_plan(run, plans):
         (["--q-lens 5 --q-heads 0"], "q_heads is 0"),
         ([{"shape": [4], "pieces": 2, "dtype": "int16", "element_bytes": 8}], "the 2 of int16"),
         ([FLAGS, "--dtype int8"], "dtype int8"),
+        ([FLAGS, "--right 5"], "--right is 5; expected 0"),
+        ([b'{"q_lens": [4], "q_heads": 2, "q_lens": [8]}'], "q_lens is both [4] and [8]"),
+        ([{"problem": FILE, "q_heads": 16}], "q_heads is both 16 and 8"),
         ([FLAGS, "--machine h100 --batch-invariant"], "only in plans for the CPU"),
         (["--q-lens 1 --q-heads 1 --batch 99999999999"], "batch is 99999999999"),
         (["--q-lens 2000000000 --q-heads 64"], "128000000000 rows; expected at most"),

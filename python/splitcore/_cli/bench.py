@@ -20,6 +20,7 @@ from splitcore._bench import (
 )
 from splitcore._bench.timing import Limits
 from splitcore._bench.workload import OURS, Result, Workload, measure
+from splitcore._cli.values import whole_number
 from splitcore._extras import require
 
 _GROUPS = {
@@ -47,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"workloads, or the groups {', '.join(_GROUPS)} "
         f"(default: all but {' and '.join(_ON_REQUEST)})",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="rounds of timing (default: 5)")
+    parser.add_argument(
+        "--rounds", type=whole_number, default=5, help="rounds of timing (default: 5)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="run the sweep, and draw it")
 

@@ -13,6 +13,7 @@ import splitcore as sc
 from splitcore._arrays import Array
 from splitcore._bench.shapes import Shape
 from splitcore._bench.timing import Limits, time_interleaved
+from splitcore._cli.values import whole_number
 from splitcore._reference import reference_rows, relative_error
 
 # Two new prompts, a chunk of a long one, and five requests that are decoding.
@@ -28,7 +29,9 @@ _TOLERANCE = 1e-5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workers", type=int, help="plan for this many (default: the threads)")
+    parser.add_argument(
+        "--workers", type=whole_number, help="plan for this many (default: the threads)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -3,51 +3,54 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from splitcore._ascend_fields import ROW_ORDERS
 from splitcore._cli import plan_attention, plan_split
 from splitcore._cli.plan_input import MACHINES, Request, read_request
 from splitcore._cli.plan_report import Report
 from splitcore._cli.plan_text import print_report
+from splitcore._cli.values import whole_number
 from splitcore._extras import installed
 from splitcore._machine_plan import PARTITIONERS
 
 _NOT_FIELDS = ("file", "partitioner", "compare", "json", "plot", "run")
+_NUMBER: dict[str, Any] = {"type": whole_number, "metavar": "N"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", type=Path, help="the problem as JSON; flags override it")
 
     add = parser.add_argument_group("attention").add_argument
-    add("--q-lens", type=int, nargs="+", metavar="N", help="one for all sequences, or one for each")
-    add("--kv-lens", type=int, nargs="+", metavar="N", help="likewise (default: the query lengths)")
-    add("--batch", type=int, metavar="N", help="default: the length of the longer list")
-    add("--q-heads", type=int, metavar="N")
-    add("--kv-heads", type=int, metavar="N", help="default: the query heads")
-    add("--head-dim", type=int, metavar="N", help="default: 128")
-    add("--v-dim", type=int, metavar="N", help="default: the head dimension")
-    add("--dtype", help="also for a split (default: float32)")
+    add("--q-lens", nargs="+", help="one for all sequences, or one for each", **_NUMBER)
+    add("--kv-lens", nargs="+", help="likewise (default: the query lengths)", **_NUMBER)
+    add("--batch", help="default: the length of the longer list", **_NUMBER)
+    add("--q-heads", **_NUMBER)
+    add("--kv-heads", help="default: the query heads", **_NUMBER)
+    add("--head-dim", help="default: 128", **_NUMBER)
+    add("--v-dim", help="default: the head dimension", **_NUMBER)
+    add("--dtype", help="such as bfloat16 or bf16; also for a split (default: float32)")
     add("--kv-format", metavar="FORMAT", help="of a quantised cache, such as int8")
-    add("--causal", action="store_const", const=0, dest="right", help="the same as --right 0")
-    add("--left", type=int, metavar="N", help="how many keys a query sees before its own")
-    add("--right", type=int, metavar="N", help="and after it")
+    add("--causal", action="store_const", const=True, help="the same as --right 0")
+    add("--left", help="how many keys a query sees before its own", **_NUMBER)
+    add("--right", help="and after it", **_NUMBER)
     add("--align", choices=["bottom_right", "top_left"])
-    add("--shared-prefix-len", type=int, metavar="N")
+    add("--shared-prefix-len", **_NUMBER)
     add("--batch-invariant", action="store_const", const=True)
 
     add = parser.add_argument_group("split").add_argument
-    add("--shape", type=int, nargs="+", metavar="N")
-    add("--axis", type=int, metavar="N", help="default: 0")
-    add("--sizes", type=int, nargs="+", metavar="N", help="one may be -1, for the rest")
-    add("--pieces", type=int, metavar="N", help="a number of equal pieces")
+    add("--shape", nargs="+", **_NUMBER)
+    add("--axis", help="default: 0", **_NUMBER)
+    add("--sizes", nargs="+", help="one may be -1, for the rest", **_NUMBER)
+    add("--pieces", help="a number of equal pieces", **_NUMBER)
 
     add = parser.add_argument_group("machine").add_argument
     add("--machine", choices=MACHINES, help="default: cpu. The other two are models")
-    add("--cores", type=int, metavar="N", help="default: the threads; Ascend 24; H100 132")
-    add("--tile-rows", type=int, metavar="N", help="Ascend only (default: 128)")
-    add("--tile-keys", type=int, metavar="N", help="Ascend only (default: 512)")
+    add("--cores", help="default: the threads; Ascend 24; H100 132", **_NUMBER)
+    add("--tile-rows", help="Ascend only (default: 128)", **_NUMBER)
+    add("--tile-keys", help="Ascend only (default: 512)", **_NUMBER)
     add("--row-order", choices=ROW_ORDERS, help="Ascend only (default: token_major)")
-    add("--buffer-bytes", type=int, metavar="N", help="for a split on Ascend (default: 253952)")
+    add("--buffer-bytes", help="for a split on Ascend (default: 253952)", **_NUMBER)
 
     output = parser.add_argument_group("output")
     add = output.add_mutually_exclusive_group().add_argument
@@ -67,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         for name, value in vars(arguments).items()
         if value is not None and name not in _NOT_FIELDS
     }
+    if flags.pop("causal", False) and flags.setdefault("right", 0) != 0:
+        raise ValueError(f"--right is {flags['right']}; expected 0 or no --right with --causal")
     try:
         report = _report(read_request(arguments.file, flags), arguments)
     except TypeError as error:  # Here a value's type is the user's to mend.

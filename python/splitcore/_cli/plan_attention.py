@@ -13,6 +13,7 @@ from splitcore._ascend_fields import BATCH_FIELDS
 from splitcore._cli.plan_input import MASK_KEYS, Request, as_object
 from splitcore._cli.plan_report import Report, Shares, counted, span_text
 from splitcore._cli.plan_tile_map import lay_out_tiles
+from splitcore._cli.values import read_dtype
 from splitcore._fields import Field, boolean, check_names, read_fields
 from splitcore._machine_plan import PARTITIONERS, MachinePlan
 from splitcore._numbers import integer, integers
@@ -33,12 +34,14 @@ def _lengths(value: Any, name: str) -> list[int]:
     return integers(value if isinstance(value, list) else [value], name)
 
 
-_BATCH_FIELDS = {
+_PROBLEM_FIELDS = {
     "batch": Field(integer, None),
     "q_lens": Field(_lengths),
     "kv_lens": Field(_lengths, None),
     "q_heads": Field(integer),
     "kv_heads": Field(integer, None),
+    "head_dim": Field(integer, 128),
+    "dtype": Field(read_dtype, "float32"),
     "batch_invariant": Field(boolean, False),
 }
 
@@ -59,7 +62,7 @@ def _read_plan(request: Request) -> sc.Plan:
         fields |= _native.ascend_problem(_take(fields, BATCH_FIELDS))
     else:
         request.check_keys([*_PLAN_KEYS, "batch"])
-    fields |= _take(fields, _BATCH_FIELDS)
+    fields |= _take(fields, _PROBLEM_FIELDS)
     if fields["q_heads"] < 1:
         raise ValueError(f"q_heads is {fields['q_heads']}; expected 1 or more")
     for name, stand_in in (("kv_lens", "q_lens"), ("kv_heads", "q_heads")):
@@ -79,7 +82,6 @@ def _read_plan(request: Request) -> sc.Plan:
 
     mask = as_object(fields.pop("mask", None) or {}, "mask")
     check_names(mask, MASK_KEYS)
-    fields.setdefault("head_dim", 128)
     return sc.plan(**fields, mask=sc.Mask(**mask), workers=1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import splitcore as sc
 from splitcore._ascend_fields import BATCH_FIELDS, BUFFER_FIELDS, REDUCER_FIELDS, TILE_FIELDS
+from splitcore._cli.values import read_number
 from splitcore._fields import Field, check_names, one_of, read_fields
 from splitcore._numbers import integer
 
@@ -88,20 +89,31 @@ def _read_file(file: Path) -> dict[str, Any]:
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError(f"{file} is too large; expected at most {_MAX_FILE_BYTES >> 20} MiB")
     try:
-        document = as_object(json.loads(data), str(file))
+        parsed = json.loads(data, parse_float=read_number, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
+    document = as_object(parsed, str(file))
     if (version := document.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"version is {version!r}; expected {FORMAT_VERSION}")
     for wrapper in ("problem", "input"):
         if wrapper in document:
             problem = as_object(document.pop(wrapper), wrapper)
-            document = {key: document[key] for key in document if key not in _RESULT_KEYS} | problem
+            beside = [pair for pair in document.items() if pair[0] not in _RESULT_KEYS]
+            document = _without_conflicts([*beside, *problem.items()])
     if isinstance(document.get("machine"), dict):
         machine = document.pop("machine")
         machine.pop("model", None)
         document = {"machine": machine.pop("name", None)} | machine | document
     return document
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The pairs as a dict. A key with two different values is ambiguous, and is refused."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if (first := fields.setdefault(key, value)) is not value and first != value:
+            raise ValueError(f"{key} is both {first!r:.60} and {value!r:.60}; expected one value")
+    return fields
 
 
 def _read_machine(settings: dict[str, Any], is_split: bool) -> dict[str, Any]:

@@ -6,19 +6,17 @@ from functools import partial
 from itertools import accumulate, pairwise, product
 from typing import Any
 
-import numpy as np
-
 from splitcore import _native
-from splitcore._arrays import dtype_name
 from splitcore._ascend_fields import BUFFER_FIELDS, CUT_FIELDS, read_cuts
 from splitcore._cli.plan_input import Request
 from splitcore._cli.plan_report import Box, Map, Report, Shares, counted, span_text
+from splitcore._cli.values import DTYPE_BYTES, read_dtype
 from splitcore._fields import Field
 from splitcore._numbers import integer
 
 PARTITIONERS = ("ascend", "splitcore")
 
-_ELEMENT_FIELDS = {"dtype": Field(dtype_name, None), "element_bytes": Field(integer, None)}
+_ELEMENT_FIELDS = {"dtype": Field(read_dtype, None), "element_bytes": Field(integer, None)}
 _MOST_EDGES = 64  # Between pieces, in the picture.
 
 Span = tuple[int, int]
@@ -31,7 +29,7 @@ def report(request: Request, partitioners: Sequence[str]) -> Report:
     request.check_keys([*CUT_FIELDS, *_ELEMENT_FIELDS])
     problem = read_cuts(request.problem, _ELEMENT_FIELDS)
     if (dtype := problem.pop("dtype")) or problem["element_bytes"] is None:
-        given, size = problem["element_bytes"], np.dtype(dtype or "float32").itemsize
+        given, size = problem["element_bytes"], DTYPE_BYTES[dtype or "float32"]
         if given not in (None, size):
             raise ValueError(f"element_bytes is {given}; expected the {size} of {dtype}")
         problem["element_bytes"] = size

@@ -1,0 +1,60 @@
+"""Numbers and dtype names as people write them, in flags and in problem files."""
+
+import argparse
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+_MOST_DIGITS = 40  # Far past 64 bits, but 1e999999999 is not written out.
+
+DTYPE_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 1),
+    "float8_e8m0fnu": 1,
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 8),
+    "complex128": 16,
+}
+# The short names count bits. NumPy's own count bytes, so that its "f16" has 16 of them.
+_SHORT_NAMES = {
+    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "half": "float16",
+    "double": "float64",
+}
+
+
+def read_number(text: str) -> int | float:
+    """A decimal number. One whose value is whole, such as 20.0 or 1e5, is an exact int."""
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        raise ValueError(f"{text!r} is not a number") from None
+    if number.is_finite() and number.adjusted() < _MOST_DIGITS and number == int(number):
+        return int(number)
+    return float(number)
+
+
+def whole_number(text: str) -> int:
+    """The type of every integer flag."""
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}\.000", text):
+        units = text.removesuffix(".000")
+        raise argparse.ArgumentTypeError(f"{text} is ambiguous; expected {units} or {units}000")
+    try:
+        if isinstance(number := read_number(text), int):
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 20, 20.0 or 1e5")
+
+
+def read_dtype(value: Any, name: str) -> str:
+    """The full name of a dtype. Names whose size differs between libraries are refused."""
+    full_name = _SHORT_NAMES.get(value, value) if isinstance(value, str) else None
+    if full_name not in DTYPE_BYTES:
+        names = ", ".join([*DTYPE_BYTES, *_SHORT_NAMES])
+        raise ValueError(f"{name} is {value!r}; expected one of {names}")
+    return full_name
