@@ -44,9 +44,10 @@ def main() -> None:
     layer, ids, positions = Layer(), torch.randint(VOCABULARY, [total]), torch.arange(total)
 
     start = time.perf_counter()
-    own = scd.shard(positions[:prompt], 0)
+    own = scd.shard(positions[:prompt], 0, order="zigzag")  # This order evens out causal work.
     q, k, v = layer.project(ids[own], own)
-    outs = [scd.gather(scd.ring_attention(q, k, v, mask=sc.Mask.causal()), 2)]
+    share = scd.ring_attention(q, k, v, mask=sc.Mask.causal(), order="zigzag")
+    outs = [scd.gather(share, 2, order="zigzag")]
     prefilled = time.perf_counter()
 
     length, room = len(own), torch.empty(1, KV_HEADS, total - prompt, WIDTH)

@@ -23,7 +23,7 @@ from arrays import DTYPES, assert_same_bits, normal, qkv, scrambled
 from reference import assert_accurate, reference
 from splitcore import distributed as scd
 from splitcore._bench import distributed as benchmark
-from splitcore._distributed import ring
+from splitcore._distributed import decode, ring
 from splitcore._distributed.ranks import Ranks
 from world import TIMEOUT_SECONDS, World
 
@@ -31,6 +31,7 @@ ROOT = Path(__file__).parents[2]
 CAUSAL = sc.Mask.causal()
 OVER_SHARES = [scd.ring_attention, scd.ulysses_attention]
 METHODS = [*OVER_SHARES, scd.sharded_decode]
+ORDERS = ["zigzag", "contiguous"]
 every_size = pytest.mark.parametrize("size", [1, 2, 3, 4])
 
 
@@ -55,19 +56,35 @@ def tensors(*arguments, **keywords):
     return [torch.from_numpy(x) for x in qkv(*arguments, **keywords)]
 
 
-def shares_of(arrays, group=None):
-    return [scd.shard(x, 2, group=group) for x in arrays]
+def shares_of(arrays, order="zigzag"):
+    return [scd.shard(x, 2, order=order) for x in arrays]
 
 
-def check(method, q, k, v, *, group=None, disturb=lambda share: share, **options):
-    """Runs a method on the shares of whole arrays, and checks its result against float64."""
+def uneven_share(x, axis, seed):
+    """This rank's run of x, which is cut at random places. A run is often empty."""
+    places = np.random.default_rng(seed).integers(-2, x.shape[axis] + 3, dist.get_world_size() - 1)
+    return np.split(x, np.sort(places).clip(0), axis)[dist.get_rank()]
+
+
+def check(
+    method, q, k, v, *, group=None, order="zigzag", seed=None, disturb=lambda x: x, **options
+):
+    """Runs a method on the shares of whole arrays, and checks its result against float64.
+
+    With a `seed`, the shares are contiguous and uneven, and q is cut differently from k and v.
+    """
     axis = options.get("layout", "bhsd").index("s")
-    shares = [disturb(scd.shard(x, axis, group=group)) for x in (q, k, v)]
+    if seed is None:
+        shares = [scd.shard(x, axis, group=group, order=order) for x in (q, k, v)]
+    else:
+        order = "contiguous"
+        shares = [uneven_share(x, axis, [seed, side]) for x, side in ((q, 0), (k, 1), (v, 1))]
+    shares = [disturb(share) for share in shares]
     if method is scd.sharded_decode:
         result = method(disturb(q), *shares[1:], group=group, return_lse=True, **options)
     else:
-        result = method(*shares, group=group, return_lse=True, **options)
-        result = [scd.gather(x, axis, group=group) for x in result]
+        result = method(*shares, group=group, order=order, return_lse=True, **options)
+        result = [scd.gather(x, axis, group=group, order=order) for x in result]
     assert (result[0].dtype, result[1].dtype) == (q.dtype, np.float32)
     assert_accurate(result, q, k, v, **options)
 
@@ -88,7 +105,7 @@ def random_mask(rng, batch, tokens):
 def on_random_calls(method):
     rng = np.random.default_rng([dist.get_world_size(), METHODS.index(method)])
     strides = np.random.default_rng(dist.get_rank())
-    for _ in range(24):
+    for index in range(40):
         batch, kv_heads, group, width, v_width = rng.integers(1, [3, 6, 5, 20, 20]).tolist()
         queries, keys = rng.choice([0, 1, 2, 3, 7, 24, 37, 70], 2).tolist()
         keys = queries if rng.random() < 0.5 else keys
@@ -101,6 +118,7 @@ def on_random_calls(method):
             arrays = [x.swapaxes(1, 2) for x in arrays]
         if method is not scd.sharded_decode:
             options["mask"] = random_mask(rng, batch, keys)
+        options |= {"seed": index} if index % 2 else {"order": ORDERS[index % 6 == 0]}
         check(method, *arrays, disturb=lambda share: scrambled(share, strides), **options)
 
 
@@ -117,10 +135,12 @@ def on_hard_cases(method):
         check(method, *qkv(9, 9, 4, heads, kv_heads), mask=CAUSAL, sinks=normal(heads))
     check(method, *qkv(9, 9, batch=0), mask=CAUSAL)
     for left, right, offset in ((2**62, -(2**63) + 9, 2**63 - 9), (3, 2**63 - 2, -(2**63))):
-        check(method, *qkv(20, 23), mask=sc.Mask(left, right, offset=offset))
+        for seed in (None, 1):
+            check(method, *qkv(20, 23), seed=seed, mask=sc.Mask(left, right, offset=offset))
     q, k, v = qkv(40, 40)
     k[:, :, 33], v[:, 0, 11], v[:, 1, 20] = np.nan, np.nan, np.inf
-    check(method, q, k, v, mask=sc.Mask.window(4))
+    for seed in (None, 1):
+        check(method, q, k, v, seed=seed, mask=sc.Mask.window(4))
 
 
 @every_size
@@ -138,7 +158,7 @@ def on_tensors(method):
         q = whole[0] if method is scd.sharded_decode else share[0]
         plain = method(q.contiguous(), *(x.contiguous() for x in share[1:]), layout=layout)
         assert (plain.dtype, plain.shape, plain.is_contiguous()) == (dtype, q.shape, True)
-        out = plain if method is scd.sharded_decode else scd.gather(plain, axis)
+        out = plain if method is scd.sharded_decode else scd.gather(plain, axis, order="zigzag")
         torch.testing.assert_close(out, sc.attention(*whole, layout=layout))
         k, v = torch.nn.Parameter(share[1]), torch._neg_view(-share[2])
         for mode in (torch.no_grad, torch.inference_mode):
@@ -155,12 +175,14 @@ def on_shard_and_gather():
     dtypes = [torch.bool, torch.int16, torch.float8_e4m3fn, torch.bfloat16, torch.complex64]
     for length, dtype in zip([0, 1, 2, 9, 16], dtypes, strict=True):
         x = torch.from_numpy(normal(length, 3, 2) * 9).to(dtype).conj()
-        for axis in (0, 1, -1):
-            whole = scd.gather(scd.shard(x, axis), axis)
+        for axis, order in itertools.product((0, 1, -1), ORDERS):
+            whole = scd.gather(scd.shard(x, axis, order=order), axis, order=order)
             assert (whole.dtype, whole.shape, whole.tolist()) == (dtype, x.shape, x.tolist())
     x = normal(5, 11)
     for form in (x.astype(">f4"), np.broadcast_to(x, x.shape), np.asfortranarray(x)):
-        assert_same_bits(scd.gather(scd.shard(form, 1), 1), x)
+        assert_same_bits(scd.gather(scd.shard(form, 1), 1, order="zigzag"), x)
+    own_run = torch.arange(10).tensor_split(dist.get_world_size())[dist.get_rank()]
+    assert torch.equal(scd.shard(torch.arange(10), 0, order="contiguous"), own_run)
     return [scd.shard(torch.arange(length), 0).tolist() for length in (3, 10, 1001)]
 
 
@@ -200,14 +222,14 @@ def on_subgroups():
     for seed, group in enumerate(groups):
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             with pytest.raises(ValueError, match=f"group does not hold rank {dist.get_rank()}"):
-                scd.gather(torch.ones(2), 0, group=group)
+                scd.gather(torch.ones(2), 0, group=group, order="zigzag")
             continue
         for method in METHODS:
             mask = {} if method is scd.sharded_decode else {"mask": CAUSAL}
             check(method, *qkv(20 + seed, 20 + seed), group=group, sinks=normal(2), **mask)
     if dist.get_rank() in (1, 3):
         with pytest.raises(ValueError, match=r"\[\*, 1\] on rank 1 and \[\*, 3\] on rank 3"):
-            scd.gather(torch.ones(2, dist.get_rank()), 0, group=groups[0])
+            scd.gather(torch.ones(2, dist.get_rank()), 0, group=groups[0], order="zigzag")
 
 
 def test_subgroups(worlds):
@@ -221,16 +243,59 @@ def on_other_cuts(method):
     np.testing.assert_allclose(method(*shares), reference(q, k, v)[0][:, :, own], atol=1e-5)
     lengths = re.escape("have lengths [9, 0, 3]; expected [4, 4, 4]")
     with pytest.raises(ValueError, match=f"shares of q {lengths}"):
-        method(*shares, mask=CAUSAL)
+        method(*shares, mask=CAUSAL, order="zigzag")
     with pytest.raises(ValueError, match=f"shares of k {lengths}"):
-        method(scd.shard(q, 2), *shares[1:], mask=CAUSAL)
+        method(scd.shard(q, 2), *shares[1:], mask=CAUSAL, order="zigzag")
     with pytest.raises(ValueError, match=f"shares of x {lengths}"):
-        scd.gather(shares[0], 2)
+        scd.gather(shares[0], 2, order="zigzag")
 
 
 @pytest.mark.parametrize("method", OVER_SHARES)
-def test_shares_cut_otherwise_serve_only_where_order_does_not_matter(worlds, method):
+def test_uneven_shares_need_no_order_without_a_mask_and_cannot_be_zigzag(worlds, method):
     worlds(3).run(on_other_cuts, method)
+
+
+def on_chunks(method):
+    whole = qkv(24, 24)
+    shares = [torch.from_numpy(x).chunk(dist.get_world_size(), 2)[dist.get_rank()] for x in whole]
+    what_to_pass = "order is missing; expected order='zigzag' for .* or order='contiguous' if"
+    for mask in (CAUSAL, sc.Mask.window(3), sc.Mask()):
+        with pytest.raises(ValueError, match=what_to_pass):
+            method(*shares, mask=mask)
+        result = method(*shares, mask=mask, order="contiguous", return_lse=True)
+        with pytest.raises(ValueError, match=what_to_pass):
+            scd.gather(result[0], 2)
+        result = [scd.gather(x, 2, order="contiguous").numpy() for x in result]
+        assert_accurate(result, *whole, mask=mask)
+
+
+@every_size
+@pytest.mark.parametrize("method", OVER_SHARES)
+def test_chunks_are_right_with_their_order_and_refused_without(worlds, size, method):
+    worlds(size).run(on_chunks, method)
+
+
+def on_different_queries():
+    for dtype in (torch.float32, torch.bfloat16):
+        q, k, v = (x.to(dtype) for x in tensors(3, 8))
+        expected = scd.sharded_decode(q, k, v)
+        nudged, swapped = q.clone(), q.clone()
+        nudged.view(torch.int16)[0, 1, 2, 4] ^= 1  # The last bit of one element.
+        swapped[0, 1, 2] = q[0, 1, 2].flip(0)
+        for other in (nudged, swapped):
+            own = other if dist.get_rank() == 1 else q
+            with pytest.raises(ValueError, match=r"checksum of q's values is \d+ on rank 0 and"):
+                scd.sharded_decode(own, k, v)
+            with mock.patch.object(decode, "_host_checksum", return_value=None):  # As on a GPU.
+                out, lse = scd.sharded_decode(own, k, v, return_lse=True)
+            assert lse.isnan().nonzero().tolist() == [[0, 1, 2]]
+            assert out[0, 1, 2].isnan().all()
+            out[0, 1, 2] = expected[0, 1, 2]
+            assert torch.equal(out, expected)
+
+
+def test_decode_notices_when_the_ranks_queries_differ(worlds):
+    worlds(3).run(on_different_queries)
 
 
 def on_one_rank_differing(method):
@@ -262,12 +327,18 @@ def on_one_rank_differing(method):
         ({"layout": "thd"}, ValueError, "layout is 'thd'"),
         ({"softcap": -1}, ValueError, "softcap is -1"),
         ({"sinks": [1.0]}, ValueError, "sinks has shape"),
+        ({"sinks": [1.0, np.inf]}, ValueError, "sinks holds +inf"),
     ]
     if method is scd.sharded_decode:
         mismatches.append(({"q": q[:, :, :1]}, "q's token count is 4 on rank 0 and 1"))
         faults.append(({"kv_lens": [5]}, ValueError, "kv_lens[0] is 5"))
         faults.append(({"kv_lens": [4], "page_table": [[7]]}, ValueError, "page_table"))
     else:
+        good["order"] = "zigzag"
+        mismatches.append(({"order": "contiguous"}, "order is zigzag on rank 0 and contiguous"))
+        mismatches.append(({"order": None}, "order is zigzag on rank 0 and None"))
+        faults.append(({"order": "striped"}, ValueError, "order is 'striped'"))
+        faults.append(({"order": None, "mask": CAUSAL}, ValueError, "order is missing"))
         mismatches.append(({"mask": CAUSAL}, "mask.right is None on rank 0 and 0"))
         mismatches.append(({"return_lse": True}, "return_lse is False on rank 0 and True"))
         faults.append(({"mask": q > 0}, TypeError, "mask is a Tensor"))
@@ -281,7 +352,7 @@ def on_one_rank_differing(method):
         with pytest.raises(kind, match=f"^{re.escape(text)}"):
             method(**good | {"sinks": torch.ones(2)} | (change if is_odd else {}))
     with pytest.raises(ValueError, match=f"called is {method.__name__} on rank 0 and gather on"):
-        scd.gather(q, 2) if is_odd else method(**good)
+        scd.gather(q, 2, order="zigzag") if is_odd else method(**good)
     check(method, *qkv(9, 9))  # The group is still in step.
 
 
@@ -300,7 +371,14 @@ def on_bad_shards():
         (torch.nn.Parameter(x), 0, "x requires gradients"),
     ]:
         with pytest.raises(ValueError, match=text):
-            scd.gather(odd, axis) if dist.get_rank() else scd.gather(x, 0)
+            scd.gather(*((odd, axis) if dist.get_rank() else (x, 0)), order="zigzag")
+    with pytest.raises(ValueError, match="order is zigzag on rank 0 and contiguous on rank 1"):
+        scd.gather(x, 0, order=ORDERS[dist.get_rank()])
+    with pytest.raises(ValueError, match="order is missing"):
+        scd.gather(x, 0, order=["zigzag", None][dist.get_rank()])
+    with pytest.raises(ValueError, match="order is 'Zigzag'"):
+        scd.shard(x, 0, order="Zigzag")
+    assert scd.gather(x, 0, order="contiguous").shape == (4, 2)  # The group is still in step.
     for bad, group, text in [
         ([1, 2], None, "x is a list"),
         (x.to_sparse(), None, "x has layout torch.sparse_coo"),
@@ -315,7 +393,7 @@ def test_shard_and_gather_refuse_bad_input(worlds):
     worlds(2).run(on_bad_shards)
 
 
-def on_watched_ring(mask):
+def on_watched_ring(mask, order="zigzag"):
     """The query-key pairs in the blocks computed, the keys sent, and the order of events."""
     pairs, sent, events = 0, 0, ""
     start_passing = Ranks.start_passing
@@ -341,7 +419,7 @@ def on_watched_ring(mask):
         mock.patch.object(ring, "attention", attend),
         mock.patch.object(Ranks, "start_passing", start),
     ):
-        scd.ring_attention(*shares_of(tensors(800, 800)), mask=mask)
+        scd.ring_attention(*shares_of(tensors(800, 800), order), mask=mask, order=order)
     return pairs, sent, events
 
 
@@ -353,16 +431,20 @@ def test_the_ring_computes_while_it_passes_and_skips_what_is_hidden(worlds):
     for pairs, sent, _ in world.run(on_watched_ring, sc.Mask.window(10)):
         assert pairs <= 2 * 100 * 110
         assert sent <= 4 * 10
+    # A contiguous run goes on only as far as the last rank, since earlier ones cannot see it.
+    pairs, sent, _ = zip(*world.run(on_watched_ring, CAUSAL, "contiguous"), strict=True)
+    assert (pairs, sent) == (tuple(n * 200**2 for n in (1, 2, 3, 4)), (200, 400, 600, 0))
 
 
 def on_ring_memory():
     masks = [None, CAUSAL, sc.Mask.window(40)]
     shapes = [(16, 1, 64), (2, 2, 64), (2, 2, 600)]  # Q outweighs K and V, or is outweighed.
-    for mask, dtype, (heads, kv_heads, keys) in itertools.product(masks, DTYPES[:2], shapes):
+    cases = itertools.product(masks, DTYPES[:2], shapes, ORDERS)
+    for mask, dtype, (heads, kv_heads, keys), order in cases:
         whole = tensors(64, keys, 32, heads, kv_heads, dtype=dtype)
-        shares = [scd.shard(x.transpose(1, 2), 1) for x in whole]
+        shares = [scd.shard(x.transpose(1, 2), 1, order=order) for x in whole]
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            out = scd.ring_attention(*shares, mask=mask, layout="bshd")
+            out = scd.ring_attention(*shares, mask=mask, layout="bshd", order=order)
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         peak = max(itertools.accumulate(event.nbytes() for event in events))
         assert out.nbytes <= peak <= 4 * sum(4 * share.numel() for share in shares)
@@ -410,8 +492,10 @@ def on_script(function, *arguments):
     return output.getvalue()
 
 
-def test_benchmark(worlds):
-    report, silence = worlds(2).run(on_script, benchmark.main, ["--tokens=301", "--rounds=1"])
+@pytest.mark.parametrize("order", ORDERS)
+def test_benchmark(worlds, order):
+    flags = ["--tokens=301", "--rounds=1", f"--order={order}"]
+    report, silence = worlds(2).run(on_script, benchmark.main, flags)
     for row in ("ring", "Ulysses", "sharded decode"):
         assert re.search(rf"{row} +[\d.]+ \([\d.]+\) +\d+\.\d\d", report)
     assert re.search(r"extra memory is [\d.]+ times", report)

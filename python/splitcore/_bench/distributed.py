@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ import splitcore as sc
 from splitcore import distributed as scd
 from splitcore._bench.shapes import Qkv, Shape
 from splitcore._bench.timing import Run, Timing, time_interleaved
+from splitcore._distributed.placement import Order
 
 _ALONE = "one process"
 _SPEED_TARGET = 0.85
@@ -30,8 +32,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384, help="(default: 16384)")
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timing (default: 5)")
+    parser.add_argument(
+        "--order",
+        choices=get_args(Order),
+        default="zigzag",
+        help="of the shares for ring and Ulysses (default: zigzag)",
+    )
     arguments = parser.parse_args(argv)
-    tokens, rounds = arguments.tokens, arguments.rounds
+    tokens, rounds, order = arguments.tokens, arguments.rounds, arguments.order
     if min(tokens, rounds) < 1:
         parser.error("--tokens and --rounds must be at least 1")
     dist.init_process_group("gloo")
@@ -39,9 +47,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     prefill = Shape([tokens], [tokens], 8, 2, 64, causal=True)
     data = prefill.make_data()[0]
-    shares = [scd.shard(x, 2) for x in data]
+    shares = [scd.shard(x, 2, order=order) for x in data]
     ring, ulysses = (
-        partial(method, *shares, **prefill.options())
+        partial(method, *shares, order=order, **prefill.options())
         for method in (scd.ring_attention, scd.ulysses_attention)
     )
     # Before any other call, whose freed memory the ring might reuse unseen.
@@ -49,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     runs: dict[str, Run] = {"ring": ring, "Ulysses": ulysses}
     for name, run in runs.items():
-        prefill.check(name, data, scd.gather(run(), 2))
+        prefill.check(name, data, scd.gather(run(), 2, order=order))
     prefill_times = _race(prefill, data, runs, rounds)
 
     decode = Shape([1], [4 * tokens], 32, 8, 128, "bfloat16")
@@ -73,8 +81,8 @@ def _race(shape: Shape, data: Qkv, runs: dict[str, Run], rounds: int) -> dict[st
     """Rank 0 times each run to its end on all ranks. The others sleep until it names the next."""
     collective = list(runs.values())
 
-    def follow(order: int = _STOP) -> bool:
-        message = torch.tensor(order)
+    def follow(index: int = _STOP) -> bool:
+        message = torch.tensor(index)
         dist.broadcast(message, 0)
         if message != _STOP:
             collective[message]()
@@ -92,8 +100,8 @@ def _race(shape: Shape, data: Qkv, runs: dict[str, Run], rounds: int) -> dict[st
             pass
         return {}
     shape.check(_ALONE, data, alone())
-    orders = {name: partial(follow, order) for order, name in enumerate(runs)}
-    timings = time_interleaved({_ALONE: alone, **orders}, rounds)
+    together = {name: partial(follow, index) for index, name in enumerate(runs)}
+    timings = time_interleaved({_ALONE: alone, **together}, rounds)
     follow(_STOP)
     return timings
 

@@ -1,5 +1,6 @@
 """One rank's arguments to attention, checked by the library before any tensor travels."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,9 +10,9 @@ import torch
 from splitcore._arrays import Array, as_floats
 from splitcore._attention import attention
 from splitcore._distributed.agreement import Agreement
+from splitcore._distributed.placement import Order, Placement, check_order
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_kind_of, as_tensor
-from splitcore._distributed.zigzag import Zigzag
 from splitcore._mask import Mask
 from splitcore._numbers import real
 
@@ -33,6 +34,10 @@ def check_call(
     none = q.narrow(tokens, 0, 0) if q.ndim == len(layout) else q
     out = attention(none, k, v, layout=layout, **options)
     scale, softcap, sinks = _scoring(options, q.device)
+    sink_values = None if sinks is None else sinks.tolist()
+    # Such a sink makes the lse +inf, and a merge would take the part that holds it for empty.
+    if sink_values is not None and math.inf in sink_values:
+        raise ValueError("sinks holds +inf; expected finite values or -inf")
     return {
         "layout": layout,
         "the batch size": q.shape[0],
@@ -44,7 +49,7 @@ def check_call(
         "q's device": q.device.type,
         "scale": scale,
         "softcap": softcap,
-        "sinks": None if sinks is None else sinks.tolist(),
+        "sinks": sink_values,
     }
 
 
@@ -74,8 +79,8 @@ class SharedCall:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    queries: Zigzag
-    keys: Zigzag
+    queries: Placement
+    keys: Placement
     mask: Mask
     scale: float | None
     softcap: float | None
@@ -88,6 +93,7 @@ def run_over_shares(
     method: Callable[[SharedCall], Result],
     group: Group,
     arrays: tuple[Array, Array, Array],
+    order: Order | None,
     layout: Layout,
     return_lse: bool,
     options: dict[str, Any],
@@ -101,13 +107,16 @@ def run_over_shares(
                 raise ValueError(f"mask.{name} was given; expected only a band and a prefix")
         facts = check_call(q, k, v, layout, options)
         facts |= {f"mask.{name}": getattr(mask, name) for name in _MASK_FIELDS}
-        facts["return_lse"] = bool(return_lse)
+        if order is not None or options["mask"] is not None:
+            order = check_order(order)
+        facts |= {"order": order, "return_lse": bool(return_lse)}
         q, k, v = (_reorder(x, layout) for x in (q, k, v))
         agreement.state(facts, q.shape[TOKENS], k.shape[TOKENS])
-    queries, keys = map(Zigzag, agreement.wait())
-    if mask.left is not None or mask.right is not None:  # Otherwise the order does not matter.
-        queries.require_even("q")
-        keys.require_even("k")
+    # Without a mask the result does not depend on the order, so any one will serve.
+    queries, keys = (Placement(order or "zigzag", lengths) for lengths in agreement.wait())
+    if mask.left is not None or mask.right is not None:
+        queries.check_lengths("q")
+        keys.check_lengths("k")
     scale, softcap, sinks = _scoring(options, q.device)
     out, lse = method(
         SharedCall(ranks, q, k, v, queries, keys, mask, scale, softcap, sinks, return_lse)

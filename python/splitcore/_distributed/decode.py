@@ -1,7 +1,9 @@
 """Keys stay where they are, and the ranks merge their results."""
 
+import zlib
 from typing import Any
 
+import numpy as np
 import torch
 
 from splitcore._arrays import Array
@@ -10,8 +12,10 @@ from splitcore._call import Lengths
 from splitcore._distributed.agreement import Agreement
 from splitcore._distributed.call import Layout, check_call, publish
 from splitcore._distributed.ranks import Group, Ranks
-from splitcore._distributed.tensors import as_tensor
+from splitcore._distributed.tensors import as_bytes, as_tensor
 from splitcore._quantized import Quantized
+
+_PRIME = 2**24 - 3  # The largest prime whose remainders are all exact in float32.
 
 
 def sharded_decode(
@@ -30,8 +34,12 @@ def sharded_decode(
 ) -> Any:
     """`attention` of q over the keys of all ranks. Every rank gets the same bits.
 
-    Every rank gives the same q and its own keys, which may be any number, in any order. `kv_lens`
-    and `page_table` describe this rank's cache. The other keywords are `attention`'s.
+    Every rank gives the same q, bit for bit, and its own keys, which may be any number, in any
+    order. `kv_lens` and `page_table` describe this rank's cache. The other keywords are
+    `attention`'s.
+
+    If the ranks' q differ, they all raise. On a GPU the rows that differ are NaN instead, because
+    raising would mean waiting for the GPU at every step.
     """
     ranks = Ranks(group)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
@@ -39,14 +47,35 @@ def sharded_decode(
     with Agreement(ranks, "sharded_decode") as agreement:
         queries = as_tensor(q, "q")
         facts = check_call(queries, k, v, layout, options)
-        agreement.state({**facts, "q's token count": queries.shape[layout.index("s")]})
+        facts["q's token count"] = queries.shape[layout.index("s")]
+        facts["the checksum of q's values"] = checksum = _host_checksum(queries)
+        agreement.state(facts)
     if ranks.own != 0:  # The sink is counted once.
         options["sinks"] = None
     out, lse = attention(
         queries, k, v, layout=layout, return_lse=True, out_dtype=torch.float32, **options
     )
     agreement.wait()  # Its messages travelled meanwhile.
-    parts, work = ranks.start_all_gather(torch.cat([out, lse[..., None]], -1))
+    columns = [out, lse[..., None]]
+    if checksum is None:
+        columns.append(_row_checksums(queries))
+    parts, work = ranks.start_all_gather(torch.cat(columns, -1))
     work.wait()
-    out, lse = merge(parts[..., :-1], parts[..., -1])
+    width = out.shape[-1]
+    lses = parts[..., width]
+    if checksum is None:  # A NaN in any lse of a row makes the whole merged row NaN.
+        lses = lses.where(parts[..., -1] == parts[0, ..., -1], torch.nan)
+    out, lse = merge(parts[..., :width], lses)
     return publish(q, out.to(queries.dtype), lse, return_lse)
+
+
+def _host_checksum(q: torch.Tensor) -> int | None:
+    """A checksum of q's bytes, or None if reading them would wait for a GPU."""
+    return zlib.crc32(np.from_dlpack(as_bytes(q.contiguous())).data) if q.is_cpu else None
+
+
+def _row_checksums(q: torch.Tensor) -> torch.Tensor:
+    """A float32 checksum of each row's bits, as [..., 1], computed on q's own device."""
+    words = q.clone(memory_format=torch.contiguous_format).view(torch.int16)
+    weights = torch.arange(1, words.shape[-1] + 1, device=q.device)
+    return ((words * weights).sum(-1, keepdim=True) % _PRIME).float()

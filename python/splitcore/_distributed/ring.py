@@ -9,8 +9,8 @@ from splitcore._arrays import Array
 from splitcore._attention import attention, merge
 from splitcore._distributed.band import Band, hull
 from splitcore._distributed.call import TOKENS, Layout, Result, SharedCall, run_over_shares
+from splitcore._distributed.placement import Order, Placement, part
 from splitcore._distributed.ranks import Group, Ranks
-from splitcore._distributed.zigzag import Zigzag, halves, part
 from splitcore._mask import Mask
 
 # Queries are taken this many at a time, so that partial results stay small: malloc reuses large
@@ -48,7 +48,7 @@ class Total:
         # The sink is counted once, here, in the result over no keys.
         k, v = (part(x, TOKENS, range(0)) for x in (call.k, call.v))
         self.out, self.lse = self._attend(call.q, k, v, sinks=call.sinks)
-        views = (halves(x, TOKENS) for x in (call.q, self.out, self.lse))
+        views = (call.queries.share_views(x, TOKENS) for x in (call.q, self.out, self.lse))
         self._runs = list(zip(call.queries.runs()[call.ranks.own], *views, strict=True))
 
     def add(self, block: Block) -> None:
@@ -63,7 +63,7 @@ class Total:
 
 
 class Hop(NamedTuple):
-    """The keys of each of a share's two runs that a rank sends, and receives, in one step."""
+    """The keys of each of a share's runs that a rank sends, and receives, in one step."""
 
     sent: list[range]
     received: list[range]
@@ -71,7 +71,7 @@ class Hop(NamedTuple):
 
 # A model's layers make the same call one after another.
 @lru_cache(maxsize=16)
-def plan_hops(band: Band, queries: Zigzag, keys: Zigzag, rank: int) -> list[Hop]:
+def plan_hops(band: Band, queries: Placement, keys: Placement, rank: int) -> list[Hop]:
     """Keys travel only while some rank ahead of them sees them. The last step moves nothing."""
     query_runs, key_runs, count = queries.runs(), keys.runs(), len(keys.lengths)
 
@@ -91,6 +91,7 @@ def ring_attention(
     v: Array,
     *,
     group: Group = None,
+    order: Order | None = None,
     layout: Layout = "bhsd",
     scale: float | None = None,
     mask: Mask | None = None,
@@ -98,20 +99,24 @@ def ring_attention(
     sinks: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """This rank's share of `attention` over the whole sequence, from shares made by `shard`.
+    """This rank's share of `attention` over the whole sequence, from shares of q, k and v.
 
     K and V pass from rank to rank while each works on the block that it holds. `mask` speaks of
-    the whole sequence, and may have no `tree` or `keep`. The other keywords are `attention`'s.
+    the whole sequence, and may have no `tree` or `keep`. A mask requires `order`: "zigzag" for
+    shares that `shard` made by default, or "contiguous" if rank r holds the r-th run of tokens, of
+    any length. The other keywords are `attention`'s.
     """
     options = {"scale": scale, "mask": mask, "softcap": softcap, "sinks": sinks}
-    return run_over_shares("ring_attention", _ring, group, (q, k, v), layout, return_lse, options)
+    return run_over_shares(
+        "ring_attention", _ring, group, (q, k, v), order, layout, return_lse, options
+    )
 
 
 def _ring(call: SharedCall) -> Result:
     rank = call.ranks.own
     band = Band.of(call.mask, len(call.q), call.queries.total, call.keys.total)
     total = Total(call, band)
-    k, v = halves(call.k, TOKENS), halves(call.v, TOKENS)
+    k, v = (call.keys.share_views(x, TOKENS) for x in (call.k, call.v))
     blocks = list(map(Block, call.keys.runs()[rank], k, v))
     for hop in plan_hops(band, call.queries, call.keys, rank):
         blocks = _step(call.ranks, hop, blocks, total)

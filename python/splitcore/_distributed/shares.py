@@ -4,44 +4,51 @@ import torch
 
 from splitcore._arrays import Array
 from splitcore._distributed.agreement import Agreement
+from splitcore._distributed.placement import Order, Placement, check_order, even_lengths
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_kind_of, as_tensor
-from splitcore._distributed.zigzag import Zigzag, even_lengths, halves
 from splitcore._numbers import integer
 
 
-def shard(x: Array, axis: int, *, group: Group = None) -> Array:
-    """A copy of this rank's share of x: a run from each half of `axis`, so causal work is even.
+def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") -> Array:
+    """A copy of this rank's share of x along `axis`. Lengths differ by at most 1, and may be 0.
 
-    Lengths differ by at most 1, and may be 0. Nothing is sent, so every rank must hold the same x.
+    A "zigzag" share is a run of tokens from each half of the axis, so that causal work is even. A
+    "contiguous" share is the r-th run, on rank r. Nothing is sent: each rank cuts its own x.
     `shard(torch.arange(n), 0)` gives the positions that this rank holds.
     """
     ranks, sequence = Ranks(group), as_tensor(x, "x")
     axis = _axis_of(sequence, axis)
-    zigzag = Zigzag(even_lengths(sequence.shape[axis], ranks.count))
+    placement = Placement(check_order(order), even_lengths(sequence.shape[axis], ranks.count))
     shape = list(sequence.shape)
-    shape[axis] = zigzag.lengths[ranks.own]
+    shape[axis] = placement.lengths[ranks.own]
     share = sequence.new_empty(shape)
+    own_runs = placement.sequence_views(sequence, axis)[ranks.own]
     # Not torch.cat, which refuses some dtypes under autocast.
-    for half, run in zip(halves(share, axis), zigzag.views(sequence, axis)[ranks.own], strict=True):
-        half.copy_(run)
+    for target, run in zip(placement.share_views(share, axis), own_runs, strict=True):
+        target.copy_(run)
     return as_kind_of(x, share)
 
 
-def gather(x: Array, axis: int, *, group: Group = None) -> Array:
-    """Undoes `shard`: every rank gets the whole sequence, in order."""
+def gather(x: Array, axis: int, *, group: Group = None, order: Order | None = None) -> Array:
+    """Undoes `shard`: every rank gets the whole sequence.
+
+    `order` is required. It is "zigzag" for shares that `shard` made by default, or "contiguous" if
+    rank r holds the r-th run of tokens, of any length.
+    """
     ranks = Ranks(group)
     with Agreement(ranks, "gather") as agreement:
         share = as_tensor(x, "x")
-        axis = _axis_of(share, axis)
+        axis, order = _axis_of(share, axis), check_order(order)
         before, length, after = share.shape[:axis], share.shape[axis], share.shape[axis + 1 :]
         shape = f"[{', '.join(map(str, (*before, '*', *after)))}]"
         facts = {"x's shape": shape, "x's dtype": share.dtype, "x's device": share.device.type}
-        agreement.state({"axis": axis, **facts}, length)
-    zigzag = Zigzag(agreement.wait()[0])
-    zigzag.require_even("x")
-    sequence = share.new_empty((*before, zigzag.total, *after))
-    ranks.exchange([halves(share, axis)] * ranks.count, zigzag.views(sequence, axis))
+        agreement.state({"axis": axis, "order": order, **facts}, length)
+    placement = Placement(order, agreement.wait()[0])
+    placement.check_lengths("x")
+    sequence = share.new_empty((*before, placement.total, *after))
+    outgoing = [placement.share_views(share, axis)] * ranks.count
+    ranks.exchange(outgoing, placement.sequence_views(sequence, axis))
     return as_kind_of(x, sequence)
 
 

@@ -1,6 +1,6 @@
 """Each rank trades its tokens of every head for every token of some heads, and back."""
 
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from splitcore._arrays import Array
 from splitcore._attention import attention
 from splitcore._distributed.call import HEADS, TOKENS, Layout, Result, SharedCall, run_over_shares
+from splitcore._distributed.placement import Order, Placement, consecutive_runs, even_lengths, part
 from splitcore._distributed.ranks import Group, Ranks
-from splitcore._distributed.zigzag import Zigzag, even_lengths, halves, part
 from splitcore._mask import Mask
 
 
@@ -19,6 +19,7 @@ def ulysses_attention(
     v: Array,
     *,
     group: Group = None,
+    order: Order | None = None,
     layout: Layout = "bhsd",
     scale: float | None = None,
     mask: Mask | None = None,
@@ -32,14 +33,13 @@ def ulysses_attention(
     """
     options = {"scale": scale, "mask": mask, "softcap": softcap, "sinks": sinks}
     return run_over_shares(
-        "ulysses_attention", _ulysses, group, (q, k, v), layout, return_lse, options
+        "ulysses_attention", _ulysses, group, (q, k, v), order, layout, return_lse, options
     )
 
 
 def _ulysses(call: SharedCall) -> Result:
     ranks, heads = call.ranks, call.q.shape[HEADS]
-    cuts = accumulate(even_lengths(heads, ranks.count), initial=0)
-    q_heads = [range(*ends) for ends in pairwise(cuts)]
+    q_heads = consecutive_runs(even_lengths(heads, ranks.count))
     out, lse = _attend_own_heads(call, q_heads)
     if call.return_lse:  # Otherwise nothing reads it.
         lse = _to_tokens(ranks, lse, call.queries, q_heads)
@@ -85,23 +85,25 @@ def _equal_groups(q_heads: range, kv_heads: range, group: int) -> list[tuple[ran
 
 
 def _to_heads(
-    ranks: Ranks, share: torch.Tensor, zigzag: Zigzag, heads: list[range]
+    ranks: Ranks, share: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> torch.Tensor:
     """Every token of this rank's heads, in order."""
-    whole = share.new_empty((len(share), len(heads[ranks.own]), zigzag.total, share.shape[-1]))
-    ranks.exchange(_head_views(share, heads), zigzag.views(whole, TOKENS))
+    whole = share.new_empty((len(share), len(heads[ranks.own]), tokens.total, share.shape[-1]))
+    ranks.exchange(_head_views(share, tokens, heads), tokens.sequence_views(whole, TOKENS))
     return whole
 
 
 def _to_tokens(
-    ranks: Ranks, whole: torch.Tensor, zigzag: Zigzag, heads: list[range]
+    ranks: Ranks, whole: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> torch.Tensor:
     """This rank's share of every head."""
-    shape = (len(whole), heads[-1].stop, zigzag.lengths[ranks.own], *whole.shape[TOKENS + 1 :])
+    shape = (len(whole), heads[-1].stop, tokens.lengths[ranks.own], *whole.shape[TOKENS + 1 :])
     share = whole.new_empty(shape)
-    ranks.exchange(zigzag.views(whole, TOKENS), _head_views(share, heads))
+    ranks.exchange(tokens.sequence_views(whole, TOKENS), _head_views(share, tokens, heads))
     return share
 
 
-def _head_views(share: torch.Tensor, heads: list[range]) -> list[list[torch.Tensor]]:
-    return [halves(part(share, HEADS, each), TOKENS) for each in heads]
+def _head_views(
+    share: torch.Tensor, tokens: Placement, heads: list[range]
+) -> list[list[torch.Tensor]]:
+    return [tokens.share_views(part(share, HEADS, each), TOKENS) for each in heads]
