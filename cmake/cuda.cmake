@@ -22,6 +22,10 @@ enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.1)
   find_package(CUDAToolkit REQUIRED)
   set(cuda_built ON)
+  # CMake does not know nvcc's flag for C++20 before 3.25.2. Every target that has or links CUDA
+  # code looks it up, so it is set for the whole project.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 elseif(SPLITCORE_CUDA STREQUAL AUTO)
   message(STATUS "CUDA is older than 12.1: building for the CPU alone")
 else()

@@ -32,7 +32,7 @@ target_include_directories(
   splitcore
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE .)
-target_link_libraries(splitcore PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+target_link_libraries(splitcore PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(splitcore splitcore_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(cuda_built)

@@ -23,10 +23,15 @@ class Executor {
   virtual void run(int count, const std::function<void(int)>& task) = 0;
 };
 
-/// Sets the size of the built-in executor, from 1 to 4096 threads.
+/// Sets how many shares the built-in executor's work is cut into, from 1 to 4096. It starts no more
+/// threads than the process has usable CPUs.
 void set_num_threads(int64_t count);
 
 /// At first OMP_NUM_THREADS if that is set, else the smaller of CPU affinity and cgroup quota.
 int get_num_threads();
+
+/// Frees the workspace and the plan that the calling thread keeps between calls, and the scratch
+/// memory of its built-in pool's threads.
+void release_memory();
 
 }  // namespace splitcore

@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "bindings.h"
+#include "native_call.h"
 #include "splitcore/detail/extras.h"
 
 namespace splitcore::binding {
@@ -40,7 +41,7 @@ struct Call {
   void attend(nb::handle mask, bool batch_invariant) {
     const AttentionOptions options{sequences(),     loans.mask(mask), scoring,
                                    batch_invariant, nullptr,          stream};
-    const nb::gil_scoped_release unlocked;
+    const NativeCall native;
     if (extras) {
       detail::attention(inputs, outputs, options, *extras);
     } else {
@@ -88,7 +89,7 @@ struct Call {
                        loans.optional_view(keep, "mask.keep")};
     options.stream = stream;
     if (!workspace_loan.is_none()) options.workspace = workspace(workspace_loan);
-    const nb::gil_scoped_release unlocked;
+    const NativeCall native;
     plan.run(inputs, outputs, options);
   }
 
@@ -139,7 +140,7 @@ Plan make_plan(const nb::dict& fields) {
       .workers = nb::cast<std::optional<int64_t>>(fields["workers"]),
       .gpu = nb::cast<std::optional<int>>(fields["gpu"]),
   };
-  const nb::gil_scoped_release unlocked;
+  const NativeCall native;
   return Plan(std::move(problem), options);
 }
 
@@ -152,7 +153,7 @@ void merge_loans(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
     parts.push_back({loans.view(outs[index], "outs"), loans.view(lses[index], "lses")});
   }
   const Outputs outputs = loans.outputs(out, lse);
-  const nb::gil_scoped_release unlocked;
+  const NativeCall native;
   merge(parts, outputs, nullptr, as_stream(stream));
 }
 

@@ -4,6 +4,8 @@
 
 #include "arguments.h"
 #include "bindings.h"
+#include "native_call.h"
+#include "splitcore/detail/extras.h"
 
 namespace splitcore::binding {
 namespace {
@@ -26,7 +28,7 @@ void quantize_loans(nb::handle x, nb::handle data, nb::handle scale, const nb::d
   const MutableTensorView codes = loans.mutable_view(data, "data");
   const MutableTensorView scales = loans.mutable_view(scale, "scale");
   const QuantizeOptions options = quantize_options(fields);
-  const nb::gil_scoped_release unlocked;
+  const NativeCall native;
   quantize(source, codes, scales, options);
 }
 
@@ -34,11 +36,11 @@ void dequantize_loans(nb::handle loan, nb::handle out) {
   Loans loans;
   const Operand operand = loans.operand(loan, "data");
   const MutableTensorView values = loans.mutable_view(out, "out");
-  const nb::gil_scoped_release unlocked;
+  const NativeCall native;
   dequantize(operand, values);
 }
 
-void write_kv_loans(const nb::dict& fields) {
+void write_kv_loans(const nb::dict& fields, bool last_write_wins) {
   Loans loans;
   const KvCache cache{loans.mutable_operand(fields["k_cache"], "k_cache"),
                       loans.mutable_operand(fields["v_cache"], "v_cache"),
@@ -47,8 +49,10 @@ void write_kv_loans(const nb::dict& fields) {
   const auto lens = nb::cast<std::optional<std::vector<int64_t>>>(fields["lens"]);
   const NewTokens tokens{loans.view(fields["k"], "k"), loans.view(fields["v"], "v"), starts, lens,
                          layout_named(fields["layout"])};
-  const nb::gil_scoped_release unlocked;
-  write_kv(cache, tokens);
+  const auto shared_slots =
+      last_write_wins ? detail::SharedSlots::kLastWriteWins : detail::SharedSlots::kRefuse;
+  const NativeCall native;
+  detail::write_kv(cache, tokens, shared_slots);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "bindings.h"
+#include "native_call.h"
 #include "splitcore/detail/machine.h"
 
 namespace splitcore::binding {
@@ -79,18 +80,21 @@ NB_MODULE(_native, module) {
   // Plans and masks may well live until the interpreter exits.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_type_error);
+  install_host_hooks();
+  const nb::call_guard<ShortCall> reads_thread_count;
   module.attr("__version__") = detail::version();
-  module.def("info", &info_dict);
+  module.def("info", &info_dict, reads_thread_count);
   module.def("set_num_threads", &set_num_threads);
-  module.def("get_num_threads", &get_num_threads);
+  module.def("get_num_threads", &get_num_threads, reads_thread_count);
+  module.def("release_memory", &release_memory, reads_thread_count);
   module.def("describe", &describe);
   module.def("is_writable", &is_writable);
   module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("export", &export_loan);
   module.def("use_isa", &detail::use_isa);
   module.def("use_cuda_backend", &use_cuda_backend);
-  module.def("run_multiply_adds", &detail::run_multiply_adds);
-  module.def("read_memory", &read_memory);
+  module.def("run_multiply_adds", &detail::run_multiply_adds, reads_thread_count);
+  module.def("read_memory", &read_memory, reads_thread_count);
   bind_attention(module);
   bind_caches(module);
   bind_planners(module);

@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "names.h"
+#include "native_call.h"
 #include "splitcore/detail/machine_plan.h"
 
 namespace splitcore::binding {
@@ -23,7 +24,7 @@ Value field(const nb::dict& fields, const char* name) {
 
 template <class Work>
 auto unlocked(const Work& work) {
-  const nb::gil_scoped_release released;
+  const NativeCall native;
   return work();
 }
 

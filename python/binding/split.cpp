@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "native_call.h"
 #include "raw_views.h"
 
 namespace splitcore::binding {
@@ -29,6 +30,7 @@ std::optional<int64_t> optional_integer(nb::handle value, const char* name) {
 
 SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tuple& sizes,
                     nb::handle pieces, nb::handle axis, nb::handle workers) {
+  const ShortCall native;
   return {integers(shape, "an entry of shape"),
           element_bytes,
           {integers(sizes, "an entry of sizes"), optional_integer(pieces, "pieces"),
@@ -37,7 +39,7 @@ SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tup
 }
 
 void run(const SplitPlan& plan, const RawViews& views, uintptr_t stream = 0) {
-  const nb::gil_scoped_release unlocked;
+  const NativeCall native;
   plan.run(views.input(), views.outputs(), nullptr, as_stream(stream));
 }
 

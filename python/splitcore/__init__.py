@@ -1,7 +1,7 @@
 """Fused, load-balanced attention for inference."""
 
 from splitcore._attention import attention, merge
-from splitcore._machine import get_num_threads, info, set_num_threads
+from splitcore._machine import get_num_threads, info, release_memory, set_num_threads
 from splitcore._mask import Mask
 from splitcore._native import __version__
 from splitcore._plan import Plan, plan
@@ -22,6 +22,7 @@ __all__ = [
     "plan",
     "plan_split",
     "quantize",
+    "release_memory",
     "set_num_threads",
     "split",
     "write_kv",

@@ -20,6 +20,21 @@ def write_kv(
     Tokens are converted to the cache's dtype or format. Scales that belong to one token are chosen
     and stored too; others are used as they are. A refused call leaves the cache untouched.
     """
+    write_tokens(k_cache, v_cache, k, v, starts, lens, page_table, layout, last_write_wins=False)
+
+
+def write_tokens(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
+    k: Array,
+    v: Array,
+    starts: Lengths,
+    lens: Lengths | None,
+    page_table: Array | None,
+    layout: Layout,
+    last_write_wins: bool,
+) -> None:
+    """`write_kv`. With `last_write_wins`, several tokens may go to one slot, and the last stays."""
     fields = {
         "k": lend(k, "k"),
         "v": lend(v, "v"),
@@ -30,4 +45,4 @@ def write_kv(
         "k_cache": lend_operand(k_cache, "k_cache", written=True),
         "v_cache": lend_operand(v_cache, "v_cache", written=True),
     }
-    _native.write_kv(fields)
+    _native.write_kv(fields, last_write_wins)

@@ -1,5 +1,9 @@
 #include "splitcore/attention.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <memory>
 #include <vector>
 
@@ -7,9 +11,10 @@
 #include "api/check_extras.h"
 #include "api/check_inputs.h"
 #include "api/shared_work.h"
-#include "core/stated_limits.h"
+#include "core/bytes_of.h"
 #include "cuda/backend.h"
 #include "runtime/executor.h"
+#include "runtime/thread_buffer.h"
 
 namespace splitcore {
 namespace {
@@ -27,25 +32,29 @@ struct CallPlan {
     }
     return true;
   }
+
+  size_t bytes() const { return bytes_of(bands) + work.bytes(); }
 };
 
 // A model's layers make the same call one after another, so each thread keeps its last plan.
+thread_local std::shared_ptr<const CallPlan> last_plan;
+
 std::shared_ptr<const CallPlan> plan_for(const AttentionCall& call, bool batch_invariant,
                                          int workers) {
-  thread_local std::shared_ptr<const CallPlan> last;
   const HeadShape shape = HeadShape::of(call);
-  if (last && last->work.is_for(call.device, shape, workers) &&
-      last->batch_invariant == batch_invariant && last->has_bands_of(call)) {
-    return last;
+  if (last_plan && last_plan->work.is_for(call.device, shape, workers) &&
+      last_plan->batch_invariant == batch_invariant && last_plan->has_bands_of(call)) {
+    return last_plan;
   }
 
   std::vector<Band> bands(call.batch);
   for (int64_t index = 0; index < call.batch; ++index) bands[index] = call.band(index);
   SharedWork work = share_work({bands, shape.kv_heads, shape.group, batch_invariant},
                                call.shared_keys, call.device, shape, workers);
-  last = std::make_shared<const CallPlan>(
+  auto plan = std::make_shared<const CallPlan>(
       CallPlan{std::move(bands), call.shared_keys, batch_invariant, std::move(work)});
-  return last;
+  last_plan = plan->bytes() <= kMostKeptPlanBytes ? plan : nullptr;
+  return plan;
 }
 
 void run(const AttentionCall& call, const AttentionOptions& options) {
@@ -55,7 +64,7 @@ void run(const AttentionCall& call, const AttentionOptions& options) {
   }
   Executor& executor = executor_or_default(options.executor);
   const int workers = call.device == Device::kCuda ? cuda::usual_workers(call.gpu)
-                                                   : task_count(executor, kMaxWorkers);
+                                                   : usual_workers(options.executor);
   plan_for(call, options.batch_invariant, workers)->work.run(call, {}, executor, options.stream);
 }
 
@@ -69,6 +78,14 @@ Dims output_shape(const Inputs& inputs) {
 
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options) {
   run(check_call(inputs, outputs, options.sequences, options.mask, options.scoring), options);
+}
+
+void release_memory() {
+  last_plan = nullptr;
+  run_on_each_pool_thread(ThreadBuffer::release);
+#ifdef __GLIBC__
+  malloc_trim(0);  // Otherwise glibc keeps freed blocks of up to 32 MiB in its heap.
+#endif
 }
 
 void detail::attention(const Inputs& inputs, const Outputs& outputs,

@@ -1,5 +1,6 @@
 #include "api/shared_work.h"
 
+#include "core/bytes_of.h"
 #include "cpu/run_passes.h"
 #include "cuda/run_attention.h"
 #include "kernels/dispatch.h"
@@ -10,6 +11,18 @@ namespace splitcore {
 bool SharedWork::is_for(Device device, const HeadShape& shape, int workers) const {
   return device == this->device() && tiling.kernels == &active_kernels() &&
          tiling.model.workers == workers && tiling.shape == shape;
+}
+
+size_t SharedWork::bytes() const {
+  size_t total = bytes_of(passes.pool, passes.pool_starts);
+  for (const Schedule* pass : {&passes.pooled, &passes.main}) {
+    total += bytes_of(pass->items, pass->merges, pass->slices);
+  }
+  if (!gpu_tasks) return total;
+  for (const cuda::PassTasks* pass : {&gpu_tasks->pooled, &gpu_tasks->main}) {
+    total += bytes_of(pass->tasks, pass->merges);
+  }
+  return total;
 }
 
 size_t SharedWork::workspace_bytes(int64_t batch) const {

@@ -17,6 +17,8 @@ struct SharedWork {
 
   Device device() const { return gpu_tasks ? Device::kCuda : Device::kCpu; }
   bool is_for(Device device, const HeadShape& shape, int workers) const;
+  // The memory of the lists that grow with the problem.
+  size_t bytes() const;
   size_t workspace_bytes(int64_t batch) const;
   // `workspace` is empty, or of at least `workspace_bytes`.
   void run(const AttentionCall& call, std::span<std::byte> workspace, Executor& executor,

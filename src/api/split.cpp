@@ -38,8 +38,7 @@ BasicRawView<Void> raw_view(const Name& name, const BasicTensorView<Void>& tenso
 
 void split(const TensorView& x, const Cuts& cuts, std::span<const MutableTensorView> out,
            Executor* executor, CudaStream stream) {
-  const int workers = std::clamp(executor_or_default(executor).concurrency(), 1, kMaxWorkers);
-  SplitPlan({x.shape.begin(), x.shape.end()}, traits(x.dtype).bytes, cuts, workers)
+  SplitPlan({x.shape.begin(), x.shape.end()}, traits(x.dtype).bytes, cuts, usual_workers(executor))
       .run(x, out, executor, stream);
 }
 

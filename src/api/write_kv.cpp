@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "api/check_batch.h"
@@ -7,6 +8,7 @@
 #include "core/overlap.h"
 #include "cpu/convert.h"
 #include "runtime/executor.h"
+#include "splitcore/detail/extras.h"
 #include "splitcore/kv_cache.h"
 
 namespace splitcore {
@@ -73,12 +75,25 @@ struct Side {
     });
   }
 
-  // Integer codes under a fixed scale have no way to hold them.
-  void refuse_non_finite(std::span<const TokenMove> moves) const {
-    if (target.scale && !has_token_scales(target) && code_format(target.data.dtype).nan == 0 &&
-        !all_finite(source, moves)) {
-      fail(name, " holds NaN or infinity; expected finite values for ", cache_name,
-           "'s fixed scale");
+  // Refuses values that would not read back from the cache as they are, apart from rounding.
+  void refuse_lost_values(std::span<const TokenMove> moves, Executor& executor) const {
+    const float largest_float = std::numeric_limits<float>::max();
+    if (target.scale && !has_token_scales(target)) {
+      // Integer codes under a fixed scale have no way to hold NaN or infinity.
+      if (code_format(target.data.dtype).nan == 0 &&
+          any_within(source, moves, {largest_float, kGreatestNaN}, executor)) {
+        fail(name, " holds NaN or infinity; expected finite values for ", cache_name,
+             "'s fixed scale");
+      }
+      return;
+    }
+    const float limit = largest_storable(target);
+    if (limit < largest_finite(source.dtype) &&
+        any_within(source, moves, {limit, largest_float}, executor)) {
+      fail(name, " holds a finite value that would be infinite in ", cache_name,
+           target.scale ? ", whose scales are " : ", which is ",
+           target.scale ? target.scale->dtype : target.data.dtype,
+           "; expected magnitudes up to about ", limit);
     }
   }
 
@@ -164,7 +179,8 @@ std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens,
   return moves;
 }
 
-void refuse_shared_slots(std::vector<TokenMove>& moves) {
+// A slot that two moves write, if there is one.
+std::optional<SlotRun> find_shared_slot(std::vector<TokenMove> moves) {
   std::ranges::sort(moves, {}, [](const TokenMove& move) {
     return std::pair(move.to.outer, move.to.first_slot);
   });
@@ -172,15 +188,29 @@ void refuse_shared_slots(std::vector<TokenMove>& moves) {
     const SlotRun& before = moves[index - 1].to;
     const SlotRun& after = moves[index].to;
     if (before.outer == after.outer && before.first_slot + before.count > after.first_slot) {
-      fail("page_table sends two new tokens to slot ", after.first_slot, " of page ", after.outer,
-           "; expected a slot for each");
+      return after;
     }
   }
+  return std::nullopt;
 }
+
+// Runs every task on the calling thread, so that tokens are written in the order given.
+class InOrder final : public Executor {
+ public:
+  int concurrency() const override { return 1; }
+  void run(int count, const std::function<void(int)>& task) override {
+    for (int index = 0; index < count; ++index) task(index);
+  }
+};
 
 }  // namespace
 
 void write_kv(const KvCache& cache, const NewTokens& tokens, Executor* executor) {
+  detail::write_kv(cache, tokens, detail::SharedSlots::kRefuse, executor);
+}
+
+void detail::write_kv(const KvCache& cache, const NewTokens& tokens, SharedSlots shared_slots,
+                      Executor* executor) {
   const std::array both = {Side("k_cache", cache.k, "k", tokens.k, tokens.layout),
                            Side("v_cache", cache.v, "v", tokens.v, tokens.layout)};
   const auto& [k, v] = both;
@@ -194,12 +224,16 @@ void write_kv(const KvCache& cache, const NewTokens& tokens, Executor* executor)
   const std::span sides = std::span(both).first(latent ? 1 : 2);
   check_separate(sides, cache);
 
-  std::vector<TokenMove> moves = list_moves(cache, tokens, k);
-  refuse_shared_slots(moves);
-  for (const Side& side : sides) side.refuse_non_finite(moves);
-  for (const Side& side : sides) {
-    move_tokens(side.source, side.target, moves, executor_or_default(executor));
+  const std::vector<TokenMove> moves = list_moves(cache, tokens, k);
+  const auto shared = cache.page_table ? find_shared_slot(moves) : std::nullopt;
+  if (shared && shared_slots == SharedSlots::kRefuse) {
+    fail("page_table sends two new tokens to slot ", shared->first_slot, " of page ", shared->outer,
+         "; expected a slot for each");
   }
+  InOrder in_order;
+  Executor& workers = shared ? in_order : executor_or_default(executor);
+  for (const Side& side : sides) side.refuse_lost_values(moves, workers);
+  for (const Side& side : sides) move_tokens(side.source, side.target, moves, workers);
 }
 
 }  // namespace splitcore

@@ -1,5 +1,6 @@
 #include "cpu/convert.h"
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/row_reader.h"
@@ -59,16 +60,17 @@ void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
   }
 }
 
-}  // namespace
-
-void move_tokens(const RowArray& source, const MutableStoredRows& target,
-                 std::span<const TokenMove> moves, Executor& executor) {
+// Shares the moves' rows between tasks. Each task calls `make_visitor()` once, and then
+// visitor(the row's index in the target, its values) for its rows, in the order of the moves.
+template <class MakeVisitor>
+void visit_moved_rows(const RowArray& source, std::span<const TokenMove> moves, Executor& executor,
+                      const MakeVisitor& make_visitor) {
   const RowKernels& kernels = active_kernels().rows;
   int64_t rows = 0;
   for (const TokenMove& move : moves) rows += move.to.count * source.heads;
   const int tasks = tasks_for(executor, rows * source.width);
   run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
-    RowEncoder encoder(kernels, target, has_token_scales(target));
+    auto visitor = make_visitor();
     FloatRow values;
     Range own = even_piece(rows, tasks, task);  // Counted from the start of each move in turn.
     for (const auto& [from, to] : moves) {
@@ -78,25 +80,41 @@ void move_tokens(const RowArray& source, const MutableStoredRows& target,
         const int64_t token = row % to.count;
         read_row(kernels, source, {from.outer, head, from.first_slot + token}, source.width,
                  values);
-        encoder.write({to.outer, head, to.first_slot + token}, values);
+        visitor(RowIndex{to.outer, head, to.first_slot + token}, values);
       }
       own = {own.begin - all.end, own.end - all.end};
     }
   });
 }
 
-bool all_finite(const RowArray& source, std::span<const TokenMove> moves) {
-  const KernelTable& kernels = active_kernels();
-  FloatRow values;
-  for (const auto& [from, to] : moves) {
-    for (int64_t row = 0; row < from.count * source.heads; ++row) {
-      const RowIndex at{from.outer, row / from.count, from.first_slot + row % from.count};
-      read_row(kernels.rows, source, at, source.width, values);
-      if (!kernels.rows.all_finite(values.data(), round_up(source.width, kernels.lanes)))
-        return false;
-    }
-  }
-  return true;
+}  // namespace
+
+void move_tokens(const RowArray& source, const MutableStoredRows& target,
+                 std::span<const TokenMove> moves, Executor& executor) {
+  const RowKernels& kernels = active_kernels().rows;
+  visit_moved_rows(source, moves, executor, [&] {
+    return [encoder = RowEncoder(kernels, target, has_token_scales(target))](
+               RowIndex at, const FloatRow& values) mutable { encoder.write(at, values); };
+  });
+}
+
+bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnitudes magnitudes,
+                Executor& executor) {
+  // As integers, the bits of magnitudes are in the same order as their values.
+  const auto above = std::bit_cast<int32_t>(magnitudes.above);
+  const auto up_to = std::bit_cast<int32_t>(magnitudes.up_to);
+  std::atomic<bool> found = false;
+  visit_moved_rows(source, moves, executor, [&] {
+    return [&](RowIndex /*at*/, const FloatRow& values) {
+      int count = 0;
+      for (const float value : std::span(values.data(), source.width)) {
+        const int32_t magnitude = std::bit_cast<int32_t>(value) & 0x7FFFFFFF;
+        count += magnitude > above && magnitude <= up_to ? 1 : 0;
+      }
+      if (count > 0) found = true;
+    };
+  });
+  return found;
 }
 
 bool all_usable(const RowArray& scales) {

@@ -18,7 +18,17 @@ struct TokenMove {
 // Token scales are chosen and written; other scales are used as they are.
 void move_tokens(const RowArray& source, const MutableStoredRows& target,
                  std::span<const TokenMove> moves, Executor& executor);
-bool all_finite(const RowArray& source, std::span<const TokenMove> moves);
+
+// Magnitudes greater than `above` and no greater than `up_to`. NaNs count as greater than infinity.
+struct Magnitudes {
+  float above;
+  float up_to;
+};
+inline constexpr float kGreatestNaN = std::bit_cast<float>(0x7FFFFFFF);
+
+// Whether any value that the moves read has such a magnitude.
+bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnitudes magnitudes,
+                Executor& executor);
 // Whether no scale is zero, infinite or NaN.
 bool all_usable(const RowArray& scales);
 

@@ -1,208 +1,88 @@
 #include "cpu/item_runner.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "cpu/output.h"
-#include "cpu/score_terms.h"
 
 namespace splitcore {
-namespace {
 
-// `keys` lie on one side of the shared prefix's end.
-TilePlace place_of(const RunContext& run, int64_t sequence, Range heads, Range keys) {
-  const AttentionCall& call = run.call;
-  if (call.shared && keys.begin < call.shared_keys) return {&*call.shared, {}, keys, keys, heads};
-  return {&call.own,
-          {call.pages ? &*call.pages : nullptr, sequence, run.sequences[sequence].kv_start},
-          {keys.begin - call.shared_keys, keys.end - call.shared_keys},
-          keys,
-          heads};
+ItemRunner::MergedRows::MergedRows(Arena& arena, int count, int width)
+    : rows(arena.take<MergedRow>(count)), totals(arena.take<double>(int64_t{count} * width)) {}
+
+ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows)
+    : segments_(arena, tiling),
+      width_(tiling.padded(tiling.shape.v_width)),
+      part_rows_(arena, merged_rows, width_),
+      block_rows_(arena, merged_rows, width_),
+      values_(arena.take<float>(width_)) {}
+
+int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
+  const bool merges = item.parts || item.tiles.size() > tiling.segment_tiles(item.block.narrow);
+  return merges ? item.block.total_rows() : 0;
 }
 
-}  // namespace
+template <class Attend, class Take>
+void ItemRunner::merge_pieces(const RunContext& run, const MergedRows& merged,
+                              const Attend& attend_pieces, const Take& take) {
+  const int rows = segments_.block().total_rows();
+  for (int64_t row = 0; row < rows; ++row) {
+    std::construct_at(merged.rows + row, run.kernels.rows, merged.totals + row * width_, width_);
+  }
+  attend_pieces(
+      [&](int row, QueryRow /*place*/, const RowResult& piece) { merged.rows[row].add(piece); });
+  for (int row = 0; row < rows; ++row) {
+    take(row, run.row_of(segments_.block(), row), merged.rows[row].result(values_));
+  }
+}
 
-ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling)
-    : panels_(arena, tiling),
-      keys_(arena, tiling, std::max(tiling.shape.qk_width, tiling.shape.v_width)),
-      values_(arena, tiling, tiling.shape.v_width),
-      scores_(arena.take<float>(int64_t{tiling.most_step_keys() + kScoreSlackKeys} *
-                                tiling.model.panel_rows)),
-      prefetch_(arena, tiling.kernels->rows),
-      mask_(arena, tiling),
-      extra_keys_(arena, tiling, tiling.shape.qk_width),
-      non_finite_(arena, tiling),
-      packed_(arena, tiling) {}
+template <class Take>
+void ItemRunner::attend_part(const RunContext& run, Range tiles, StopCheck& stop,
+                             const Take& take) {
+  const int64_t segment_tiles = run.tiling.segment_tiles(segments_.block().narrow);
+  if (tiles.size() <= segment_tiles) {
+    segments_.attend(run, tiles, stop, take);
+    return;
+  }
+  const auto attend_segments = [&](const auto& add) {
+    for (int64_t first = tiles.begin; first < tiles.end; first += segment_tiles) {
+      segments_.attend(run, intersect({first, first + segment_tiles}, tiles), stop, add);
+    }
+  };
+  merge_pieces(run, part_rows_, attend_segments, take);
+}
 
-void ItemRunner::run(const RunContext& run, const Item& item) {
-  block_ = item.block;
+void ItemRunner::run(const RunContext& run, const Item& item, StopCheck& stop) {
+  const RowBlock& block = item.block;
   // The sequence may be shorter than it was planned.
   const KeySet visible = run.keys_of(item);
-  const int64_t tile_count = visible.tile_count(run.tiling.model.tiles(block_.narrow).keys);
+  const int64_t tile_count = visible.tile_count(run.tiling.model.tiles(block.narrow).keys);
   const Range tiles = intersect(item.tiles, {0, tile_count});
   if (tiles.empty() && item.tiles.begin > 0) {
-    std::fill_n(run.parts.states + item.first_partial_row, block_.total_rows(), SoftmaxState{});
+    std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), SoftmaxState{});
     return;
   }
 
-  step_keys_ = run.tiling.step_keys(block_.narrow, tile_count);
-  packed_kernels_ = PackedTile::kernels_for(run, block_);
-  panels_.lay_out(run, block_, packed_kernels_);
-  if (packed_kernels_ != nullptr) packed_kernels_->enter();
-  met_partial_tile_ = careful_ = false;
-  sweep(run, visible, tiles);
-  const std::span<const float> totals = panels_.totals();
-  if (met_partial_tile_ && !run.kernels.rows.all_finite(totals.data(), std::ssize(totals))) {
-    careful_ = true;
-    non_finite_.reset(block_.total_rows());
-    sweep(run, visible, tiles);
-  }
-  if (packed_kernels_ != nullptr) packed_kernels_->leave();
-  finish(run, item);
-}
-
-void ItemRunner::sweep(const RunContext& run, const KeySet& visible, Range tiles) {
-  panels_.reset();
-  // A lone panel is done with K before it needs V, and one buffer for both stays in L1.
-  values_.share_buffer(panels_.of_head(0).size() == 1 && !careful_ ? &keys_ : nullptr);
-  const int tile_keys = run.tiling.model.tiles(block_.narrow).keys;
-
-  // Each place is attended once the next is known, so that it can prefetch that one.
-  TilePlace waiting;
-  const auto take_turn = [&](const TilePlace& next) {
-    if (waiting.source != nullptr) {
-      prefetch(waiting, next);
-      attend_tile(run, waiting);
+  const auto deliver = [&](int row, QueryRow place, const RowResult& result) {
+    if (item.first_partial_row == Item::kWholeBlock) {
+      finish_row(run, place, result);
+    } else {
+      run.parts.put(run.kernels.rows, item.first_partial_row + row, result);
     }
-    waiting = next;
   };
-
-  // Heads that are neighbours in memory go together, a step at a time; others one after another.
-  const AttentionCall& call = run.call;
-  const KvRows& source = run.pool.empty() ? call.own : *call.shared;
-  const bool small_pages = run.pool.empty() && call.pages && call.pages->page_slots <= step_keys_;
-  const bool neighbours =
-      small_pages || (heads_adjoin(source.k.data) && heads_adjoin(source.v.data));
-  const int together = neighbours ? block_.heads : 1;
-  const int place_keys = together > 1 ? step_keys_ : run.tiling.place_keys(block_.narrow);
-  const Range all = visible.span(tiles, tile_keys);
-  for (int64_t head = block_.first_head; head < block_.first_head + block_.heads;
-       head += together) {
-    const Range heads{head, head + together};
-    for (const Range keys : {intersect(all, visible.prefix), intersect(all, visible.window)}) {
-      if (keys.empty()) continue;
-      const int64_t seam = std::clamp(call.shared_keys, keys.begin, keys.end);
-      for (int64_t begin = keys.begin, end = 0; begin < keys.end; begin = end) {
-        end = std::min(begin + place_keys, begin < seam ? seam : keys.end);
-        take_turn(place_of(run, block_.sequence, heads, {begin, end}));
-      }
-    }
-  }
-  take_turn({});
-}
-
-void ItemRunner::prefetch(const TilePlace& current, const TilePlace& next) {
-  prefetch_.clear();
-  // One step ahead is far enough, and what arrives is then still in L1 when it is needed.
-  const int64_t heads = current.heads.size();
-  if (heads == 1) {
-    list_memory(std::array{current.some_keys(step_keys_, current.keys.size()),
-                           next.some_keys(0, step_keys_)},
-                prefetch_);
-  } else if (heads_adjoin(current.source->k.data)) {
-    list_memory({&next, 1}, prefetch_);  // A step of each head is the least that lies in one piece.
-  } else {
-    list_memory(std::array{current.some_heads(1, heads), next.some_heads(0, 1)}, prefetch_);
-  }
-  // Each panel scores, and then accumulates.
-  prefetch_.deal(2 * ceil_div(current.keys.size(), step_keys_) * heads *
-                 std::ssize(panels_.of_head(0)));
-}
-
-void ItemRunner::attend_tile(const RunContext& run, const TilePlace& place) {
-  const KvRows& source = *place.source;
-  keys_.locate(source.k, place, block_.narrow);
-  values_.locate(source.v, place, block_.narrow);
-  if (const auto& extra = source.k_extra) {
-    // Its products are added to finished scores, so its scales cannot be applied afterwards.
-    extra_keys_.locate(*extra, place, block_.narrow && !extra->scale);
-  }
-  for (int64_t head = place.heads.begin; head < place.heads.end; ++head) {
-    for (int64_t begin = place.keys.begin; begin < place.keys.end; begin += step_keys_) {
-      const Range step{begin, std::min(begin + step_keys_, place.keys.end)};
-      keys_.select(head, step);
-      values_.select(head, step);
-      if (source.k_extra) extra_keys_.select(head, step);
-      if (packed_kernels_ != nullptr) packed_.select(*packed_kernels_, step);
-      if (careful_) non_finite_.extract(values_);
-      for (Panel& panel : panels_.of_head(head - block_.first_head)) attend(run, panel);
-    }
-  }
-}
-
-void ItemRunner::attend(const RunContext& run, Panel& panel) {
-  Range keys = panel.coverage.by_any.trim(keys_.keys());
-  if (keys.empty()) return;
-  if (packed_kernels_ != nullptr) keys = packed_.align(keys);
-  const TileClass tile_class = mask_.classify(run, panel, keys);
-  if (tile_class == TileClass::kEmpty) return;
-
-  score(run, panel, keys);
-  if (tile_class == TileClass::kPartial) {
-    mask_.apply(run, panel, keys, scores_);
-    met_partial_tile_ = true;
-  }
-  if (careful_) non_finite_.credit(panel, keys, scores_);
-  panel.kernels->softmax(scores_, static_cast<int>(keys.size()), panel.softmax);
-  if (run.call.extras != nullptr) round_weights(run, panel, keys, scores_);
-  accumulate(panel, keys);
-}
-
-void ItemRunner::score(const RunContext& run, const Panel& panel, Range keys) {
-  const PanelKernels& kernels = *panel.kernels;
-  if (packed_kernels_ != nullptr) {
-    packed_.pack(keys_, values_);
-    packed_.score(panel, keys, prefetch_.take(), scores_);
-  } else {
-    const KeyTile::View k = keys_.view(keys, /*allow_in_place=*/true);
-    kernels.score[k.encoding](k.encoding == kInt8Row ? panel.packed_queries : panel.queries, k.rows,
-                              prefetch_.take(), /*add=*/false, scores_);
-    if (k.scales != nullptr) kernels.scale_keys(k.scales, k.rows.count, scores_);
-  }
-  if (run.call.q_extra) {
-    const KeyTile::View extra = extra_keys_.view(keys, /*allow_in_place=*/true);
-    kernels.score[extra.encoding](panel.extra_queries, extra.rows, {}, /*add=*/true, scores_);
-  }
-  apply_score_terms(run, panel, keys, scores_);
-}
-
-void ItemRunner::accumulate(Panel& panel, Range keys) {
-  if (packed_kernels_ != nullptr) {
-    packed_.accumulate(panel, keys, prefetch_.take(), scores_);
+  segments_.start_block(run, block, visible);
+  if (!item.parts) {
+    attend_part(run, tiles, stop, deliver);
     return;
   }
-  const PanelKernels& kernels = *panel.kernels;
-  // Wide panels need padded rows, and a careful sweep needs the cleaned copy of all but int8,
-  // whose codes are finite.
-  const KeyTile::View v =
-      values_.view(keys, block_.narrow && (!careful_ || values_.encoding() == kInt8Row));
-  if (v.scales != nullptr) kernels.scale_keys(v.scales, v.rows.count, scores_);
-  kernels.accumulate[v.encoding](scores_, v.rows, prefetch_.take(), panel.softmax, panel.totals);
-}
-
-void ItemRunner::finish(const RunContext& run, const Item& item) {
-  for (const Panel& panel : panels_.all()) {
-    float* totals = panels_.unpack(run, panel);
-    for (int index = 0; index < panel.used_rows; ++index, totals += panels_.pitch()) {
-      const int block_row = panel.first_block_row + index;
-      const SoftmaxState state{panel.softmax.max[index], panel.softmax.sum[index]};
-      if (careful_) non_finite_.add_to(block_row, totals);
-      if (item.first_partial_row == Item::kWholeBlock) {
-        finish_row(run, panel.rows[index], state, totals);
-      } else {
-        run.parts.put(item.first_partial_row + block_row, state, totals);
-      }
+  const FixedParts parts = *item.parts;
+  const auto attend_parts = [&](const auto& add) {
+    for (int64_t part = 0; parts.tiles_before(part) < tiles.end; ++part) {
+      const Range planned{parts.tiles_before(part), parts.tiles_before(part + 1)};
+      attend_part(run, intersect(planned, tiles), stop, add);
     }
-  }
+  };
+  merge_pieces(run, block_rows_, attend_parts, deliver);
 }
 
 }  // namespace splitcore

@@ -5,7 +5,7 @@
 #include "core/integers.h"
 #include "core/row_array.h"
 #include "core/stated_limits.h"
-#include "geometry/softmax_state.h"
+#include "cpu/merged_row.h"
 #include "kernels/dispatch.h"
 #include "runtime/executor.h"
 
@@ -33,24 +33,23 @@ void merge_row(const KernelTable& kernels, std::span<const PartialResult> parts,
   const MutableTensorView& out = outputs.out;
   const auto width = static_cast<int>(out.shape[index.rank()]);
   const int padded = round_up(width, kernels.lanes);
-  std::array<float, kMaxWidth> totals;
+  std::array<double, kMaxWidth> totals;
   std::array<float, kMaxWidth> values;
-  std::fill_n(totals.begin(), padded, 0.0F);
-  SoftmaxState state;
+  MergedRow merged(kernels.rows, totals.data(), padded);
   for (const PartialResult& part : parts) {
-    const auto other =
-        SoftmaxState::from_lse(*reinterpret_cast<const float*>(row_at(part.lse, index)));
+    const auto state =
+        SoftmaxState::of_part(*reinterpret_cast<const float*>(row_at(part.lse, index)));
     // An empty part's output may hold anything.
-    if (other.empty()) continue;
+    if (state.empty()) continue;
     const std::byte* const row = row_at(part.out, index);
     kernels.rows.widen[encoding_of(part.out.dtype)](
         {&row, 1, width}, element_stride_bytes(part.out), values.data(), padded);
-    const auto weights = state.merge(other);
-    kernels.rows.blend(totals.data(), weights.own, values.data(), weights.other, padded);
+    merged.add({state, values.data()});
   }
-  kernels.rows.narrow[encoding_of(out.dtype)](totals.data(), state.normaliser(), width,
+  const RowResult result = merged.result(values.data());
+  kernels.rows.narrow[encoding_of(out.dtype)](result.values, result.factor, width,
                                               row_at(out, index), element_stride_bytes(out));
-  if (outputs.lse) *reinterpret_cast<float*>(row_at(*outputs.lse, index)) = state.lse();
+  if (outputs.lse) *reinterpret_cast<float*>(row_at(*outputs.lse, index)) = result.state.lse();
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace splitcore {
 
-// A hidden key has weight 0, but 0 times NaN or infinity is NaN. So when a masked item ends
+// A hidden key has weight 0, but 0 times NaN or infinity is NaN. So when a segment ends
 // non-finite, it runs again with those elements of V set aside here and added only to the rows
 // that see them. Every other row gets the bits that it would with finite data.
 class NonFiniteValues {

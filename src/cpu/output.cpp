@@ -26,11 +26,10 @@ void write_int8(const CallExtras::Int8Output& channels, int64_t head, const floa
 }
 
 void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t slot,
-                SoftmaxState state, const float* totals, float weight = 1) {
+                SoftmaxState state, const float* totals, float factor) {
   const MutableRowArray& out = run.call.out;
   const CallExtras* const extras = run.call.extras;
   std::byte* const row = out.row(sequence, head, slot);
-  const float factor = weight * state.normaliser();
   if (extras != nullptr && extras->int8_out) {
     write_int8(*extras->int8_out, head, totals, factor, row, out.element_stride_bytes);
   } else {
@@ -46,42 +45,45 @@ void write_slot(const RunContext& run, int64_t sequence, int64_t head, int64_t s
   if (extras->row_sum) put(*extras->row_sum, state.sum);
 }
 
-void absorb(const RunContext& run, const PartialRows& rows, int64_t row, SoftmaxState& state,
-            float* totals) {
-  if (rows.states[row].empty()) return;  // Its totals may never have been written.
-  const auto weights = state.merge(rows.states[row]);
-  run.kernels.rows.blend(totals, weights.own, rows.totals_of(row), weights.other, rows.pitch);
-}
-
 }  // namespace
 
-void finish_row(const RunContext& run, QueryRow row, SoftmaxState state, float* totals) {
+void finish_row(const RunContext& run, QueryRow row, RowResult result) {
+  const RowKernels& kernels = run.kernels.rows;
+  const int width = run.parts.pitch;
   const Sequence& sequence = run.sequences[row.sequence];
   if (sequence.is_pooled()) {
     const int64_t pooled_row = (sequence.pool_start + row.query) * run.call.out.heads + row.head;
     if (!run.pool.empty()) {
-      run.pooled_rows.put(pooled_row, state, totals);
+      run.pooled_rows.put(kernels, pooled_row, result);
       return;
     }
-    absorb(run, run.pooled_rows, pooled_row, state, totals);
+    std::array<double, kMaxWidth> totals;
+    MergedRow merged(kernels, totals.data(), width);
+    merged.add(run.pooled_rows.at(pooled_row));
+    merged.add(result);
+    result = merged.result(result.values);
   }
-  float weight = 1;
   if (const auto& sinks = run.call.sinks) {
-    const float sink = read_scalar(run.kernels.rows, sinks->dtype, sinks->row(0, row.head, 0));
-    weight = state.merge(SoftmaxState::from_lse(sink)).own;
+    // The means are rounded first, so that a row has the same bits whether or not it was merged.
+    write_means(kernels, result, width, result.values);
+    const float sink = read_scalar(kernels, sinks->dtype, sinks->row(0, row.head, 0));
+    const float keys_sum = result.state.sum;
+    const float rescale = result.state.merge(SoftmaxState::from_lse(sink)).own;
+    result.factor = result.state.empty() ? 0 : keys_sum * rescale / result.state.sum;
   }
-  write_slot(run, row.sequence, row.head, sequence.q_start + row.query, state, totals, weight);
+  write_slot(run, row.sequence, row.head, sequence.q_start + row.query, result.state, result.values,
+             result.factor);
 }
 
 void merge_and_finish(const RunContext& run, const Merge& merge, Range rows) {
+  std::array<double, kMaxWidth> totals;
   for (auto row = static_cast<int>(rows.begin); row < rows.end; ++row) {
     const int64_t first = merge.first_partial_row + row;
-    SoftmaxState state = run.parts.states[first];
-    float* const totals = run.parts.totals_of(first);
-    for (int64_t part = 1; part < merge.parts; ++part) {
-      absorb(run, run.parts, first + part * merge.block.total_rows(), state, totals);
+    MergedRow merged(run.kernels.rows, totals.data(), run.parts.pitch);
+    for (int64_t part = 0; part < merge.parts; ++part) {
+      merged.add(run.parts.at(first + part * merge.block.total_rows()));
     }
-    finish_row(run, run.row_of(merge.block, row), state, totals);
+    finish_row(run, run.row_of(merge.block, row), merged.result(run.parts.at(first).values));
   }
 }
 
@@ -98,7 +100,7 @@ void write_padding(const RunContext& run, int task, int tasks) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t gap = row % unused;
       write_slot(run, index, row / unused, gap < sequence.q_start ? gap : gap + used, {},
-                 kZeros.data());
+                 kZeros.data(), 0);
     }
   }
 }

@@ -7,8 +7,8 @@
 namespace splitcore {
 
 // Takes a row that has seen all of this pass's keys. The pooled pass keeps it for the main pass,
-// which adds that and the sink, and writes the output. `totals` may be overwritten.
-void finish_row(const RunContext& run, QueryRow row, SoftmaxState state, float* totals);
+// which adds that and the sink, and writes the output.
+void finish_row(const RunContext& run, QueryRow row, RowResult result);
 
 // Joins the parts of these rows of a split block, in key order, and finishes them.
 void merge_and_finish(const RunContext& run, const Merge& merge, Range rows);

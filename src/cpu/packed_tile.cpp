@@ -1,5 +1,7 @@
 #include "cpu/packed_tile.h"
 
+#include <utility>
+
 namespace splitcore {
 namespace {
 

@@ -34,7 +34,30 @@ void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int
 
 float scale_for(float largest, const CodeFormat& format) {
   if (std::isinf(largest)) return std::numeric_limits<float>::quiet_NaN();
-  return largest == 0 ? 0 : std::max(largest / format.highest, 0x1p-126F);
+  if (largest == 0) return 0;
+  const float scale = std::max(largest / format.highest, 0x1p-126F);
+  // Next to float32's largest value, a scale that was rounded up takes the highest code past it.
+  return std::isinf(scale * format.highest) ? std::nextafter(scale, 0.0F) : scale;
+}
+
+float largest_finite(DType dtype) {
+  if (dtype == DType::kFloat16) return 65504;
+  return dtype == DType::kBFloat16 ? 0x1.FEp127F : std::numeric_limits<float>::max();
+}
+
+float largest_storable(const MutableStoredRows& target) {
+  const float largest_float = largest_finite(DType::kFloat32);
+  if (!target.scale) {
+    // Values round to the largest finite one until they are halfway to the next power of two.
+    if (target.data.dtype == DType::kFloat16) return std::nextafter(65520.0F, 0.0F);
+    return target.data.dtype == DType::kBFloat16 ? 0x1.FEFFFEp127F : largest_float;
+  }
+  const DType dtype = target.scale->dtype;
+  if (target.mx_axis || (dtype == DType::kFloat32 && !target.offset)) return largest_float;
+  // Rounding a 16-bit scale upwards, or a code beside an offset, may add this much to a value.
+  const CodeFormat format = code_format(target.data.dtype);
+  const float growth = 1 + 0x1p-6F + (target.offset ? 1 / format.highest : 0);
+  return std::min(largest_finite(dtype) * format.highest, largest_float) / growth;
 }
 
 bool has_token_scales(const MutableStoredRows& target) {

@@ -34,6 +34,12 @@ float scale_for(float largest, const CodeFormat& format);
 // Whether each token of each head has a scale, or blocks of scales, of its own.
 bool has_token_scales(const MutableStoredRows& target);
 
+// The largest finite value of float16, bfloat16 or float32.
+float largest_finite(DType dtype);
+
+// The largest magnitude that still reads back finite from floats, or from codes with token scales.
+float largest_storable(const MutableStoredRows& target);
+
 // Stores rows of values in an array of floats or codes.
 class RowEncoder {
  public:

@@ -2,23 +2,23 @@
 
 #include <span>
 
+#include "cpu/merged_row.h"
 #include "cpu/tiling.h"
 #include "geometry/attention_call.h"
-#include "geometry/softmax_state.h"
 #include "plan/passes.h"
 
 namespace splitcore {
 
-// Rows over only some of their keys.
+// Results of rows over only some of their keys.
 struct PartialRows {
   SoftmaxState* states = nullptr;
-  float* totals = nullptr;  // [rows][pitch]
+  float* means = nullptr;  // [rows][pitch]. Those of an empty row may never have been written.
   int pitch = 0;
 
-  float* totals_of(int64_t row) const { return totals + row * pitch; }
-  void put(int64_t row, SoftmaxState state, const float* row_totals) const {
-    states[row] = state;
-    std::copy_n(row_totals, pitch, totals_of(row));
+  RowResult at(int64_t row) const { return {states[row], means + row * pitch}; }
+  void put(const RowKernels& kernels, int64_t row, const RowResult& result) const {
+    states[row] = result.state;
+    write_means(kernels, result, pitch, means + row * pitch);
   }
 };
 

@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <memory>
+#include <new>
 #include <optional>
 
 #include "cpu/item_runner.h"
 #include "cpu/output.h"
 #include "runtime/executor.h"
+#include "runtime/thread_buffer.h"
 
 namespace splitcore {
 namespace {
@@ -26,34 +28,62 @@ PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
   return {arena.take<SoftmaxState>(rows), arena.take<float>(rows * pitch), pitch};
 }
 
+// The size of one task's scratch memory.
+struct Scratch {
+  Scratch(const Passes& passes, const Tiling& tiling) {
+    for (const Schedule* schedule : {&passes.pooled, &passes.main}) {
+      for (const Item& item : schedule->items) {
+        merged_rows = std::max(merged_rows, ItemRunner::rows_to_merge(tiling, item));
+      }
+    }
+    Arena counter;
+    const ItemRunner measured(counter, tiling, merged_rows);
+    bytes = static_cast<int64_t>(counter.buffer_bytes());
+  }
+
+  int merged_rows = 0;
+  int64_t bytes = 0;
+};
+
+// It holds the scratch memory of the first `tasks_with_scratch` tasks. Any others use their own
+// threads' buffers, so that what the calling thread keeps does not grow with the thread count.
 struct Workspace {
-  Workspace(Arena& arena, const Passes& passes, const Tiling& tiling, int64_t batch, int tasks)
+  Workspace(Arena& arena, const Passes& passes, const Tiling& tiling, int64_t batch,
+            Scratch scratch, int tasks_with_scratch)
       : sequences(arena.take<Sequence>(batch)),
         next_items(arena.take<NextItem>(most_workers(passes))),
         parts(take_rows(arena, tiling,
                         std::max(passes.pooled.partial_rows, passes.main.partial_rows))),
         pooled_rows(take_rows(
             arena, tiling, std::ssize(passes.pool) * tiling.shape.kv_heads * tiling.shape.group)),
-        tasks(tasks) {
+        scratch(scratch),
+        tasks_with_scratch(tasks_with_scratch),
+        scratch_memory(arena.take<std::byte>(tasks_with_scratch * scratch.bytes)) {}
+
+  static size_t bytes(const Passes& passes, const Tiling& tiling, int64_t batch, Scratch scratch,
+                      int tasks_with_scratch) {
     Arena counter;
-    const ItemRunner measured(counter, tiling);
-    scratch_bytes = static_cast<int64_t>(counter.buffer_bytes());
-    scratch = arena.take<std::byte>(tasks * scratch_bytes);
+    const Workspace measured(counter, passes, tiling, batch, scratch, tasks_with_scratch);
+    return counter.buffer_bytes();
   }
 
-  static size_t bytes(const Passes& passes, const Tiling& tiling, int64_t batch, int tasks) {
-    Arena counter;
-    const Workspace measured(counter, passes, tiling, batch, tasks);
-    return counter.buffer_bytes();
+  // Null if there is no memory for it. `own` holds the thread's buffer, where that is used.
+  std::byte* scratch_for(int task, std::optional<ThreadBuffer>& own) const {
+    if (task < tasks_with_scratch) return scratch_memory + task * scratch.bytes;
+    try {
+      return own.emplace(scratch.bytes, ThreadBuffer::Use::kTask).data();
+    } catch (const std::bad_alloc&) {
+      return nullptr;
+    }
   }
 
   Sequence* sequences;
   NextItem* next_items;  // For each worker.
   PartialRows parts;
   PartialRows pooled_rows;
-  int tasks;
-  int64_t scratch_bytes;  // For each task.
-  std::byte* scratch;
+  Scratch scratch;
+  int tasks_with_scratch;
+  std::byte* scratch_memory;
 };
 
 // The caller has just written the call. Its cache lines then cross to this core all at once, and
@@ -67,18 +97,22 @@ void fetch(const AttentionCall& call) {
 // A task starts on its own workers' shares and then takes what is left of the others, because
 // cores are noisy or unequal. Who runs an item does not change its bits.
 void run_items(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
-               int task, int tasks) {
-  Arena scratch(workspace.scratch + task * workspace.scratch_bytes);
-  ItemRunner runner(scratch, run.tiling);
+               int task, int tasks, std::atomic<bool>& stopped) {
+  std::optional<ThreadBuffer> own_memory;
+  std::byte* const memory = workspace.scratch_for(task, own_memory);
+  if (memory == nullptr) return;  // The first task always has memory, and takes over this share.
+  Arena scratch(memory);
+  ItemRunner runner(scratch, run.tiling, workspace.scratch.merged_rows);
+  StopCheck stop(stopped);
   const int64_t workers = std::ssize(schedule.worker_items);
   const int64_t first_worker = even_piece(workers, tasks, task).begin;
   for (int64_t turn = 0; turn < workers; ++turn) {
     const int64_t worker = (first_worker + turn) % workers;
     const int64_t end = schedule.worker_items[worker].end;
     std::atomic<int64_t>& next = workspace.next_items[worker].index;
-    while (next.load(std::memory_order_relaxed) < end) {
+    while (next.load(std::memory_order_relaxed) < end && !stop.stopped()) {
       const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
-      if (item < end) runner.run(run, schedule.items[item]);
+      if (item < end) runner.run(run, schedule.items[item], stop);
     }
   }
 }
@@ -99,12 +133,17 @@ void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& 
     std::construct_at(workspace.next_items + worker)
         ->index.store(schedule.worker_items[worker].begin, std::memory_order_relaxed);
   }
-  const auto tasks = static_cast<int>(std::clamp<int64_t>(workers, 1, workspace.tasks));
-  run_tasks(executor, tasks, [run, workspace, tasks, &schedule](int task) {
+  const int tasks = task_count(executor, std::max<int64_t>(workers, 1));
+  // Every task reads it at every tile, so it has a cache line to itself.
+  struct alignas(kCacheLineBytes) {
+    std::atomic<bool> stopped = false;
+  } flag;
+  run_tasks(executor, tasks, [run, workspace, tasks, &schedule, &flag](int task) {
     fetch(run.call);
     if (run.pool.empty()) write_padding(run, task, tasks);
-    run_items(run, schedule, workspace, task, tasks);
+    run_items(run, schedule, workspace, task, tasks, flag.stopped);
   });
+  if (flag.stopped) throw detail::Interrupted();
   const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));
   run_tasks(executor, merge_tasks, [&](int task) { run_merges(run, schedule, task, merge_tasks); });
 }
@@ -112,17 +151,20 @@ void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& 
 }  // namespace
 
 size_t workspace_bytes(const Passes& passes, const Tiling& tiling, int64_t batch) {
-  return Workspace::bytes(passes, tiling, batch, static_cast<int>(most_workers(passes)));
+  return Workspace::bytes(passes, tiling, batch, Scratch(passes, tiling),
+                          static_cast<int>(most_workers(passes)));
 }
 
 void run_passes(const Passes& passes, const Tiling& tiling, const AttentionCall& call,
                 std::span<std::byte> memory, Executor& executor) {
-  const int tasks = task_count(executor, most_workers(passes));
+  const Scratch scratch(passes, tiling);
+  const int tasks_with_scratch = memory.empty() ? 1 : static_cast<int>(most_workers(passes));
   std::optional<ThreadBuffer> own_memory;
-  Arena arena(memory.empty()
-                  ? own_memory.emplace(Workspace::bytes(passes, tiling, call.batch, tasks)).data()
-                  : memory.data());
-  const Workspace workspace(arena, passes, tiling, call.batch, tasks);
+  if (memory.empty()) {
+    own_memory.emplace(Workspace::bytes(passes, tiling, call.batch, scratch, tasks_with_scratch));
+  }
+  Arena arena(own_memory ? own_memory->data() : memory.data());
+  const Workspace workspace(arena, passes, tiling, call.batch, scratch, tasks_with_scratch);
   place_sequences(call, passes, [&](int64_t index, const Sequence& sequence) {
     std::construct_at(workspace.sequences + index, sequence);
   });

@@ -6,6 +6,7 @@
 #include "cpu/strided_matrix.h"
 #include "runtime/arena.h"
 #include "runtime/executor.h"
+#include "runtime/thread_buffer.h"
 
 namespace splitcore {
 namespace {

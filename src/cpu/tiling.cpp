@@ -78,6 +78,7 @@ Tiling::Tiling(const KernelTable& kernels, HeadShape shape, int workers, const C
       .merge_ns = 1000,
       .merge_row_ns = 20 + 0.3 * shape.v_width,
       .min_share_ns = 8000,
+      .merges_own_parts = true,
   };
 }
 

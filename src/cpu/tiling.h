@@ -12,6 +12,10 @@ namespace splitcore {
 
 // How one instruction set runs one head shape: block sizes and their costs.
 struct Tiling {
+  // The most steps whose results are added up in float32. Equal terms, the worst case, then have a
+  // relative error of a few millionths.
+  static constexpr int kSegmentSteps = 256;
+
   Tiling(const KernelTable& kernels, HeadShape shape, int workers,
          const CacheSizes& caches = cache_sizes(), const CostTerms& costs = {});
 
@@ -28,6 +32,10 @@ struct Tiling {
     return whole ? std::min(model.narrow.keys, most_step_keys()) : narrow_step_keys;
   }
   int most_step_keys() const { return std::max(narrow_step_keys, model.wide.keys); }
+  // The tiles that hold at most `kSegmentSteps` steps.
+  int segment_tiles(bool narrow) const {
+    return narrow ? kSegmentSteps * narrow_step_keys / model.narrow.keys : kSegmentSteps;
+  }
   // A width in whole vectors.
   int padded(int width) const;
   // Floats between staged rows: an odd number of cache lines, so that a column spreads over L1.

@@ -7,6 +7,7 @@
 #include "cuda/gpu_memory.h"
 #include "plan/gpu_tiles.h"
 #include "runtime/arena.h"
+#include "runtime/thread_buffer.h"
 
 namespace splitcore::cuda {
 namespace {

@@ -21,6 +21,12 @@ struct SoftmaxState {
     return {lse, lse == kMinusInfinity ? 0.0F : 1.0F};
   }
 
+  // The same for a part given to `merge`. flash-attn and Ascend mark a row that saw no key with an
+  // lse of plus infinity, so that is an empty part too.
+  SPLITCORE_HOST_DEVICE static SoftmaxState of_part(float lse) {
+    return from_lse(lse == -kMinusInfinity ? kMinusInfinity : lse);
+  }
+
   SPLITCORE_HOST_DEVICE bool empty() const { return sum == 0; }
   SPLITCORE_HOST_DEVICE float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
   // Turns the accumulator into the output.

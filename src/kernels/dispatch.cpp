@@ -59,7 +59,8 @@ const KernelTable* find_usable(std::string_view argument, std::string_view name)
 }  // namespace
 
 std::span<const KernelTable> usable_kernels() {
-  static const std::vector<KernelTable> tables = find_tables();
+  // Never destroyed, since other threads may still be in a call when the process exits.
+  static const auto& tables = *new std::vector<KernelTable>(find_tables());
   return tables;
 }
 

@@ -128,6 +128,11 @@ struct RowKernels {
   void (*list_rows)(const std::byte** starts, int count, const std::byte* first, int64_t stride);
   // total = total * own + other * weight. Counts are multiples of the lanes from here on.
   void (*blend)(float* total, float own, const float* other, float weight, int count);
+  // total = total * own + float(value * factor) * weight, in float64.
+  void (*add_to_doubles)(double* totals, double own, const float* values, float factor,
+                         double weight, int count);
+  // value = float(total * factor)
+  void (*round_doubles)(const double* totals, double factor, int count, float* values);
   bool (*all_finite)(const float* values, int64_t count);
   // score = cap * tanh(score / cap). The count is rounded up to the lanes.
   void (*soft_cap)(float cap, int count, float* scores);

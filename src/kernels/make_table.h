@@ -91,6 +91,8 @@ constexpr RowKernels row_kernels() {
   add_code(kInt4Row, SingleNibbleElements<Int4Codes>{});
   kernels.list_rows = list_rows;
   kernels.blend = blend_rows;
+  kernels.add_to_doubles = add_to_doubles;
+  kernels.round_doubles = round_doubles;
   kernels.all_finite = all_finite;
   kernels.soft_cap = soft_cap;
   return kernels;

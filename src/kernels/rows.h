@@ -140,6 +140,16 @@ inline void blend_rows(float* total, float own, const float* other, float weight
   }
 }
 
+// The compiler vectorises these two, since the instruction sets' headers have no float64.
+inline void add_to_doubles(double* totals, double own, const float* values, float factor,
+                           double weight, int count) noexcept {
+  for (int i = 0; i < count; ++i) totals[i] = totals[i] * own + (values[i] * factor) * weight;
+}
+
+inline void round_doubles(const double* totals, double factor, int count, float* values) noexcept {
+  for (int i = 0; i < count; ++i) values[i] = static_cast<float>(totals[i] * factor);
+}
+
 inline bool all_finite(const float* values, int64_t count) noexcept {
   constexpr uint32_t kExponent = 0x7F800000;
   IntVec special{};

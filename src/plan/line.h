@@ -2,8 +2,10 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "plan/fixed_parts.h"
 #include "plan/row_blocks.h"
 
 namespace splitcore {
@@ -33,6 +35,8 @@ class Line {
   Range unit_of(int64_t block) const;
 
   virtual bool steps_are_items() const { return false; }
+  // Set if a worker that has the whole block runs its steps as one item, and merges them itself.
+  virtual std::optional<FixedParts> own_parts(int64_t /*block*/) const { return std::nullopt; }
   virtual Range tiles_of(int64_t /*block*/, Range steps) const { return steps; }
   // The cost of the block's steps before the cut.
   virtual int64_t cost_within_block(Cut cut) const = 0;

@@ -30,6 +30,9 @@ struct MachineModel {
   double merge_row_ns = 0;    // ... and each of its rows.
   double min_share_ns = 1;    // Less work than this is not worth waking a worker for.
 
+  // Whether a worker that has a whole batch-invariant block merges the block's parts by itself.
+  bool merges_own_parts = false;
+
   const TileModel& tiles(bool is_narrow) const { return is_narrow ? narrow : wide; }
 };
 

@@ -21,6 +21,11 @@ void add_run(const Line& line, Cut from, Cut to, Schedule& schedule) {
   for (Cut at = from; at < to; at = {at.block + 1, 0}) {
     const Range all{0, line.step_count(at.block)};
     const int64_t end = at.block == to.block ? to.step : all.end;
+    if (const auto parts = line.own_parts(at.block); parts && Range{at.step, end} == all) {
+      schedule.items.push_back(
+          {.block = line.block(at.block), .tiles = line.tiles_of(at.block, all), .parts = parts});
+      continue;
+    }
     do {
       const Range steps{at.step, line.steps_are_items() ? std::min(at.step + 1, end) : end};
       add_item(line.block(at.block), line.tiles_of(at.block, steps), steps != all, schedule);

@@ -18,6 +18,9 @@ struct Item {
   int64_t first_partial_row = kWholeBlock;
   // Where a plan for another machine's tiles cut the keys. `tiles` then counts from their start.
   std::optional<Range> keys = {};
+  // For a whole batch-invariant block of several parts: the parts that its worker computes and
+  // merges.
+  std::optional<FixedParts> parts = {};
 };
 
 // A split block. Its parts lie one after another in the workspace, in key order.

@@ -12,8 +12,6 @@ namespace {
 // The fixed parts of a batch-invariant row. Their partial results stay a small share of K and V.
 constexpr int64_t kMinFixedPartKeys = 1024;
 constexpr int64_t kFixedPartKeysPerRow = 64;
-// Later parts grow, so that their number goes with the logarithm of the length.
-constexpr int64_t kFixedPartsPerDoubling = 16;
 
 bool differ_only_in_head(RowBlock a, const RowBlock& b) {
   a.first_head = b.first_head;
@@ -51,9 +49,7 @@ int64_t TileLine::first_step_tiles(const RowBlock& block, int64_t tiles) const {
 }
 
 int64_t TileLine::tiles_before(const StepCosts& costs, int64_t step) const {
-  if (!steps_are_items()) return step;
-  const int64_t doublings = std::max<int64_t>(step / kFixedPartsPerDoubling - 1, 0);
-  return costs.first_step_tiles * (step - doublings * kFixedPartsPerDoubling) << doublings;
+  return steps_are_items() ? FixedParts{costs.first_step_tiles}.tiles_before(step) : step;
 }
 
 TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
@@ -77,6 +73,11 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
     costs.uniform_tile = cost_before_key(block, coverage, window.begin + tile_keys);
   }
   return costs;
+}
+
+std::optional<FixedParts> TileLine::own_parts(int64_t block) const {
+  if (!steps_are_items() || !model_.merges_own_parts || step_count(block) < 2) return std::nullopt;
+  return FixedParts{costs_[block].first_step_tiles};
 }
 
 Range TileLine::tiles_of(int64_t block, Range steps) const {

@@ -11,12 +11,13 @@ namespace splitcore {
 // time and memory go with the row blocks and not with the tiles. Dense masks are not seen here.
 //
 // The line is cut between steps. A step is a tile, except in a batch-invariant workload: there it
-// is a fixed run of tiles, and always an item of its own.
+// is a fixed run of tiles, which is computed by itself and then merged.
 class TileLine final : public Line {
  public:
   TileLine(const Workload& workload, const MachineModel& model);
 
   bool steps_are_items() const override { return workload_.batch_invariant; }
+  std::optional<FixedParts> own_parts(int64_t block) const override;
   Range tiles_of(int64_t block, Range steps) const override;
   int64_t cost_within_block(Cut cut) const override;
 

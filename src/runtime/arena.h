@@ -2,8 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <utility>
 
 #include "core/integers.h"
 
@@ -31,35 +29,6 @@ class Arena {
  private:
   std::byte* base_ = nullptr;
   size_t used_bytes_ = 0;
-};
-
-// Borrows the calling thread's buffer, which is kept between calls: fresh pages cost more than a
-// small call does. An executor may start another call on this thread while the first one waits;
-// that call finds the buffer gone and makes its own.
-class ThreadBuffer {
- public:
-  explicit ThreadBuffer(size_t bytes) : buffer_(std::exchange(kept(), {})) {
-    if (buffer_.bytes < bytes)
-      buffer_ = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
-  }
-  ~ThreadBuffer() { kept() = std::move(buffer_); }
-  ThreadBuffer(const ThreadBuffer&) = delete;
-  ThreadBuffer& operator=(const ThreadBuffer&) = delete;
-
-  std::byte* data() const { return buffer_.memory.get(); }
-
- private:
-  struct Buffer {
-    std::unique_ptr<std::byte[]> memory;
-    size_t bytes = 0;
-  };
-
-  static Buffer& kept() {
-    thread_local Buffer buffer;
-    return buffer;
-  }
-
-  Buffer buffer_;
 };
 
 }  // namespace splitcore

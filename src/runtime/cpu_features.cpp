@@ -38,27 +38,58 @@ namespace {
 bool request_amx() { return false; }
 #endif
 
-CpuFeatures cpu_features() {
-  CpuFeatures has;
-#if defined(__x86_64__)
-  // clang 14's __builtin_cpu_supports knows neither F16C nor AMX.
-  constexpr unsigned kAmxBits = 1U << 22 | 1U << 24 | 1U << 25;  // BF16, TILE and INT8.
+#ifdef __x86_64__
+namespace {
+
+struct Cpuid {
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-  const bool amx =
-      __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kAmxBits) == kAmxBits;
-  __builtin_cpu_init();
-  has.is_intel = __builtin_cpu_is("intel");
-  has.avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") &&
-               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-               __builtin_cpu_supports("avx512vl");
-  has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
-  has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16");
-  has.amx = has.avx512 && amx && system_has_amx();
+};
+
+// All zero if the CPU has no such leaf.
+Cpuid cpuid(unsigned leaf, unsigned subleaf = 0) {
+  Cpuid result;
+  __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
+  return result;
+}
+
+// XCR0: the groups of registers that the system saves when it switches threads.
+unsigned saved_registers() {
+  unsigned low = 0;
+  asm volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
+}
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+}  // namespace
+#endif
+
+CpuFeatures cpu_features() {
+  CpuFeatures has;
+#if defined(__x86_64__)
+  // __builtin_cpu_supports is not used: GCC's reports nothing for vendors that it does not know,
+  // such as Hygon and Zhaoxin.
+  const Cpuid basic = cpuid(1);
+  const Cpuid extended = cpuid(7);
+  const unsigned saved = has_all(basic.ecx, bit_OSXSAVE) ? saved_registers() : 0;
+  constexpr unsigned kYmmRegisters = 0x6;
+  constexpr unsigned kZmmAndMaskRegisters = 0xE0;
+  constexpr unsigned kAvx512BFloat16 = 1U << 5;
+  constexpr unsigned kAmxBits = 1U << 22 | 1U << 24 | 1U << 25;  // BF16, TILE and INT8.
+
+  has.is_intel = cpuid(0).ebx == signature_INTEL_ebx;
+  has.avx2 = has_all(saved, kYmmRegisters) && has_all(basic.ecx, bit_AVX | bit_FMA | bit_F16C) &&
+             has_all(extended.ebx, bit_AVX2);
+  has.avx512 = has.avx2 && has_all(saved, kZmmAndMaskRegisters) &&
+               has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  has.avx512_vnni = has.avx512 && has_all(extended.ecx, bit_AVX512VNNI);
+  // Leaf 7 gives its own highest subleaf in eax.
+  has.avx512_bf16 =
+      has.avx512_vnni && extended.eax >= 1 && has_all(cpuid(7, 1).eax, kAvx512BFloat16);
+  has.amx = has.avx512 && has_all(extended.edx, kAmxBits) && system_has_amx();
 #elif defined(__aarch64__) && defined(__linux__)
   has.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
   has.neon_bf16 = has.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;

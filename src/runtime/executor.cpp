@@ -1,5 +1,6 @@
 #include "runtime/executor.h"
 
+#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 
@@ -9,44 +10,97 @@
 #include "core/check.h"
 #include "core/stated_limits.h"
 #include "runtime/thread_count.h"
+#include "splitcore/detail/host.h"
 
 namespace splitcore {
 namespace {
 
-std::atomic<int>& thread_count() {
-  static std::atomic<int> count = choose_thread_count(std::getenv("OMP_NUM_THREADS"),
-                                                      omp_get_num_procs(), cgroup_cpu_quota("/"));
+std::atomic<int> chosen_count = 0;  // From `set_num_threads`, or 0.
+
+// What we know of the calling thread's pool. OpenMP gives each calling thread a pool of its own.
+struct Pool {
+  bool is_started = false;  // Whether a call of ours has run on it.
+  bool is_paused = false;   // Whether its threads were ended before the last fork.
+  bool is_lost = false;     // Whether its threads stayed behind in the parent of a fork.
+};
+thread_local Pool pool;
+
+std::optional<int> cpu_quota() {
+  static const std::optional<int> quota = cgroup_cpu_quota("/");
+  return quota;
+}
+
+int count_usable_cpus() { return choose_thread_count(nullptr, omp_get_num_procs(), cpu_quota()); }
+
+std::atomic<int>& usable_cpus() {
+  static std::atomic<int> count = count_usable_cpus();
   return count;
+}
+
+int team_size() {
+  if (pool.is_lost) return 1;
+  return choose_team_size(get_num_threads(), detail::current_host().threads, usable_cpus());
 }
 
 class OpenMpExecutor final : public Executor {
  public:
-  int concurrency() const override { return get_num_threads(); }
+  int concurrency() const override { return std::min(get_num_threads(), team_size()); }
 
+  // The team has its full size however few the tasks are, and the spare members idle.
   void run(int count, const std::function<void(int)>& task) override {
-    // libgomp ends the threads that a smaller team leaves out, so the team keeps its full size.
-#pragma omp parallel for schedule(static, 1) num_threads(get_num_threads())
+    pool.is_started = true;
+#pragma omp parallel for schedule(static, 1) num_threads(team_size())
     for (int index = 0; index < count; ++index) task(index);
   }
 };
 
-// A child of fork would wait for ever on pool threads that it did not inherit, so the pool is
-// released first. This is registered at load, because another library may start the same pool.
-[[maybe_unused]] const int kForkHandler = pthread_atfork(
-    [] { omp_pause_resource_all(omp_pause_soft); }, /*parent=*/nullptr, /*child=*/nullptr);
+// Ends the pool's threads, and returns whether it could. The function is looked up at run time
+// because the OpenMP runtime in use may be PyTorch's, and that of PyTorch 2.6 does not have it.
+bool pause_pool() {
+  using Pause = decltype(omp_pause_resource_all);
+  auto* const pause = reinterpret_cast<Pause*>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  return pause != nullptr && pause(omp_pause_soft) == 0;
+}
+
+void before_fork() { pool.is_paused = !pool.is_lost && pause_pool(); }
+
+void in_child_of_fork() { pool = {.is_lost = !pool.is_paused}; }
+
+// A child of fork would wait for ever on pool threads that it did not inherit. So the pool is ended
+// first, or else the child works on one thread. The handlers are registered at load, because
+// another library may start the same pool.
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork(before_fork, /*parent=*/nullptr, in_child_of_fork);
 
 }  // namespace
 
 Executor& executor_or_default(Executor* executor) {
-  static OpenMpExecutor built_in;
+  // Never destroyed, since other threads may still be in a call when the process exits.
+  static Executor& built_in = *new OpenMpExecutor;
   return executor != nullptr ? *executor : built_in;
+}
+
+int usual_workers(const Executor* executor) {
+  return executor != nullptr ? task_count(*executor, kMaxWorkers) : get_num_threads();
+}
+
+void run_on_each_pool_thread(const std::function<void()>& work) {
+  run_tasks(executor_or_default(nullptr), pool.is_started ? team_size() : 1,
+            [&](int /*member*/) { work(); });
 }
 
 void set_num_threads(int64_t count) {
   check_between("the thread count", count, 1, kMaxWorkers);
-  thread_count() = static_cast<int>(count);
+  chosen_count = static_cast<int>(count);
+  usable_cpus() = count_usable_cpus();  // The affinity may have changed.
 }
 
-int get_num_threads() { return thread_count(); }
+int get_num_threads() {
+  if (const int chosen = chosen_count; chosen > 0) return chosen;
+  if (const int host = detail::current_host().threads; host > 0) return std::min(host, kMaxWorkers);
+  static const int usual =
+      choose_thread_count(std::getenv("OMP_NUM_THREADS"), omp_get_num_procs(), cpu_quota());
+  return usual;
+}
 
 }  // namespace splitcore

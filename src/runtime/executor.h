@@ -11,6 +11,13 @@ namespace splitcore {
 // The caller's executor, or else the built-in one.
 Executor& executor_or_default(Executor* executor);
 
+// How many shares a call without a plan is cut into. With the built-in executor that is the thread
+// count even where fewer threads run, so that a result's bits depend on that count alone.
+int usual_workers(const Executor* executor);
+
+// Runs `work` on the calling thread, and on each thread of its pool if the library has used that.
+void run_on_each_pool_thread(const std::function<void()>& work);
+
 // How many tasks to start for work that is cut into `shares`.
 inline int task_count(const Executor& executor, int64_t shares) {
   return static_cast<int>(std::min<int64_t>(shares, std::max(executor.concurrency(), 1)));

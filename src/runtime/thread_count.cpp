@@ -53,4 +53,8 @@ int choose_thread_count(const char* omp_num_threads, int visible_cpus, std::opti
   return static_cast<int>(std::clamp<int64_t>(count, 1, kMaxWorkers));
 }
 
+int choose_team_size(int threads, int host_threads, int usable_cpus) {
+  return host_threads > 1 ? host_threads : std::min(threads, usable_cpus);
+}
+
 }  // namespace splitcore

@@ -60,7 +60,7 @@ TEST(Schedule, CoversEachVisiblePairExactlyOnce) {
       next_item = share.end;
     }
     ASSERT_EQ(next_item, std::ssize(schedule.items));
-    for (const auto& [block, tiles, first_partial_row, cut_keys] : schedule.items) {
+    for (const auto& [block, tiles, first_partial_row, cut_keys, parts] : schedule.items) {
       const Band& band = problem.bands[block.sequence];
       const KeySet visible = band.coverage(block.queries(group)).by_any;
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {

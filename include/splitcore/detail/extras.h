@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "splitcore/attention.h"
+#include "splitcore/kv_cache.h"
 
 namespace splitcore::detail {
 
@@ -37,5 +38,12 @@ struct Extras {
 
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options,
                const Extras& extras);
+
+/// What happens when a page table sends several new tokens to one slot.
+enum class SharedSlots : bool { kRefuse, kLastWriteWins };
+
+/// `write_kv`. flash-attn's callers pad a batch with rows that all write to one scrap page.
+void write_kv(const KvCache& cache, const NewTokens& tokens, SharedSlots shared_slots,
+              Executor* executor = nullptr);
 
 }  // namespace splitcore::detail

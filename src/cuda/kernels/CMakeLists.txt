@@ -1,9 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 add_library(splitcore_cuda OBJECT ${sources})
 target_include_directories(splitcore_cuda PRIVATE ../.. ${PROJECT_SOURCE_DIR}/include)
-# CMake knows neither nvcc's C++20 nor sm_90a before 3.26.
-set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+# The architectures are given as flags, because CMake does not know sm_90a before 3.26.
 set_target_properties(splitcore_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
 list(GET SPLITCORE_CUDA_ARCHITECTURES 0 oldest)
 list(TRANSFORM SPLITCORE_CUDA_ARCHITECTURES REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1"

@@ -34,6 +34,7 @@ SPLITCORE_DEVICE Quad read_quad(const MergeJob& job, const MergePart& part, cons
   for (int index = 0; index < 4; ++index) {
     if (column + index >= job.out_format.width) break;
     values.at[index] =
+        kTotalsScale *
         read_float(job.part_dtype, row + (column + index) * part.element_stride_bytes);
   }
   return values;
@@ -45,11 +46,11 @@ SPLITCORE_KERNEL(kBlockThreads, 1) void merge(SPLITCORE_ARGUMENT MergeJob job) {
     for (int column = 4 * lane_index(); column < job.out_format.width; column += 4 * kWarpLanes) {
       MergedQuad merged;
       for (const MergePart* part = job.parts; part != job.parts + job.part_count; ++part) {
-        merged.absorb(SoftmaxState::from_lse(load<float>(place.in(part->lse))),
+        merged.absorb(SoftmaxState::of_part(load<float>(place.in(part->lse))),
                       read_quad(job, *part, place, column));
       }
       store_quad(job.out_format, place.in(job.out), column, merged.totals,
-                 merged.state.normaliser());
+                 merged.state.normaliser() / kTotalsScale);
       if (column == 0 && job.lse.data != nullptr) store(place.in(job.lse), merged.state.lse());
     }
   }

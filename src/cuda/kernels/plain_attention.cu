@@ -136,7 +136,7 @@ class PlainBlock {
       const float weight = weight_of(job_, score, max);
       state = {max, fmaf(state.sum, rescale, weight)};
       memory_.weights[lane_index()][first_row() + row] =
-          score == kMinusInfinity ? kHiddenWeight : weight;
+          score == kMinusInfinity ? kHiddenWeight : weight * kTotalsScale;
       if (lane_index() == 0) memory_.rescales[first_row() + row] = rescale;
     }
   }

@@ -5,6 +5,11 @@
 
 namespace splitcore::cuda {
 
+// Totals of weighted values are kept multiplied by this. No row has 2^31 keys and no weight is
+// above 1, so finite values cannot overflow float32 before they are divided by the sum of the
+// weights.
+inline constexpr float kTotalsScale = 0x1p-32F;
+
 // Where a row's totals go, and what they are multiplied by.
 struct RowTarget {
   std::byte* row = nullptr;
@@ -29,7 +34,8 @@ SPLITCORE_DEVICE RowTarget output_target(const AttentionJob& job, QueryRow place
   if (stores_state && job.lse.data != nullptr) {
     store(job.lse.row(place.sequence, place.head, slot), state.lse());
   }
-  return {job.out.row(place.sequence, place.head, slot), weight * state.normaliser()};
+  return {job.out.row(place.sequence, place.head, slot),
+          weight * state.normaliser() / kTotalsScale};
 }
 
 // A row's totals over more and more of its keys, four columns wide.

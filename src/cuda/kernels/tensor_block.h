@@ -84,6 +84,10 @@ class TensorBlock {
   static constexpr int kWarpRows = kRows / kRowWarps;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kWarpColumns = kVWidth / kColumnWarps;
+  // float16 has no room for `kTotalsScale` in its weights, but its values cannot overflow either.
+  // So its totals are scaled only at the end.
+  static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kTotalsScale;
+  static constexpr float kResultScale = kTotalsScale / kWeightScale;
   // A thread has one row of every eight, and two columns of every eight.
   static constexpr int kThreadRows = kWarpRows / 8;
   using Scores = ThreadScores<kThreadRows, kWarpKeys / 4, 8>;
@@ -207,7 +211,8 @@ class TensorBlock {
           const float low = weight_of(job_, pair[0], max_[row]);
           const float high = weight_of(job_, pair[1], max_[row]);
           sum_[row] += low + high;
-          weights[row / 2][2 * half + row % 2] = pack_pair<kDType>(low, high);
+          weights[row / 2][2 * half + row % 2] =
+              pack_pair<kDType>(low * kWeightScale, high * kWeightScale);
         }
       }
       SPLITCORE_UNROLL
@@ -260,7 +265,8 @@ class TensorBlock {
       float* const to = &results.totals[key_warp()][block_row][first_column() + thread_column()];
       SPLITCORE_UNROLL
       for (int index = 0; index < kWarpColumns / 4; index += 2) {
-        store(to + 4 * index, Vector<float, 2>{totals_[row][index], totals_[row][index + 1]});
+        store(to + 4 * index, Vector<float, 2>{totals_[row][index] * kResultScale,
+                                               totals_[row][index + 1] * kResultScale});
       }
     }
   }

@@ -6,13 +6,15 @@ from functools import wraps
 from numbers import Integral
 from typing import Any, ParamSpec
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitcore._attention import attention
 from splitcore._mask import Mask
 from splitcore._numbers import integers
-from splitcore._write_kv import write_kv
+from splitcore._write_kv import write_tokens
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
 from splitcore.compat.flash_attn._rotation import rotate
 
@@ -89,14 +91,14 @@ def flash_attn_with_kvcache(
     if k is not None:
         if rotary_cos is not None and rotary_sin is not None:
             rotation = (rotary_cos, rotary_sin, rotary_interleaved)
-            first = torch.tensor(starts, dtype=torch.int64)[:, None]
-            k = _rotate_in_range("k", k, first + torch.arange(new), *rotation)
+            first = np.array(starts, np.int64)[:, None]
+            k = _rotate_in_range("k", k, first + np.arange(new), *rotation)
             # With no mask, flash-attn takes every query to stand at the first new slot.
-            positions = first if left is right is None else first + torch.arange(q.shape[1])
+            positions = first if left is right is None else first + np.arange(q.shape[1])
             q = _rotate_in_range("q", q, positions, *rotation)
         # With no queries this does no work, but refuses whatever the real call would.
         attention(q[:, :0], k_cache, v_cache, **options)
-        write_kv(k_cache, v_cache, k, v, starts, page_table=table, layout="bshd")
+        write_tokens(k_cache, v_cache, k, v, starts, None, table, "bshd", last_write_wins=True)
     if not return_softmax_lse:
         return attention(q, k_cache, v_cache, **options)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
@@ -104,15 +106,15 @@ def flash_attn_with_kvcache(
 
 
 def _rotate_in_range(
-    name: str, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+    name: str, x: Tensor, positions: NDArray[np.int64], cos: Tensor, sin: Tensor, interleaved: bool
 ) -> Tensor:
     """`rotate`, but refuses a finite row that becomes infinite, which would ruin the cache.
 
     A rotation can enlarge an element by a factor of 1.41, and so take it past its dtype's range.
     """
-    rotated = rotate(x, positions, cos, sin, interleaved)
+    rotated = rotate(x, torch.from_numpy(positions), cos, sin, interleaved)
     # One sum clears an ordinary call, since it is finite only if every element is.
-    if not math.isfinite(rotated.detach().sum(dtype=torch.float32)):
+    if not math.isfinite(rotated.sum(dtype=torch.float32).item()):
         overflows = rotated.isinf().any(-1) & x.isfinite().all(-1)
         if overflows.any():
             raise ValueError(

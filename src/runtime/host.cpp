@@ -1,0 +1,18 @@
+#include "splitcore/detail/host.h"
+
+#include <utility>
+
+namespace splitcore::detail {
+namespace {
+
+thread_local Host current;
+
+}  // namespace
+
+HostScope::HostScope(const Host& host) : outer_(std::exchange(current, host)) {}
+
+HostScope::~HostScope() { current = outer_; }
+
+const Host& current_host() { return current; }
+
+}  // namespace splitcore::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <optional>
+
+#include "runtime/float_mode.h"
+#include "splitcore/detail/host.h"
+
+namespace splitcore {
+
+// Lets the host end a long call early, as Python does after Ctrl-C. Each task has one of these, and
+// all share a flag. Only the task on the calling thread has a host to ask, and it sets the flag.
+class StopCheck {
+ public:
+  explicit StopCheck(std::atomic<bool>& stopped)
+      : stopped_(stopped), should_stop_(detail::current_host().should_stop) {}
+
+  bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
+
+  // Asks the host if it is time to, and returns whether it did. Tasks call this for every tile.
+  bool poll() {
+    if (should_stop_ == nullptr || ++polls_ % kPollsPerClockRead != 0 || stopped()) return false;
+    const Clock::time_point now = Clock::now();
+    if (!next_question_) next_question_ = now + kInterval;
+    if (now < *next_question_) return false;
+    const ScopedFloatMode usual_mode(Subnormals::kKeep);  // The host may run the user's code.
+    if (should_stop_()) stopped_.store(true, std::memory_order_relaxed);
+    next_question_ = Clock::now() + kInterval;
+    return true;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{100};
+  static constexpr unsigned kPollsPerClockRead = 16;
+
+  std::atomic<bool>& stopped_;
+  bool (*should_stop_)() noexcept;
+  unsigned polls_ = 0;
+  std::optional<Clock::time_point> next_question_;
+};
+
+}  // namespace splitcore

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace splitcore {
+
+// Between calls a thread keeps its two buffers and its last plan, because fresh pages and planning
+// cost more than a small call does. Anything larger than these limits is freed when its call ends.
+inline constexpr size_t kMostKeptCallBytes = size_t{40} << 20;
+inline constexpr size_t kMostKeptTaskBytes = size_t{8} << 20;
+inline constexpr size_t kMostKeptPlanBytes = size_t{16} << 20;
+static_assert(kMostKeptCallBytes + kMostKeptTaskBytes + kMostKeptPlanBytes <= 64 << 20,
+              "the manual promises that a thread keeps at most 64 MiB");
+
+// Borrows one of the calling thread's kept buffers. Another call may start on this thread while
+// the first one waits; that call finds the buffer gone and allocates its own.
+class ThreadBuffer {
+ public:
+  enum class Use : uint8_t {
+    kCall,  // What all of a call's tasks share, on the thread that made the call.
+    kTask,  // One task's scratch memory, on the thread that runs the task.
+  };
+
+  explicit ThreadBuffer(size_t bytes, Use use = Use::kCall);
+  ~ThreadBuffer();
+  ThreadBuffer(const ThreadBuffer&) = delete;
+  ThreadBuffer& operator=(const ThreadBuffer&) = delete;
+
+  std::byte* data() const { return buffer_.memory.get(); }
+
+  // Frees the buffers that the calling thread keeps.
+  static void release();
+
+ private:
+  struct Buffer {
+    std::unique_ptr<std::byte[]> memory;
+    size_t bytes = 0;
+  };
+
+  static Buffer& kept(Use use);
+
+  Use use_;
+  Buffer buffer_;
+};
+
+}  // namespace splitcore
