@@ -198,6 +198,48 @@ def test_kvcache(data, stored, new, queries, options):
     assert_matches(lse, torch.stack(lses))
 
 
+@pytest.mark.parametrize("name", ["block_table", "cache_batch_idx"])
+@pytest.mark.parametrize("rows", [[1, 0, 0], [0, 0, 1, 0], [0] * 40 + [1]])
+@pytest.mark.parametrize("new", [1, 3])
+def test_filler_rows_share_a_scrap_page_and_the_last_write_wins(name, rows, new):
+    """Page 1 holds the one real sequence. The fillers' writes overlap in part on page 0."""
+    real = rows.index(1)
+    stored = [9 if b == real else b // 3 % 2 for b in range(len(rows))]
+    q, fresh = torch.randn(len(rows), new, 4, 8), torch.randn(2, len(rows), new, 2, 8)
+    caches = torch.randn(2, 2, 16, 2, 8)
+    after = caches.clone()
+    for b, (page, start) in enumerate(zip(rows, stored, strict=True)):
+        after[:, page, start : start + new] = fresh[:, b]
+    table = {name: ints(rows)[:, None] if name == "block_table" else ints(rows)}
+    out = flash_attn_with_kvcache(
+        q, *caches, *fresh, cache_seqlens=ints(stored), causal=True, **table
+    )
+    assert torch.equal(caches, after)
+    assert_matches(out[real], one_sequence(q[real], *after[:, 1, : 9 + new], causal=True)[0])
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_kvcache_refuses_a_rotation_that_overflows(name, dtype):
+    caches = torch.zeros(2, 2, 6, 2, 8, dtype=dtype)
+    new = dict(zip("qkv", torch.ones(3, 2, 1, 2, 8, dtype=dtype), strict=True))
+    options = {"rotary_cos": COS, "rotary_sin": SIN, "cache_seqlens": ints([0, 1])}
+    new[name][:, 0, 1] = 0.9 * torch.finfo(dtype).max  # Position 0 leaves these as they are.
+    with pytest.raises(ValueError, match=rf"{name}\[1, 0, 1\] becomes infinite"):
+        flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **new, **options)
+    assert not caches.any()
+    new[name][1] = torch.inf  # A filler row may hold anything.
+    flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **new, **options)
+    assert torch.equal(caches[0, 0, 0], new["k"][0, 0])
+
+
+def test_kvcache_refuses_tokens_too_large_for_the_cache():
+    caches, q = torch.zeros(2, 1, 6, 2, 8).half(), torch.ones(1, 1, 2, 8).half()
+    with pytest.raises(ValueError, match="float16"):
+        flash_attn_with_kvcache(q, *caches, q.float(), 1e5 * q.float(), cache_seqlens=0)
+    assert not caches.any()
+
+
 def test_kvcache_runs_between_compiled_graphs():
     def step(x, caches):
         return flash_attn_with_kvcache(2 * x, *caches, x, x, cache_seqlens=3) + 1

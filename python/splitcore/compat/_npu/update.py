@@ -1,7 +1,5 @@
 """`npu_attention_update`."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -26,7 +24,7 @@ def npu_attention_update(
     """
     check_choice("update_type", update_type, (0, 1))
     _check_parts(lse, local_out)
-    out, joined = merge(local_out, [part.masked_fill(part.isposinf(), -math.inf) for part in lse])
+    out, joined = merge(local_out, lse)
     return out, mark_empty_rows(joined) if update_type == 1 else joined.new_empty(0)
 
 
