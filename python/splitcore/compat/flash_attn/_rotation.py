@@ -12,9 +12,10 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
             f"the rotary tables have shapes {list(cos.shape)} and {list(sin.shape)}; expected "
             f"both [positions, at most {x.shape[-1] // 2}]"
         )
+    by_head = positions.unsqueeze(-1)
     try:
         # Unlike indexing, this refuses a negative position.
-        cos, sin = (torch.nn.functional.embedding(positions, table) for table in (cos, sin))
+        cos, sin = (torch.nn.functional.embedding(by_head, table) for table in (cos, sin))
     except IndexError:
         raise ValueError(
             f"tokens stand at positions {int(positions.min())} to {int(positions.max())}; "
@@ -26,7 +27,9 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
     else:
         firsts, seconds = slice(0, pairs), slice(pairs, 2 * pairs)
     exact = x.to(torch.promote_types(x.dtype, torch.float32))
-    a, b, cos, sin = exact[..., firsts], exact[..., seconds], cos[..., None, :], sin[..., None, :]
+    a, b = exact[..., firsts], exact[..., seconds]
+    if cos.dtype in (torch.float16, torch.bfloat16):  # Or each product would convert them anew.
+        cos, sin = cos.float(), sin.float()
     out = x.clone()
     out[..., firsts] = a * cos - b * sin
     out[..., seconds] = a * sin + b * cos
