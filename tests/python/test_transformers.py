@@ -1,8 +1,15 @@
 """Models on our attention, against their own eager attention."""
 
+import copy
+import pickle
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
+from transformers.models.mistral.modeling_mistral import eager_attention_forward
 from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
 
 import tiny_models
@@ -17,6 +24,7 @@ from tiny_models import (
     generate,
     make_model,
     ours_and_eager,
+    random_operands,
 )
 
 calls = tiny_models.calls
@@ -46,7 +54,7 @@ def test_padding_becomes_lengths(model_type, padding, calls):
         transformers, "AutoModelForMaskedLM" if model_type == "bert" else "AutoModelForCausalLM"
     )
     ours, eager = (
-        model(TOKENS, attention_mask=used).logits[used.bool()]
+        model(TOKENS, attention_mask=used).logits
         for model in ours_and_eager(model_type, auto_class)
     )
     assert_same_logits(ours, eager)
@@ -79,7 +87,7 @@ def test_encoder_decoders(model_type, auto_class, inputs, mode, calls):
     decoder_inputs = {"decoder_input_ids": TOKENS[:, 2:], "decoder_attention_mask": used}
     models = ours_and_eager(model_type, getattr(transformers, auto_class))
     with mode():
-        ours, eager = (model(**inputs, **decoder_inputs).logits[used.bool()] for model in models)
+        ours, eager = (model(**inputs, **decoder_inputs).logits for model in models)
     assert_same_logits(ours, eager)
     assert len(calls) == 6
     assert all(call["mask"].keep is None for call in calls)
@@ -112,12 +120,12 @@ def test_pretrained_models(name, auto_class, side, calls, monkeypatch):
     assert (ours - eager).abs().max() <= 1e-4 + (eager - exact).abs().max()
 
     # So the bare limit is held where only our attention is in float32.
-    recorded = tiny_models.adapter.attention
+    recorded = tiny_models.operands.attention
 
     def in_float32(*operands, **options):
         return recorded(*(x.float() for x in operands), **options).double()
 
-    monkeypatch.setattr(tiny_models.adapter, "attention", in_float32)
+    monkeypatch.setattr(tiny_models.operands, "attention", in_float32)
     assert_same_logits(run("splitcore"), exact)
     assert len(calls) == 2 * model.config.num_hidden_layers
     assert all(map(is_structured, calls))
@@ -141,9 +149,7 @@ def test_a_static_cache_without_padding(calls):
 
 def test_gaps_in_the_padding_take_one_row_of_mask(calls):
     used = LEFT_PADDED * (torch.arange(21) % 3 != 1)
-    ours, eager = (
-        model(TOKENS, attention_mask=used).logits[used.bool()] for model in ours_and_eager("gemma2")
-    )
+    ours, eager = (model(TOKENS, attention_mask=used).logits for model in ours_and_eager("gemma2"))
     assert_same_logits(ours, eager)
     assert [call["mask"].keep.shape for call in calls] == [(3, 1, 1, 21)] * 2
 
@@ -160,7 +166,8 @@ def test_packed_sequences_go_through_a_dense_mask(calls):
 
 def test_a_users_own_mask(calls):
     keep = torch.rand(3, 1, 21, 21, generator=torch.Generator().manual_seed(0)) < 0.5
-    additive = torch.where(keep, 0, -torch.inf)
+    keep[1, :, 4] = False
+    additive = torch.where(keep, 0, torch.finfo(torch.float32).min)
     ours, eager = ours_and_eager("llama")
     for mask in (keep, additive):
         assert_same_logits(
@@ -170,7 +177,8 @@ def test_a_users_own_mask(calls):
 
 
 def test_a_model_with_attention_of_its_own_sees_the_additive_mask(calls):
-    assert_same_logits(*map(generate, ours_and_eager("bloom")))
+    with pytest.warns(UserWarning, match="never call"):
+        assert_same_logits(*map(generate, ours_and_eager("bloom")))
     assert not calls
 
 
@@ -198,6 +206,106 @@ def test_cross_attention_without_a_mask_is_not_causal(calls):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("keywords", [{"is_causal": True}, {"sliding_window": 2}, {}], ids=str)
+@pytest.mark.parametrize("queries", [1, 7])
+def test_no_mask_hides_nothing(keywords, queries, calls):
+    """As under eager, whatever the module or the call says of itself."""
+    module = make_model("mistral").model.layers[0].self_attn
+    assert module.is_causal
+    q, k, v = random_operands(queries, 7)
+    ours, _ = attention_forward(module, q, k, v, None, scaling=0.25, **keywords)
+    assert_same_logits(ours, eager_attention_forward(module, q, k, v, None, scaling=0.25)[0])
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_random_masks_in_every_row(dtype):
+    """Among them are rows that see no key, where eager gives the mean of all values."""
+    module = make_model("mistral").model.layers[0].self_attn
+    rng = random.Random(0)
+    rows_without_keys = 0
+    for _ in range(60):
+        queries, keys, window = rng.randint(1, 9), rng.randint(1, 9), rng.randint(1, 4)
+        used = torch.tensor(
+            [[rng.random() < share for _ in range(keys)] for share in (1, 0.8, 0.3)]
+        )
+        patterns = [
+            masking_utils.causal_mask_function,
+            masking_utils.bidirectional_mask_function,
+            masking_utils.sliding_window_causal_mask_function(window),
+            masking_utils.sliding_window_bidirectional_mask_function(window),
+            masking_utils.chunked_causal_mask_function(window, torch.tensor([0, 1, 2])),
+        ]
+        arguments = {
+            "batch_size": 3,
+            "q_length": queries,
+            "kv_length": keys,
+            "q_offset": rng.randint(0, 5),
+            "mask_function": rng.choice(patterns),
+            "attention_mask": rng.choice([None, used, used.sort().values, used.cummin(1).values]),
+            "dtype": dtype,
+        }
+        dense = masking_utils.eager_mask(**arguments)
+        rows_without_keys += (dense.amax(-1) < 0).sum()
+        q, k, v = (x.to(dtype) for x in random_operands(queries, keys))
+        expected, _ = eager_attention_forward(module, q, k, v, dense, scaling=0.25)
+        for mask in (our_mask(**arguments), dense):
+            ours, _ = attention_forward(module, q, k, v, mask, scaling=0.25)
+            torch.testing.assert_close(ours, expected, atol=16 * torch.finfo(dtype).eps, rtol=0)
+    assert rows_without_keys > 100
+
+
+def test_a_row_without_keys_under_a_bias_that_hides_keys_too():
+    module = make_model("t5", auto_class=transformers.AutoModel).encoder.block[0].layer[0]
+    q, k, v = random_operands(21, 21, kv_heads=4)
+    bias = torch.zeros(1, 4, 21, 21).index_fill(3, torch.tensor([2, 9]), -torch.inf)
+    arguments = {"batch_size": 3, "q_length": 21, "kv_length": 21}
+    mask = our_mask(**arguments, attention_mask=LEFT_PADDED.bool())
+    ours, _ = attention_forward(module.SelfAttention, q, k, v, mask, position_bias=bias)
+    assert_same_logits(
+        ours,
+        eager_attention_forward(
+            SimpleNamespace(num_key_value_groups=1, training=False), q, k, v, mask + bias, 0.25
+        )[0],
+    )
+
+
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        {},
+        {"and_mask_function": masking_utils.sliding_window_overlay(3)},
+        {"and_mask_function": lambda batch, head, query, key: key % 2 == 0},
+        {"or_mask_function": lambda batch, head, query, key: key < 3},
+    ],
+    ids=["none", "band", "and", "or"],
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: mask + 0,
+        lambda mask: torch.tensor(mask.tolist()),
+        lambda mask: torch.from_numpy(mask.numpy()),
+        lambda mask: pickle.loads(pickle.dumps(mask)),
+        copy.deepcopy,
+        torch.from_dlpack,
+    ],
+    ids=["operator", "tolist", "numpy", "pickle", "deepcopy", "dlpack"],
+)
+def test_a_model_may_compute_on_its_mask(overlay, use):
+    ours, eager = (
+        masking_utils.create_causal_mask(
+            transformers.LlamaConfig(attn_implementation=name),
+            torch.zeros(3, 21, 1),
+            LEFT_PADDED,
+            None,
+            **overlay,
+        )
+        for name in ("splitcore", "eager")
+    )
+    assert torch.equal(use(ours), eager)
+
+
 def test_autocast(calls):
     with torch.autocast("cpu", torch.bfloat16):
         ours, stock = (make_model("llama", name)(TOKENS).logits for name in ("splitcore", "sdpa"))
@@ -209,25 +317,11 @@ def test_autocast(calls):
 def test_a_compiled_model(calls):
     ours, eager = (make_model("mistral", x, num_hidden_layers=1) for x in ("splitcore", "eager"))
     ours, eager = (
-        model(TOKENS, attention_mask=RIGHT_PADDED, use_cache=False).logits[RIGHT_PADDED.bool()]
+        model(TOKENS, attention_mask=RIGHT_PADDED, use_cache=False).logits
         for model in (torch.compile(ours, backend="eager"), eager)
     )
     assert_same_logits(ours, eager)
     assert len(calls) == 1
-
-
-@pytest.mark.parametrize(
-    "option", [{"dropout": 0.1}, {"indices": TOKENS}, {"output_attentions": True}]
-)
-def test_what_cannot_be_honoured_is_refused(option):
-    x = torch.ones(1, 1, 2, 4)
-    with pytest.raises(ValueError, match=next(iter(option))):
-        attention_forward(torch.nn.Module(), x, x, x, None, **option)
-
-
-def test_gradients_are_refused():
-    with torch.enable_grad(), pytest.raises(ValueError, match="no_grad"):
-        make_model("llama")(TOKENS)
 
 
 def test_the_benchmark_checks_its_contenders(monkeypatch, calls):
@@ -239,6 +333,6 @@ def test_the_benchmark_checks_its_contenders(monkeypatch, calls):
     calls.clear()
     assert torch.equal(run(), run())
     assert [call["k"].shape[2] for call in calls] == [*range(65, 73)] * 2
-    monkeypatch.setattr(tiny_models.adapter, "attention", lambda q, *_, **__: q)
+    monkeypatch.setattr(tiny_models.operands, "attention", lambda q, *_, **__: q)
     with pytest.raises(RuntimeError, match="splitcore is wrong"):
         first_token.prepare()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 
+import splitcore.transformers
 import tiny_models
 from splitcore._transformers.attention import attention_forward
 from tiny_models import DECODERS, TOKENS, assert_same_logits, make_model, ours_and_eager
@@ -33,7 +34,7 @@ def check_generate_batch(model, eager, **options):
         logits = eager(torch.tensor([prompt + result.generated_tokens])).logits[0]
         best = logits[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
         assert result.generated_tokens == best.indices.tolist()
-        assert_same_logits(torch.tensor(result.logprobs), best.values)
+        assert_same_logits(torch.tensor(result.logprobs), best.values.float())
 
 
 def batched(calls):
@@ -74,6 +75,14 @@ def test_batches_padded_for_a_compiler(calls, monkeypatch):
 def test_other_models_are_left_alone(attention, calls):
     check_generate_batch(make_model("mistral", attention), make_model("mistral", "eager"))
     assert not calls
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_what_the_kernel_cannot_serve_goes_to_eager(model_type):
+    ours, eager = (model.double() for model in ours_and_eager(model_type))
+    check_generate_batch(ours, eager)
+    stats = splitcore.transformers.stats()
+    assert (stats.served, list(stats.passed_on)) == (0, ["dtype"])
 
 
 def test_a_layer_that_bypassed_the_pool_is_refused():

@@ -43,6 +43,7 @@ CONFIGS = {
     },
     "t5": {**COMMON, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2},
     "bloom": {**COMMON, **LAYERS, "initializer_range": 0.2},
+    "mpnet": DENSE,
     "diffllama": GROUPED,
     "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
 }
@@ -64,6 +65,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(adapter, "attention", recorded)
     monkeypatch.setattr(operands, "attention", recorded)
     splitcore.transformers.register()
+    splitcore.transformers.stats(reset=True)
     with torch.no_grad():
         yield seen
 
@@ -85,6 +87,13 @@ def generate(model, count=8, **options):
         **inputs, max_new_tokens=count, output_logits=True, return_dict_in_generate=True
     )
     return torch.stack(output.logits)
+
+
+def random_operands(queries, keys, kv_heads=2):
+    """q, k and v as the attention of a `GROUPED` model gets them."""
+    generator = torch.Generator().manual_seed(0)
+    k, v = torch.randn(2, 3, kv_heads, keys, 16, generator=generator)
+    return torch.randn(3, 4, queries, 16, generator=generator), k, v
 
 
 def assert_same_logits(ours, expected):

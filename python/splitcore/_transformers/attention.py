@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 from transformers.utils.output_capturing import _active_collector
 
 from splitcore._attention import attention
+from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls, paged
 from splitcore._transformers.eager import Eager, computes_usual_attention, eager_of
-from splitcore._transformers.masks import additive_form, read_mask, unfit_context
+from splitcore._transformers.masks import additive_form, read_mask
 from splitcore._transformers.operands import attend, compact_pair, dense_pair
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
 
@@ -35,28 +37,27 @@ def attention_forward(
 
     The second result is the attention weights, which only the eager function has.
     """
-    if torch.compiler.is_dynamo_compiling():  # Only then, since the wrapper is slow.
+    if is_dynamo_compiling():  # Only then, since the wrapper is slow.
         return _untraced(module, query, key, value, attention_mask, *others, **options)
     eager, mask = eager_of(module), attention_mask
     if eager.gives_indices_in_place_of_mask:
         mask = with_selection(module, query, key.shape[2], mask, options)
     elif mask is None and "block_indices" in options and "cache_position" in options:
         refuse_dropped_mask(module)
+    step = paged.step_of(mask, options) if "read_index" in options else None  # generate_batch
 
     reason = "arguments" if others else _unfit_call(eager, module, query, key, value, mask, options)
     if reason is None:
         try:
-            out = _serve(eager, query, key, value, mask, options)
+            out = _serve(eager, query, key, value, mask, step, options)
         except (TypeError, ValueError):  # The library checks dtypes and shapes faster than we can.
-            if "read_index" in options:
-                raise
             reason = _name_refusal(query, key, value)
         else:
             calls[None] += 1
             return out, None
 
-    if "read_index" in options:  # generate_batch builds no mask that the eager function could use.
-        raise ValueError(f"splitcore cannot serve generate_batch here ({reason}); use generate")
+    if step is not None:
+        mask = step.keep(query.shape[2], key.shape[2])
     if mask is not None and mask.dtype is torch.bool:
         mask = additive_form(mask, query.dtype)
     result: tuple[Tensor, Tensor | None]
@@ -123,26 +124,31 @@ def _serve(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    step: paged.Step | None,
     options: dict[str, Any],
 ) -> Tensor:
     if not (query.dtype is key.dtype is value.dtype) and torch.is_autocast_enabled("cpu"):
         query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
+    query_batch, heads, queries, width = query.shape
     scale = options.get("scaling")
-    softcap = options.get("softcap") if eager.applies_softcap else None
-    sinks = options.get("s_aux") if eager.applies_sinks else None
+    # A decoding step notices each option, so the default scale is left out.
+    scoring = {} if width and scale == width**-0.5 else {"scale": scale}
+    if eager.applies_softcap:
+        scoring["softcap"] = options.get("softcap")
+    if eager.applies_sinks:
+        scoring["sinks"] = options.get("s_aux")
     bias = options.get("position_bias") if eager.applies_position_bias else None
 
-    if "read_index" in options:  # From generate_batch.
-        step = paged.step_of(mask, options)
-        return _attend_packed(step, query, key, value, scale=scale, softcap=softcap, sinks=sinks)
+    if step is not None:
+        return _attend_packed(step, query, key, value, **scoring)
 
     batch, _, keys, _ = key.shape
-    query_batch, heads, queries, _ = query.shape
     if query_batch == 1 != batch:  # Learned queries come with a batch of 1.
         query = query.expand(batch, -1, -1, -1)
     keywords, empty_rows = read_mask(mask, bias, (batch, 1, queries, keys))
-    out = attend(query, key, value, scale=scale, softcap=softcap, sinks=sinks, **keywords)
-    if empty_rows is not None and sinks is None:  # A sink takes all of an empty row's weight.
+    out = attend(query, key, value, **scoring, **keywords)
+    # A sink takes all of an empty row's weight, which leaves 0.
+    if empty_rows is not None and scoring.get("sinks") is None:
         _fill_with_mean_value(out, empty_rows.expand(batch, heads, queries), value)
     return out
 
@@ -154,8 +160,7 @@ def _fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
     every key hidden, all keys then weigh the same. The kernel gives such a row 0.
     """
     mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
-    sequence, head, query = rows.nonzero(as_tuple=True)
-    out[sequence, query, head] = mean[sequence, head].to(out.dtype)
+    torch.where(rows.mT[..., None], mean[:, None].to(out.dtype), out, out=out)
 
 
 def _attend_packed(

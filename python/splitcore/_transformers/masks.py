@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.functional import pad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers import masking_utils as stock
 
 from splitcore._mask import Mask
+from splitcore._torch.context import unfit_context
 from splitcore._transformers.lazy import compact_form, defer, dense_form
 
 MaskFunction = Callable[..., Any]
@@ -34,14 +33,6 @@ class KernelMask(NamedTuple):
 _NO_MASK = KernelMask({})
 
 
-def unfit_context() -> str | None:
-    if forward_ad._current_level >= 0:
-        return "gradients"
-    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
-        return "tracing"
-    return "tracing" if is_in_torch_dispatch_mode() else None
-
-
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -61,6 +52,8 @@ def make_mask(
     device = torch.device(options.get("device", "cpu"))
     # A trace would keep the lengths of this batch as constants, and a meta tensor has no values.
     if unfit_context() or device.type == "meta":
+        if attention_mask is not None:
+            options.update(allow_is_bidirectional_skip=False)  # It depends on the mask's values.
         return stock.eager_mask(
             *sizes, q_offset, kv_offset, mask_function, attention_mask, dtype, **options
         )
@@ -172,19 +165,21 @@ def _from_band(
 
     Padding at either end becomes lengths, which the planner sees.
     """
-    mask = partial(Mask, band.get("left"), band.get("right"), "top_left")
-    keywords: dict[str, Any]
+    unbounded = abs(offset) + queries + keys
+    left, right = band.get("left", unbounded), band.get("right", unbounded)
+    keywords: dict[str, Any] = {}
+    offsets: int | list[int] = offset
     if used is None or used.all():
         starts, lens, gaps = [0], [keys], None
-        keywords = {"mask": mask(offset)}
     else:
         starts, lens, gaps = _spans_of(used)
         offsets = [offset - start for start in starts]
-        keywords = {"mask": mask(offsets, keep=gaps), "kv_starts": starts, "kv_lens": lens}
+        keywords.update(kv_starts=starts, kv_lens=lens)
+    # In most decoding steps the band hides nothing, and a call without a mask is quicker.
+    if gaps is not None or offset + right < keys - 1 or offset + queries - 1 > left:
+        keywords["mask"] = Mask(band.get("left"), band.get("right"), "top_left", offsets, keep=gaps)
 
     # Without gaps, every query sees a key if the first and the last do. That saves building rows.
-    unbounded = abs(offset) + queries + keys
-    left, right = band.get("left", unbounded), band.get("right", unbounded)
     has_no_empty_row = gaps is None and all(
         length > 0 and offset + right >= start and offset + queries - left <= start + length
         for start, length in zip(starts, lens, strict=True)

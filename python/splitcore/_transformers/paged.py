@@ -8,6 +8,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.generation.continuous_batching import (
     ContinuousBatchingManager,
@@ -66,6 +67,16 @@ class Step:
             "kv_lens": self.kv_lens,
             "page_table": self._page_table if paged else None,
         }
+
+    def keep(self, queries: int, keys: int) -> torch.Tensor:
+        """The boolean [1, 1, queries, keys] mask over the packed tokens, for eager attention."""
+        device, left = self.read_index.device, self._mask.left
+        bands = []
+        for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
+            band = torch.ones(q_len, kv_len, dtype=torch.bool, device=device).tril(kv_len - q_len)
+            bands.append(band.triu(kv_len - q_len - left) if isinstance(left, int) else band)
+        keep: torch.Tensor = torch.block_diag(*bands)
+        return pad(keep, (0, keys - keep.shape[1], 0, queries - keep.shape[0]))[None, None]
 
 
 def step_of(mask: torch.Tensor | None, options: dict[str, Any]) -> Step:
