@@ -24,13 +24,15 @@ int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
 
 template <class Attend, class Take>
 void ItemRunner::merge_pieces(const RunContext& run, const MergedRows& merged,
-                              const Attend& attend_pieces, const Take& take) {
+                              const StopCheck& stop, const Attend& attend_pieces,
+                              const Take& take) {
   const int rows = segments_.block().total_rows();
   for (int64_t row = 0; row < rows; ++row) {
     std::construct_at(merged.rows + row, run.kernels.rows, merged.totals + row * width_, width_);
   }
   attend_pieces(
       [&](int row, QueryRow /*place*/, const RowResult& piece) { merged.rows[row].add(piece); });
+  if (stop.stopped()) return;  // A merge of only some pieces would look like a result.
   for (int row = 0; row < rows; ++row) {
     take(row, run.row_of(segments_.block(), row), merged.rows[row].result(values_));
   }
@@ -49,7 +51,7 @@ void ItemRunner::attend_part(const RunContext& run, Range tiles, StopCheck& stop
       segments_.attend(run, intersect({first, first + segment_tiles}, tiles), stop, add);
     }
   };
-  merge_pieces(run, part_rows_, attend_segments, take);
+  merge_pieces(run, part_rows_, stop, attend_segments, take);
 }
 
 void ItemRunner::run(const RunContext& run, const Item& item, StopCheck& stop) {
@@ -82,7 +84,7 @@ void ItemRunner::run(const RunContext& run, const Item& item, StopCheck& stop) {
       attend_part(run, intersect(planned, tiles), stop, add);
     }
   };
-  merge_pieces(run, block_rows_, attend_parts, deliver);
+  merge_pieces(run, block_rows_, stop, attend_parts, deliver);
 }
 
 }  // namespace splitcore

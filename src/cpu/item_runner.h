@@ -34,8 +34,8 @@ class ItemRunner {
   void attend_part(const RunContext& run, Range tiles, StopCheck& stop, const Take& take);
   // `attend_pieces(add)` gives each piece's results to `add`, in key order.
   template <class Attend, class Take>
-  void merge_pieces(const RunContext& run, const MergedRows& merged, const Attend& attend_pieces,
-                    const Take& take);
+  void merge_pieces(const RunContext& run, const MergedRows& merged, const StopCheck& stop,
+                    const Attend& attend_pieces, const Take& take);
 
   SegmentRunner segments_;
   int width_;  // Of V, in whole vectors.

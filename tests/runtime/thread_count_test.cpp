@@ -48,5 +48,13 @@ TEST(ThreadCount, HonoursOmpNumThreads) {
   EXPECT_EQ(choose_thread_count("", 8, 4), 4);
 }
 
+TEST(TeamSize, IsTheHostsOrElseAtMostTheUsableCpus) {
+  EXPECT_EQ(choose_team_size(/*threads=*/32, /*host_threads=*/16, /*usable_cpus=*/32), 16);
+  EXPECT_EQ(choose_team_size(4, 16, 32), 16);
+  EXPECT_EQ(choose_team_size(8, 1, 32), 8);
+  EXPECT_EQ(choose_team_size(8, 0, 32), 8);
+  EXPECT_EQ(choose_team_size(4096, 0, 32), 32);
+}
+
 }  // namespace
 }  // namespace splitcore
