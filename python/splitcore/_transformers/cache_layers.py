@@ -1,182 +1,164 @@
-"""One layer's keys and values, in buffers with room to spare."""
+"""The layers of `Cache`: transformers' dynamic layers, with their tokens in our buffers."""
 
+from abc import ABCMeta
 from collections.abc import Callable
+from copy import deepcopy
+from sys import maxsize
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from splitcore._quantized import Format, Quantized, quantize
-from splitcore._transformers.lazy import defer
-from splitcore._write_kv import write_kv
-
-_LEAST_SPARE_SLOTS = 16
-
-
-def _capacity_for(tokens: int) -> int:
-    """Little to spare: every step reads the whole cache anyway, and fresh pages are slow."""
-    return tokens + max(tokens // 8, _LEAST_SPARE_SLOTS)
+from splitcore._quantized import Format
+from splitcore._transformers import old_pickles
+from splitcore._transformers.quantized_buffer import QuantizedBuffer
+from splitcore._transformers.token_buffer import CacheError, TokenBuffer
 
 
-class Layer(CacheLayerMixin):
-    """Holds the positions from `_oldest` to `_length`. Slot 0 of each buffer is at `_base`."""
+class _StandIn(ABCMeta):
+    """Makes a layer's class equal to the stock class that it replaces.
 
-    is_croppable = True
+    Some models, such as Dory, refuse a layer unless `type(layer) in (DynamicLayer, ...)`.
+    """
 
-    def __init__(self, sliding_window: int | None = None) -> None:
-        self.sliding_window = sliding_window
-        self.is_sliding = sliding_window is not None
-        self.record_past = False  # While set, only `crop` drops what has left the window.
-        self.reset()
+    stock_class: type
 
-    def reset(self) -> None:
-        self._buffers: list[Tensor] = []  # Each is [batch, heads, slots, any width].
-        self._base = self._oldest = self._length = 0
-        self.is_initialized = False
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.stock_class
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.device = key_states.device
-        self._widths = key_states.shape[3], value_states.shape[3]
-        self._buffers = self._stored_form(key_states[:, :, :0], value_states[:, :, :0])
-        self.is_initialized = True
+    __hash__ = ABCMeta.__hash__
+
+
+class Layer(DynamicLayer, metaclass=_StandIn):
+    """A layer that keeps every token, in its own dtype or quantised to `format`."""
+
+    stock_class: type = DynamicLayer
+
+    def __init__(self, format: Format | None = None, **stock_arguments: Any) -> None:
+        self._keys: TokenBuffer | QuantizedBuffer
+        self._values: TokenBuffer | QuantizedBuffer
+        if format is None:
+            self._keys, self._values = TokenBuffer(), TokenBuffer()
+        else:
+            self._keys = QuantizedBuffer(format, keeps_large_columns=True)
+            self._values = QuantizedBuffer(format, keeps_large_columns=False)
+        super().__init__(**stock_arguments)
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._keys.read()
+
+    @keys.setter
+    def keys(self, tokens: Tensor | None) -> None:
+        self._keys.assign(tokens)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._values.read()
+
+    @values.setter
+    def values(self, tokens: Tensor | None) -> None:
+        self._values.assign(tokens)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        return self._append(key_states, value_states, maxsize)
+
+    def _append(self, keys: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+        """Returns the newest `limit` tokens. If the values are refused, the keys are not kept."""
         if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        batch, heads, capacity, _ = self._buffers[0].shape
-        shape = key_states.shape
-        count = shape[2]
-        if shape != (batch, heads, count, self._widths[0]):
-            raise ValueError(
-                f"the new keys have shape {list(shape)}; expected the cache's "
-                f"[{batch}, {heads}, tokens, {self._widths[0]}]"
-            )
-        first, end = self._first_visible(self._length), self._length + count
-        wanted = _capacity_for(end - self._oldest)
-        if end - self._base > capacity or capacity > 2 * wanted:
-            self._move(wanted)
-        self._write(key_states, value_states, slice(self._length - self._base, end - self._base))
-        self._length = end
-        if not self.record_past:
-            self._oldest = self._first_visible(end)
-        return self._read(first)
-
-    @property
-    def keys(self) -> Tensor | None:  # type: ignore[override]
-        return self._read(self._oldest)[0] if self.is_initialized else None
-
-    @property
-    def values(self) -> Tensor | None:  # type: ignore[override]
-        return self._read(self._oldest)[1] if self.is_initialized else None
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = self._first_visible(self._length)
-        return self._length + query_length - first, first
+            self.lazy_initialization(keys, values)
+        all_keys = self._keys.append(keys, limit)
+        try:
+            return all_keys, self._values.append(values, limit)
+        except (TypeError, ValueError):
+            self._keys.drop(0, keys.shape[-2])
+            raise
 
     def get_seq_length(self) -> int:
-        return self._length
-
-    def get_max_length(self) -> int:
-        return self.sliding_window or -1
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        self.record_past = True
+        return len(self._keys) if self.is_initialized else 0
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"crop was given {tokens_to_remove}; expected -n, to remove n tokens")
-        length = max(self._length + int(tokens_to_remove), 0)
-        first = self._first_visible(length)
-        if first < self._oldest:
-            raise ValueError(
+        count = _count_to_remove(tokens_to_remove)
+        for tokens in self._keys, self._values:
+            tokens.drop(0, min(count, len(tokens)))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.get_seq_length():
+            rows = torch.arange(len(beam_idx), device=beam_idx.device)
+            moved = (beam_idx != rows).nonzero()[:, 0]
+            sources = beam_idx[moved]
+            self._keys.reorder(beam_idx, moved, sources)
+            self._values.reorder(beam_idx, moved, sources)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select(lambda tokens: tokens[indices, ...])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(lambda tokens: tokens.repeat_interleave(repeats, dim=0))
+
+    def _select(self, pick_rows: Callable[[Tensor], Tensor]) -> None:
+        if self.get_seq_length():
+            self._keys.select(pick_rows)
+            self._values.select(pick_rows)
+
+    def __copy__(self) -> "Layer":
+        """A copy has buffers of its own, since a stock layer's copy is independent too."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _keys=deepcopy(self._keys), _values=deepcopy(self._values))
+        return copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if old_pickles.is_old(state):
+            self.__class__ = WindowLayer if state["is_sliding"] else Layer
+            old_pickles.restore(self, state)
+        else:
+            vars(self).update(state)
+
+
+class WindowLayer(Layer, DynamicSlidingWindowLayer):
+    """A layer that keeps only the tokens that the next one can see.
+
+    While `record_past` is set it keeps the others too, until `crop` is called.
+    """
+
+    stock_class = DynamicSlidingWindowLayer
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        count, past = key_states.shape[-2], self.sliding_window - 1
+        visible = self._append(key_states, value_states, past + count)
+        self.cumulative_length += count
+        if not self.record_past and (expired := len(self._keys) - past) > 0:
+            self._keys.drop(expired, 0)
+            self._values.drop(expired, 0)
+        return visible
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count = min(_count_to_remove(tokens_to_remove), self.cumulative_length)
+        length = self.cumulative_length - count
+        visible, remaining = min(length, self.sliding_window - 1), len(self._keys) - count
+        if count and remaining < visible:
+            raise CacheError(
                 "crop needs tokens that have left the window; "
                 "expected activate_past_recording() before they were added"
             )
-        self._oldest, self._length = first, length
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        if not self.is_initialized or len(beam_idx) != len(self._buffers[0]):
-            self.batch_select_indices(beam_idx)
-            return
-        moved = (beam_idx != torch.arange(len(beam_idx), device=beam_idx.device)).nonzero()[:, 0]
-        sources = beam_idx[moved]
-        for held in self._views(self._oldest):
-            held[moved] = held[sources]
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._rebatch(lambda held: held[indices])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._rebatch(lambda held: held.repeat_interleave(repeats, dim=0))
-
-    def _first_visible(self, position: int) -> int:
-        return 0 if self.sliding_window is None else max(position + 1 - self.sliding_window, 0)
-
-    def _views(self, first: int) -> list[Tensor]:
-        slots = slice(first - self._base, self._length - self._base)
-        return [buffer[:, :, slots] for buffer in self._buffers]
-
-    def _rebatch(self, select: Callable[[Tensor], Tensor]) -> None:
-        self._move(_capacity_for(self._length - self._oldest), select)
-
-    def _move(self, capacity: int, select: Callable[[Tensor], Tensor] = lambda held: held) -> None:
-        """Into new buffers, so that the tensors which a model still holds keep their values."""
-        buffers = []
-        for held in map(select, self._views(self._oldest)):
-            batch, heads, tokens, width = held.shape
-            with torch.inference_mode(False):  # Or it could not be written outside that mode.
-                buffers.append(held.new_empty(batch, heads, capacity, width))
-            if tokens:
-                buffers[-1][:, :, :tokens] = held
-        self._buffers, self._base = buffers, self._oldest
-
-    def _stored_form(self, keys: Tensor, values: Tensor) -> list[Tensor]:
-        return [keys, values]
-
-    def _write(self, keys: Tensor, values: Tensor, slots: slice) -> None:
-        k_buffer, v_buffer = self._buffers
-        k_buffer[:, :, slots] = keys
-        v_buffer[:, :, slots] = values
-
-    def _read(self, first: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._views(first)
-        return keys, values
+        for tokens in self._keys, self._values:
+            tokens.drop(max(remaining - visible, 0), min(count, len(tokens)))
+        self.cumulative_length = length
 
 
-class QuantizedLayer(Layer):
-    """Its buffers are the keys' codes and scales, and then the values'."""
+def _count_to_remove(tokens_to_remove: int) -> int:
+    if tokens_to_remove > 0:
+        raise CacheError(f"crop was given {tokens_to_remove}; expected -n, to remove n tokens")
+    return -int(tokens_to_remove)
 
-    def __init__(self, format: Format, sliding_window: int | None = None) -> None:
-        super().__init__(sliding_window)
-        self._format = format
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        super().lazy_initialization(key_states, value_states)
-        self._dtype = value_states.dtype
-
-    def _stored_form(self, keys: Tensor, values: Tensor) -> list[Tensor]:
-        k, v = quantize(keys, self._format), quantize(values, self._format)
-        return [k.data, k.scale, v.data, v.scale]
-
-    def _write(self, keys: Tensor, values: Tensor, slots: slice) -> None:
-        k, v = self._operands(self._buffers)
-        write_kv(k, v, keys, values, starts=[slots.start] * len(keys))
-
-    def _read(self, first: int) -> tuple[Tensor, Tensor]:
-        k, v = self._operands([view.transpose(1, 2) for view in self._views(first)])
-        return self._deferred(k), self._deferred(v)
-
-    def _operands(self, parts: list[Tensor]) -> tuple[Quantized, Quantized]:
-        return (
-            Quantized(parts[0], parts[1], format=self._format, width=self._widths[0]),
-            Quantized(parts[2], parts[3], format=self._format, width=self._widths[1]),
-        )
-
-    def _deferred(self, stored: Quantized) -> Tensor:
-        """`stored` is "bshd", as our attention reads it. Any other use dequantises it."""
-        batch, tokens, heads, width = stored.shape
-        shape, dtype = (batch, heads, tokens, width), self._dtype
-        return defer(lambda: stored.dequantize().to(dtype).transpose(1, 2), stored, shape, dtype)
+# The name under which splitcore 0.1 pickled its quantised layers.
+QuantizedLayer = Layer

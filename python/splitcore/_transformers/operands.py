@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from splitcore._attention import attention
+from splitcore._quantized import Quantized
 from splitcore._transformers.lazy import compact_form, dense_form
+from splitcore._transformers.quantized_buffer import StoredTokens, index_of
 
 
 def attend(
@@ -15,15 +17,43 @@ def attend(
 
     `key` and `value` may be lazy. `keywords` are those of `attention`, apart from `layout`.
     """
-    if query.shape[2] == 1 and type(key) is type(value) is torch.Tensor:
-        # One token lies the same in either layout, and a decoding step notices each view.
+    # One token lies the same in either layout, and a decoding step notices each view.
+    is_one_token = query.shape[2] == 1
+    if is_one_token and type(key) is type(value) is torch.Tensor:
         return attention(query, key, value, **keywords).transpose(1, 2)
-    k, v = compact_pair(key, value) or dense_pair(key, value)
+    k, v = compact_form(key), compact_form(value)
+    if not (isinstance(k, StoredTokens) and isinstance(v, StoredTokens) and v.exact is None):
+        return attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
+
+    def laid_out(tokens: torch.Tensor) -> torch.Tensor:
+        return tokens if is_one_token else tokens.transpose(1, 2)
+
+    if k.exact is not None and k.columns is not None:
+        # The exact columns add their share of each score before the soft cap and the softmax.
+        q_exact, k_exact = _query_columns(query, k.columns), k.exact.to(query.dtype)
+        keywords["qk_extra"] = laid_out(q_exact), laid_out(k_exact)
+        if keywords.get("scale") is None:  # The default would count those columns twice.
+            keywords["scale"] = k.width**-0.5
+    k, v = (
+        Quantized(laid_out(x.codes), laid_out(x.scales), format=x.format, width=x.width)
+        for x in (k, v)
+    )
+    if is_one_token:
+        return attention(query, k, v, **keywords).transpose(1, 2)
     return attention(query.transpose(1, 2), k, v, layout="bshd", **keywords)
 
 
+def _query_columns(query: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Takes from each query head the `columns` of the key head that it reads."""
+    batch, heads, queries, width = query.shape
+    if heads % len(columns):
+        raise ValueError(f"q has {heads} heads; expected a multiple of k's {len(columns)}")
+    grouped = query.reshape(batch, len(columns), -1, width)
+    return grouped.gather(3, index_of(columns, grouped)).view(batch, heads, queries, -1)
+
+
 def compact_pair(key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any] | None:
-    """Pools of pages or quantised tokens, each with its tokens before its heads."""
+    """Pools of pages, each with its tokens before its heads."""
     k, v = compact_form(key), compact_form(value)
     return None if k is None or v is None else (k, v)
 

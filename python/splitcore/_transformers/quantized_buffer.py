@@ -1,0 +1,263 @@
+"""A tensor of tokens that is stored as codes and scales, and is dequantised only when it is used."""
+
+from collections.abc import Callable
+from sys import maxsize
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from splitcore._quantized import Format, Quantized, quantize
+from splitcore._transformers import large_columns
+from splitcore._transformers.lazy import LazyTensor, compact_form, dense_form
+from splitcore._transformers.token_buffer import TokenBuffer, check_shape
+
+
+class StoredTokens(NamedTuple):
+    """Quantised tokens. Every tensor of tokens here is [batch, heads, tokens, some width].
+
+    A token is its codes times its scales, plus its row of `exact` in the head's `columns`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    format: Format
+    width: int
+    exact: Tensor | None
+    columns: Tensor | None  # [heads, exact's width]
+
+    def dequantize(self) -> Tensor:
+        """The tokens, as float32."""
+        rounded = Quantized(self.codes, self.scales, format=self.format, width=self.width)
+        tokens: Tensor = rounded.dequantize()
+        if self.exact is not None and self.columns is not None:
+            tokens.scatter_add_(3, index_of(self.columns, tokens), self.exact.float())
+        return tokens
+
+
+def index_of(columns: Tensor, tokens: Tensor) -> Tensor:
+    """The index with which `gather` and `scatter` reach each head's `columns` of `tokens`."""
+    batch, heads, count, _ = tokens.shape
+    width = columns.shape[1]
+    return columns.as_strided((batch, heads, count, width), (0, width, 0, 1))
+
+
+class LazyTokens(LazyTensor):
+    """Stands for `StoredTokens`, which our attention reads in place."""
+
+    @staticmethod
+    def of(stored: StoredTokens, dtype: torch.dtype) -> Tensor:
+        def dequantize() -> Tensor:
+            with torch.inference_mode(False):  # The result may be edited outside that mode.
+                return stored.dequantize().to(dtype)
+
+        batch, heads, count, _ = stored.codes.shape
+        shape = batch, heads, count, stored.width
+        lazy: LazyTokens = Tensor._make_wrapper_subclass(LazyTokens, shape, dtype=dtype)
+        lazy.compact, lazy.dense, lazy.make_dense = stored, None, dequantize
+        return lazy
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Stays lazy when only the float dtype changes, as it does under autocast."""
+        dtype = args[0] if len(args) == 1 and not kwargs else None
+        is_float = isinstance(dtype, torch.dtype) and dtype.is_floating_point
+        if is_float and dtype != self.dtype and self.dense is None:
+            return LazyTokens.of(self.compact, args[0])
+        return super().to(*args, **kwargs)
+
+
+class QuantizedBuffer:
+    """One layer's keys or its values in a quantised format, with the methods of `TokenBuffer`.
+
+    One large column would set the scale of every token, and leave the other columns few codes. So
+    with `keeps_large_columns`, such a column is stored unrounded from the update in which it is
+    found, and is zero in the codes. Earlier tokens keep their codes, and are never rounded twice.
+    """
+
+    def __init__(self, format: Format, keeps_large_columns: bool) -> None:
+        self._format, self._keeps_large_columns = format, keeps_large_columns
+        self.assign(None)
+
+    def assign(self, tokens: Tensor | None) -> None:
+        if tokens is not None and tokens is self._tokens:
+            return
+        # What `read` returns: a tensor that was assigned, or one that it made. Its holder may edit
+        # it in place, so it is compared with the codes before they next change.
+        self._tokens = tokens
+        # "codes" and "scales", and the two optional parts "exact" and "gradient_path".
+        self._parts: dict[str, TokenBuffer] = {}
+        self._columns: Tensor | None = None
+        self._found_at: list[int] = []  # For each column, the first position that is exact in it.
+        self._position = 0  # That of the next token. It counts those that have left a window.
+
+    def assign_codes(self, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype) -> None:
+        self.assign(None)
+        self._parts = {"codes": TokenBuffer(codes), "scales": TokenBuffer(scales)}
+        self._shape, self._dtype = (*codes.shape[:2], width), dtype
+        self._position = codes.shape[2]
+
+    def __len__(self) -> int:
+        return len(self._parts["codes"] if self._parts else TokenBuffer(self._tokens))
+
+    def read(self) -> Tensor | None:
+        if self._tokens is None and self._parts:
+            self._tokens = self._join({name: part.read() for name, part in self._parts.items()})
+        return self._tokens
+
+    def append(self, new: Tensor, limit: int = maxsize) -> Tensor:
+        """Adds tokens, and returns all of them, or the newest `limit`."""
+        if torch.compiler.is_dynamo_compiling():  # Only then, since the wrapper is slow.
+            return _untraced_append(self, new, limit)
+        if self._tokens is not None:
+            self._store_changes()
+        new = dense_form(new)
+        if self._parts:
+            check_shape(new, self._shape)
+        rest = new.detach() if new.requires_grad else new
+        exact = None
+        if self._keeps_large_columns and new.numel():
+            rest, exact = self._take_large_columns(rest)
+        elif self._columns is not None:
+            rest, exact = _split(rest, self._columns)
+        rounded = quantize(rest, self._format)
+        if not self._parts:
+            self._parts = {"codes": TokenBuffer(), "scales": TokenBuffer()}
+            self._shape, self._dtype = (*new.shape[:2], new.shape[3]), new.dtype
+        elif new.dtype != self._dtype:
+            self._dtype = torch.promote_types(self._dtype, new.dtype)
+
+        pieces = {"codes": rounded.data, "scales": rounded.scale}
+        if exact is not None:
+            self._widen("exact", exact)
+            pieces["exact"] = exact
+        if new.requires_grad and torch.is_grad_enabled():
+            # Zeros through which gradients reach `new`, as if it had not been rounded.
+            self._widen("gradient_path", new)
+            pieces["gradient_path"] = new - new.detach()
+        elif "gradient_path" in self._parts:
+            if torch.is_grad_enabled():
+                pieces["gradient_path"] = torch.zeros_like(new)
+            else:
+                del self._parts["gradient_path"]
+        self._position += new.shape[2]
+        return self._join({name: self._parts[name].append(pieces[name], limit) for name in pieces})
+
+    def drop(self, oldest: int, newest: int) -> None:
+        """Removes that many tokens from each end, and the columns that only the newest needed."""
+        if not (oldest or newest):
+            return
+        self._store_changes()
+        for part in self._parts.values():
+            part.drop(oldest, newest)
+        self._position -= newest
+        if self._columns is not None and self._found_at[-1] >= self._position:
+            self._found_at = [first for first in self._found_at if first < self._position]
+            if kept := len(self._found_at):
+                self._columns = self._columns[:, :kept].clone()
+                self._parts["exact"].select(lambda exact: exact[..., :kept])
+            else:
+                self._columns = None
+                del self._parts["exact"]
+
+    def select(self, pick_rows: Callable[[Tensor], Tensor]) -> None:
+        self._store_changes()
+        for part in self._parts.values():
+            part.select(pick_rows)
+        self._shape = len(self._part("codes")), *self._shape[1:]
+
+    def reorder(self, order: Tensor, moved: Tensor, sources: Tensor) -> None:
+        self._store_changes()
+        for part in self._parts.values():
+            part.reorder(order, moved, sources)
+        self._shape = len(order), *self._shape[1:]
+
+    def __getstate__(self) -> dict[str, Any]:
+        tokens = self._tokens if self._is_changed() else None
+        return {**vars(self), "_tokens": None if tokens is None else tokens.detach().clone()}
+
+    def _part(self, name: str) -> Tensor:
+        tokens = self._parts[name].read()
+        assert tokens is not None
+        return tokens
+
+    def _stored(self, parts: dict[str, Any]) -> StoredTokens:
+        codes, scales, exact = parts["codes"], parts["scales"], parts.get("exact")
+        return StoredTokens(codes, scales, self._format, self._shape[2], exact, self._columns)
+
+    def _join(self, parts: dict[str, Any]) -> Tensor:
+        """The tokens as a model sees them."""
+        tokens = LazyTokens.of(self._stored(parts), self._dtype)
+        if "gradient_path" not in parts:
+            return tokens
+        with torch.enable_grad():
+            return dense_form(tokens) + parts["gradient_path"]  # type: ignore[no-any-return]
+
+    def _newest(self, count: int) -> Tensor:
+        """Up to `count` tokens from the end, as float32."""
+        first = max(len(self) - count, 0)
+        newest = {name: self._part(name)[:, :, first:] for name in self._parts}
+        return self._stored(newest).dequantize()
+
+    def _is_changed(self) -> bool:
+        """Whether `_tokens` was assigned or edited, so that it overrules the codes."""
+        tokens = self._tokens
+        if tokens is None or not self._parts:
+            return tokens is not None
+        if tokens.requires_grad and tokens.is_leaf:
+            return True
+        if compact_form(tokens) is not None:
+            return False
+        return not torch.equal(tokens, self._newest(len(self)).to(self._dtype))
+
+    def _store_changes(self) -> None:
+        tokens = self._tokens if self._is_changed() else None
+        if tokens is not None and tokens.dim() > 1:
+            # Quantised aside, so that tokens which are refused leave this buffer as it was.
+            changed = QuantizedBuffer(self._format, self._keeps_large_columns)
+            changed.append(tokens)
+            vars(self).update(vars(changed))
+        self._tokens = None
+
+    def _take_large_columns(self, new: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Splits `new` into what is to be quantised and its exact columns, after looking for more.
+
+        The full search runs after a spike, at the end of each run of tokens, and within the first
+        run whenever the count of tokens doubles.
+        """
+        _, heads, count, _ = new.shape
+        known = self._columns
+        only_severe = known is None and self._format != "int4"  # int4 has no codes to spare.
+        start, end, run = self._position, self._position + count, large_columns.RUN_TOKENS
+        if start // run == end // run and start.bit_length() == end.bit_length():
+            rest, exact = (new, None) if known is None else _split(new, known)
+            if not large_columns.has_spike(rest, len(self._found_at), only_severe):
+                return rest, exact
+        quantize(new[:, :, :0], self._format)  # Refuses a bad tensor before anything changes.
+        recent = new
+        if count < run and len(self):
+            recent = torch.cat([self._newest(run - count), new], dim=2)
+        if known is None:
+            known = new.new_empty(heads, 0, dtype=torch.long)
+        found = large_columns.find_large_columns(recent, known, only_severe)
+        if found.numel():
+            self._columns = torch.cat([known, found], dim=1)
+            self._found_at = self._found_at + [start] * found.shape[1]
+        return (new, None) if self._columns is None else _split(new, self._columns)
+
+    def _widen(self, name: str, new: Tensor) -> None:
+        """Gives the stored tokens zeros in each column of the part that only `new` has."""
+        part = self._parts.get(name)
+        if part is None:
+            zeros = new.new_zeros(*new.shape[:2], len(self), new.shape[3])
+            self._parts[name] = TokenBuffer(zeros)
+        elif name == "exact" and self._found_at[-1] == self._position:
+            part.select(lambda old: torch.nn.functional.pad(old, (0, new.shape[3] - old.shape[3])))
+
+
+_untraced_append: Callable[..., Tensor] = torch.compiler.disable(QuantizedBuffer.append)
+
+
+def _split(tokens: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """`tokens` with zeros in each head's `columns`, and those columns."""
+    index = index_of(columns, tokens)
+    return tokens.scatter(3, index, 0), tokens.gather(3, index)
