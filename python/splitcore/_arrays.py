@@ -1,7 +1,7 @@
 """Lends each library's arrays to the C++ side, and makes results of the same kind."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,16 +9,24 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 
 from splitcore import _native
-from splitcore._numbers import integers, reals, refuse_gradients
+from splitcore._numbers import integers, reals
+from splitcore._tensor_checks import is_wrapper, raise_traced, refuse_tracing, tensor_checker
 
 Array = Any
+Lender = Callable[[Array, str], object]
 
 _HUGE_BYTES = 4 << 20
 _DLPACK_GPUS = (2, 13)  # CUDA memory, and its managed kind.
+# NumPy reads these as other types than PyTorch and model files mean: its numbers count bytes, so
+# that "i8" is int64, and its "float" is float64.
+_AMBIGUOUS_NAMES = frozenset(("f8", "f16", "i4", "i8", "u4", "u8", "float", "int"))
 
 
 class ArrayKind:
     """Any exporter of DLPack. Results go through its array API namespace, if it has one."""
+
+    # A quicker `lend`, if there is one, for a call that has already lent an array of this kind.
+    lend_next: Lender | None = None
 
     def lend(self, array: Array, name: str) -> object:
         if not hasattr(array, "__dlpack__"):
@@ -104,32 +112,26 @@ class MaskedKind(NumPyKind):
 class TorchKind(ArrayKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._forward_ad = torch.autograd.forward_ad
-
-    def lend(self, array: Array, name: str) -> object:
-        if array.requires_grad or self._forward_ad._current_level >= 0:
-            refuse_gradients(array, name)
-            array = array.detach()
-        if array.storage_offset() and not array.untyped_storage().nbytes() and array.numel():
-            raise ValueError(f"{name} is a view of freed storage; expected a tensor with memory")
-        # DLPack would drop the sign of a lazily negated view.
-        return array.resolve_neg() if array.is_neg() else array
+        # torch.autograd.graph.increment_version, less a wrapper that takes as long again.
+        self.increment_versions = torch._C._increment_version
+        self.lend = tensor_checker()  # type: ignore[method-assign, assignment]
+        self.lend_next = tensor_checker(looks_for_tracers=False)
 
     def lend_output(self, array: Array, name: str) -> object:
         if array.is_neg():
             raise ValueError(f"{name} is a lazily negated view; expected a plain tensor")
         loan = self.lend(array, name)
         # So that autograd notices if it had saved the old contents.
-        self._torch.autograd.graph.increment_version(array)
+        self.increment_versions((array,))
         return loan
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
     ) -> tuple[Array, object]:
-        if dtype is None:
-            memory = like.new_empty(size=shape)
-        else:
+        if dtype is not None:
             memory = like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
+        else:  # PyTorch parses separate sizes fastest.
+            memory = like.new_empty(*shape) if shape else like.new_empty(())
         # `nbytes` raises when torch.compile has made the shape dynamic.
         if (size := memory.numel() * memory.itemsize) >= _HUGE_BYTES and memory.is_cpu:
             _native.prefer_huge_pages(memory.data_ptr(), size)
@@ -152,6 +154,53 @@ class TorchKind(ArrayKind):
             raise TypeError("a list was given while a graph is captured; expected a CUDA tensor")
         return self._torch.from_numpy(values).pin_memory().to(like.device, non_blocking=True)
 
+    def has_float_bytes(self, tensor: Array) -> bool:
+        """Whether the tensor holds 8-bit floats, which PyTorch only partly supports."""
+        dtype = tensor.dtype
+        return bool(dtype.itemsize == 1 and dtype.is_floating_point)
+
+    def as_bytes(self, tensor: Array) -> Array:
+        return tensor.view(self._torch.uint8)
+
+
+class OlderTorchKind(TorchKind):
+    """Before 2.10, PyTorch does not export 8-bit floats by DLPack, so they are lent as bytes."""
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__(torch)
+        checked = tensor_checker()
+        self.lend = lambda array, name: self._as_loan(checked(array, name))  # type: ignore[method-assign]
+        self.lend_next = None
+
+    def allocate(
+        self, like: Array, shape: Sequence[int], dtype: str | None
+    ) -> tuple[Array, object]:
+        memory, _ = super().allocate(like, shape, dtype)
+        return memory, self._as_loan(memory)
+
+    def _as_loan(self, tensor: Array) -> object:
+        if not self.has_float_bytes(tensor):
+            return tensor
+        return self.as_bytes(tensor), dtype_name(tensor.dtype, "dtype")
+
+
+class WrapperKind(ArrayKind):
+    """A tensor that `is_wrapper`, which is always refused."""
+
+    def lend(self, array: Array, name: str) -> object:
+        refuse_tracing(name)
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, a subclass with its own __torch_dispatch__; "
+            "expected a plain tensor"
+        )
+
+
+class ProxyKind(ArrayKind):
+    """What torch.fx.symbolic_trace passes in place of an array."""
+
+    def lend(self, array: Array, name: str) -> object:
+        raise_traced(name, "torch.fx")
+
 
 NUMPY = NumPyKind()
 
@@ -162,9 +211,13 @@ def kind_of(array_type: type) -> ArrayKind:
         masked = sys.modules.get("numpy.ma")
         return MaskedKind() if masked and issubclass(array_type, masked.MaskedArray) else NUMPY
     torch = sys.modules.get("torch")  # No tensor can exist unless the user has imported it.
-    if torch is not None and issubclass(array_type, torch.Tensor):
-        return TorchKind(torch)
-    return ArrayKind()
+    if torch is None:
+        return ArrayKind()
+    if not issubclass(array_type, torch.Tensor):
+        return ProxyKind() if issubclass(array_type, torch.fx.Proxy) else ArrayKind()
+    if is_wrapper(array_type):
+        return WrapperKind()
+    return OlderTorchKind(torch) if torch.__version__ < "2.10" else TorchKind(torch)
 
 
 def lend(array: Array, name: str) -> object:
@@ -173,6 +226,12 @@ def lend(array: Array, name: str) -> object:
 
 def lend_output(array: Array, name: str) -> object:
     return kind_of(array.__class__).lend_output(array, name)
+
+
+def checked_tensor(tensor: Array, name: str) -> Array:
+    """For code that reads a PyTorch tensor's memory itself. It refuses whatever `lend` does."""
+    kind = kind_of(tensor.__class__)
+    return (tensor_checker() if isinstance(kind, TorchKind) else kind.lend)(tensor, name)
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -197,7 +256,15 @@ def as_floats(values: Any, name: str, like: Array) -> Array:
 
 
 def dtype_name(dtype: Any, name: str) -> str:
-    """The name of a NumPy or PyTorch dtype, or of a name."""
+    """The full name, such as "float16", of a NumPy or PyTorch dtype or of NumPy's word for one."""
+    if isinstance(dtype, str):
+        if dtype in ("float32", "bfloat16", "float16"):  # NumPy takes microseconds over a name.
+            return str(dtype)
+        if dtype in _AMBIGUOUS_NAMES:
+            raise TypeError(
+                f"{name} is {dtype!r}, which NumPy would read as {np.dtype(dtype)}; expected a "
+                "full name, such as 'float32', 'float16', 'bfloat16', 'int64', 'int8' or 'uint8'"
+            )
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     try:

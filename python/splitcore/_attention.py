@@ -70,7 +70,7 @@ def attention(
         options.update(page_table=page_table, shared_prefix=shared_prefix, qk_extra=qk_extra)
 
     def run(call: _native.Call) -> None:
-        call.attend(lend_mask(mask), bool(batch_invariant))
+        call.attend(None if mask is None else lend_mask(mask), bool(batch_invariant))
 
     return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 

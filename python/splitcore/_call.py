@@ -6,6 +6,7 @@ from typing import Any
 from splitcore import _native
 from splitcore._arrays import (
     Array,
+    Lender,
     as_floats,
     dtype_name,
     is_on_gpu,
@@ -45,16 +46,21 @@ _ADAPTERS: dict[str, Callable[[Any, str, Array], object]] = {
 
 
 def new_call(
-    borrow: Callable[[Any, str], object],
+    borrow: Lender,
     q: Array | Quantized,
     k: Array | Quantized,
     v: Array | Quantized,
     layout: str,
     options: dict[str, Any],
+    borrow_next: Lender | None = None,
 ) -> _native.Call:
-    call = _native.Call(borrow(q, "q"), borrow(k, "k"), borrow(v, "v"), layout)
+    borrow_next = borrow_next or borrow
+    call = _native.Call(borrow(q, "q"), borrow_next(k, "k"), borrow_next(v, "v"), layout)
+    on_gpu = call.is_on_gpu()
+    if not (options or on_gpu):  # A small call would notice the rest.
+        return call
     like = q.data if isinstance(q, Quantized) else q
-    if on_gpu := call.is_on_gpu():
+    if on_gpu:
         call.stream = kind_of(like.__class__).stream(like)
     for name, value in options.items():
         if value is None:
@@ -80,8 +86,10 @@ def evaluate(
     is_quantized = isinstance(q, Quantized)
     like: Array = q.data if is_quantized else q
     kind = kind_of(like.__class__)
-    is_plain = q.__class__ is k.__class__ is v.__class__ and not is_quantized
-    call = new_call(kind.lend if is_plain else lend_operand, q, k, v, layout, options)
+    if q.__class__ is k.__class__ is v.__class__ and not is_quantized:
+        call = new_call(kind.lend, q, k, v, layout, options, kind.lend_next)
+    else:
+        call = new_call(lend_operand, q, k, v, layout, options)
     shape = call.output_shape()
 
     dtype = None

@@ -5,25 +5,35 @@ from typing import Any
 
 import numpy as np
 
+from splitcore._tensor_checks import (
+    is_wrapper,
+    raise_traced,
+    refuse_gradients,
+    refuse_tracing,
+    tensor_checker,
+)
+
 _INT64 = range(-(2**63), 2**63)
 
 
-def refuse_gradients(value: Any, name: str) -> None:
-    """For a tensor that autograd is following, in either direction."""
+def check_readable(value: Any, name: str) -> None:
+    """For a value that is about to become Python's numbers, which no tracer or autograd follows."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    if torch is None:
         return
-    is_dual = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
-    if is_dual or (value.requires_grad and torch.is_grad_enabled()):
-        raise ValueError(
-            f"{name} requires gradients, which splitcore does not compute; expected a detached "
-            "tensor, or a call under torch.no_grad()"
-        )
+    if not isinstance(value, torch.Tensor):
+        if isinstance(value, torch.fx.Proxy):
+            raise_traced(name, "torch.fx")
+    elif is_wrapper(type(value)):  # It gives its own values, or its own error.
+        refuse_tracing(name)
+        refuse_gradients(value, name)
+    else:
+        tensor_checker()(value, name)
 
 
 def _plain(value: Any, name: str) -> Any:
     """Any library's array or scalar as Python's own lists and numbers."""
-    refuse_gradients(value, name)
+    check_readable(value, name)
     if hasattr(value, "tolist"):
         return value.tolist()
     return np.from_dlpack(value).tolist() if hasattr(value, "__dlpack__") else value

@@ -13,13 +13,19 @@ _NO_MASK = Mask()
 
 
 class Plan:
-    """A problem's visible tiles, cut into equal shares. Made by `plan`; immutable."""
+    """A problem's visible tiles, cut into equal shares. Made by `plan`; immutable.
 
-    __slots__ = ("_mask", "_plan")
+    A copy, or an unpickled plan, is planned again from the same arguments and worker count.
+    """
 
-    def __init__(self, native: _native.Plan, mask: Mask | None, /) -> None:
+    __slots__ = ("_arguments", "_mask", "_plan")
+
+    def __init__(
+        self, native: _native.Plan, mask: Mask | None, arguments: dict[str, Any] | None = None, /
+    ) -> None:
         self._plan = native
         self._mask = mask or _NO_MASK
+        self._arguments = arguments
 
     def run(
         self,
@@ -65,6 +71,11 @@ class Plan:
         description: dict[str, Any] = json.loads(self._plan.to_json())
         return description
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._arguments is None:
+            raise TypeError("this plan was cut for another machine; expected one made by `plan`")
+        return _plan_again, (self._arguments,)
+
     def __repr__(self) -> str:
         description = self.to_dict()
         problem, costs = description["problem"], self.worker_costs
@@ -103,7 +114,9 @@ def plan(
     if not (named := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,9}))?", str(device))):
         raise ValueError(f"device is {device!r}; expected 'cpu' or 'cuda'")
     device_type, index = named.groups()
-    fields: dict[str, object] = {
+    if workers is None and device_type == "cpu":
+        workers = _native.get_num_threads()
+    arguments: dict[str, Any] = {
         "q_lens": integers(q_lens, "q_lens"),
         "kv_lens": integers(kv_lens, "kv_lens"),
         "q_heads": integer(q_heads, "q_heads"),
@@ -111,12 +124,22 @@ def plan(
         "head_dim": integer(head_dim, "head_dim"),
         "v_dim": None if v_dim is None else integer(v_dim, "v_dim"),
         "dtype": dtype_name(dtype, "dtype"),
-        "mask": lend_mask(mask),
+        "mask": mask,
         "kv_format": kv_format,
         "shared_prefix_len": integer(shared_prefix_len, "shared_prefix_len"),
         "batch_invariant": bool(batch_invariant),
-        "cuda": device_type == "cuda",
-        "gpu": None if index is None else int(index),
+        "device": named.string,
         "workers": None if workers is None else integer(workers, "workers"),
     }
-    return Plan(_native.make_plan(fields), mask)
+    fields = {
+        **arguments,
+        "mask": lend_mask(mask),
+        "cuda": device_type == "cuda",
+        "gpu": None if index is None else int(index),
+    }
+    return Plan(_native.make_plan(fields), mask, arguments)
+
+
+def _plan_again(arguments: dict[str, Any]) -> Plan:
+    """Pickles refer to this function by its name."""
+    return plan(**arguments)

@@ -1,9 +1,9 @@
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from splitcore import _native
-from splitcore._arrays import Array, as_floats, kind_of, lend, lend_output
+from splitcore._arrays import Array, TorchKind, as_floats, kind_of, lend, lend_output
 from splitcore._numbers import integer
 
 Format = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"]
@@ -47,6 +47,19 @@ class Quantized:
         values, loan = kind.allocate(self.data, self.shape, "float32")
         _native.dequantize(lend_operand(self, "data"), loan)
         return kind.publish(values, self.data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot unpickle 8-bit floats, so such a tensor is kept as (bytes, dtype)."""
+        state = dict(vars(self))
+        for name, value in state.items():
+            kind = kind_of(value.__class__)
+            if isinstance(kind, TorchKind) and kind.has_float_bytes(value):
+                state[name] = kind.as_bytes(value), value.dtype
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            vars(self)[name] = value[0].view(value[1]) if isinstance(value, tuple) else value
 
     def __repr__(self) -> str:
         scale_shape = _shape_of(self.scale)

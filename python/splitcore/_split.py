@@ -6,6 +6,7 @@ import numpy as np
 
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name
+from splitcore._numbers import check_readable, integer
 from splitcore._split_kinds import Pieces, check_plain_bytes, splitter_of
 
 _MAX_PIECES = 1 << 20
@@ -27,18 +28,34 @@ def split(
     splitter = splitter_of(x.__class__)
     shape, element_bytes = splitter.describe(x)
     plan = _native.plan_split(shape, element_bytes, size_entries(sizes, pieces), pieces, axis, None)
-    return splitter.run(plan, x, _outputs(out))
+    return splitter.run(plan, x, tuple(out) if type(out) is list else _outputs(out))
 
 
 class SplitPlan:
-    """A split of one shape and dtype. Made by `plan_split`; immutable."""
+    """A split of one shape and dtype. Made by `plan_split`; immutable.
 
-    __slots__ = ("_dtype", "_plan", "_shape")
+    A copy, or an unpickled plan, is planned again with the same pieces and worker count.
+    """
 
-    def __init__(self, native: _native.SplitPlan, shape: tuple[int, ...], dtype: str, /) -> None:
-        self._plan = native
-        self._shape = shape
+    __slots__ = ("_axis", "_dtype", "_element_bytes", "_plan", "_shape", "_workers")
+
+    def __init__(
+        self,
+        shape: tuple[Any, ...],
+        dtype: str,
+        element_bytes: int,
+        sizes: tuple[object, ...],
+        pieces: int | None,
+        axis: int,
+        workers: int,
+        /,
+    ) -> None:
+        self._plan = _native.plan_split(shape, element_bytes, sizes, pieces, axis, workers)
+        self._shape = tuple(map(int, shape))
         self._dtype = dtype
+        self._element_bytes = element_bytes
+        self._axis = integer(axis, "axis")
+        self._workers = integer(workers, "workers")
 
     def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
         """Splits an array of the planned shape and dtype, with any strides."""
@@ -48,7 +65,12 @@ class SplitPlan:
             raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
         if (dtype := _name_of(splitter.dtype(x))) != self._dtype:
             raise TypeError(f"x has dtype {dtype}; the plan expected {self._dtype}")
-        return splitter.run(self._plan, x, _outputs(out))
+        return splitter.run(self._plan, x, tuple(out) if type(out) is list else _outputs(out))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sizes = tuple(shape[self._axis] for shape in self._plan.piece_shapes(self._shape))
+        array = self._shape, self._dtype, self._element_bytes
+        return SplitPlan, (*array, sizes, None, self._axis, self._workers)
 
     def __repr__(self) -> str:
         return f"<SplitPlan: {self._dtype} {self._plan.to_string()}>"
@@ -70,11 +92,10 @@ def plan_split(
         check_plain_bytes(dtype, "the plan")
     if not isinstance(shape, Sequence | np.ndarray):
         raise TypeError(f"shape is {shape!r}; expected a sequence of integers")
-    shape = tuple(shape)
-    native = _native.plan_split(
-        shape, dtype.itemsize, size_entries(sizes, pieces), pieces, axis, workers
-    )
-    return SplitPlan(native, tuple(map(int, shape)), name)
+    if workers is None:
+        workers = _native.get_num_threads()
+    entries = size_entries(sizes, pieces)
+    return SplitPlan(tuple(shape), name, dtype.itemsize, entries, pieces, axis, workers)
 
 
 @lru_cache(maxsize=64)
@@ -99,6 +120,7 @@ def size_entries(sizes: Any, pieces: object) -> tuple[object, ...]:
 
 
 def _sizes_array(sizes: Any) -> Array:
+    check_readable(sizes, "sizes")
     foreign = hasattr(sizes, "__dlpack__") and not hasattr(sizes, "__array__")
     array = np.from_dlpack(sizes) if foreign else np.asarray(sizes)
     if array.ndim == 0:

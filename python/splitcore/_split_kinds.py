@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from splitcore import _native
-from splitcore._arrays import Array, ArrayKind, MaskedKind, NumPyKind, TorchKind, kind_of
+from splitcore._arrays import (
+    Array,
+    ArrayKind,
+    MaskedKind,
+    NumPyKind,
+    TorchKind,
+    kind_of,
+    lend_output,
+)
+from splitcore._tensor_checks import tensor_checker
 
 Shape = tuple[int, ...]
 Pieces = tuple[Array, ...]
@@ -37,7 +46,7 @@ class Splitter:
     def run(self, plan: _native.SplitPlan, x: Array, out: Pieces | None) -> Pieces:
         if out is not None:
             for index, piece in enumerate(out):
-                self._kind.lend_output(piece, f"out[{index}]")
+                lend_output(piece, f"out[{index}]")
             plan.run_dlpack(x, out, self._kind.stream(x))
             return out
         shape, element_bytes, dtype = _native.describe_dlpack(x)
@@ -75,51 +84,50 @@ class MaskedSplitter(NumPySplitter):
 
 
 class TorchSplitter(Splitter):
-    def __init__(self, kind: ArrayKind, torch: Any) -> None:
+    def __init__(self, kind: TorchKind, torch: Any) -> None:
         super().__init__(kind)
+        self._checked = tensor_checker()
         self._torch = torch
         self._tensor_type = torch.Tensor
         self._is_grad_enabled = torch.is_grad_enabled
-        # torch.autograd.graph.increment_version, less a wrapper that takes as long again.
-        self._increment_version = torch._C._increment_version
+        self._increment_versions = kind.increment_versions
         self._stand_in = cache(self._find_stand_in)
 
     def describe(self, x: Array) -> tuple[Shape, int]:
-        if x.is_nested:
-            raise TypeError("x is a nested tensor; expected a dense one")
-        return x.shape, x.itemsize
+        try:
+            return x.shape, x.itemsize
+        except RuntimeError:  # No other tensor lacks a shape.
+            raise TypeError("x is a nested tensor; expected a dense one") from None
 
     def dtype(self, x: Array) -> Any:
         return x.dtype
 
     def run(self, plan: _native.SplitPlan, x: Array, out: Pieces | None) -> Pieces:
         dtype = x.dtype
+        source = self._checked(x.resolve_conj() if dtype.is_complex else x, "x")
         stand_in = self._stand_in(dtype)
-        source: Array = self._kind.lend(x.resolve_conj() if dtype.is_complex else x, "x")
         pieces = self._allocate(plan, x) if out is None else out
-        stream = self._kind.stream(x)
+        stream = self._kind.stream(x) if x.is_cuda else 0
         if stand_in is not None:
             plan.run_dlpack(source.view(stand_in), self._viewed_as(stand_in, pieces, dtype), stream)
         elif out is None:
             plan.run_dlpack(source, pieces, stream)
         else:
             plan.run_torch(source, out, self._tensor_type, self._is_grad_enabled(), stream)
-            self._increment_version(out)  # So that autograd notices if it had saved the contents.
+            self._increment_versions(out)  # So that autograd notices if it had saved the contents.
         return pieces
 
     def _allocate(self, plan: _native.SplitPlan, x: Array) -> Pieces:
-        if x.layout is not self._torch.strided:
-            raise TypeError(f"x has layout {x.layout}; expected a dense tensor")
         shapes = plan.piece_shapes(x.shape)
         if x.nbytes < _SMALL_BYTES * len(shapes):
-            return tuple([x.new_empty(size=shape) for shape in shapes])
+            return tuple([x.new_empty(*shape) for shape in shapes])
         return tuple([self._kind.allocate(x, shape, None)[0] for shape in shapes])
 
     def _viewed_as(self, stand_in: Any, out: Pieces, dtype: Any) -> Pieces:
         for index, piece in enumerate(out):
             if (given := getattr(piece, "dtype", None)) is not dtype:
                 raise TypeError(f"out[{index}] has dtype {given}; expected {dtype}")
-            self._kind.lend_output(piece, f"out[{index}]")
+            lend_output(piece, f"out[{index}]")
         return tuple(piece.view(stand_in) for piece in out)
 
     def _find_stand_in(self, dtype: Any) -> Any:

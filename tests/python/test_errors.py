@@ -160,3 +160,20 @@ def test_only_a_real_overlap_is_refused(data):
 def test_bad_masks(fields, error, message):
     with pytest.raises(error, match=message):
         sc.Mask(**fields)
+
+
+@pytest.mark.parametrize("name", ["f8", "f16", "i4", "i8", "u4", "u8", "float", "int"])
+def test_a_dtype_name_that_numpy_would_misread_is_refused(name):
+    calls = [
+        lambda: sc.plan_split((4, 6), name, pieces=2),
+        lambda: sc.plan(q_lens=[1], kv_lens=[1], q_heads=1, kv_heads=1, head_dim=8, dtype=name),
+        lambda: sc.attention(*qkv(1, 1), out_dtype=name),
+    ]
+    for call in calls:
+        with pytest.raises(TypeError, match=f"dtype is '{name}', .* 'float16', .* 'int8'"):
+            call()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "<i8", np.int64, np.dtype("i8")])
+def test_other_ways_to_name_a_dtype_are_numpys(dtype):
+    assert sc.plan_split([4], dtype, pieces=2).run(np.arange(4))[1].tolist() == [2, 3]

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from splitcore._distributed.ranks import Ranks
+from splitcore._tensor_checks import refuse_tracing
 
 Lengths = tuple[int, ...]
 # A rank's error, if it has one, and its facts.
@@ -20,6 +21,7 @@ class Agreement:
     """
 
     def __init__(self, ranks: Ranks, function: str) -> None:
+        refuse_tracing(function)  # Not among the ranks' checks, whose messages would be traced too.
         self._ranks = ranks
         self._facts: dict[str, str] = {"the function called": function}
         self._lengths = (0, 0)

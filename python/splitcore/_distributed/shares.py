@@ -8,6 +8,7 @@ from splitcore._distributed.placement import Order, Placement, check_order, even
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_kind_of, as_tensor
 from splitcore._numbers import integer
+from splitcore._tensor_checks import refuse_gradients
 
 
 def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") -> Array:
@@ -17,7 +18,12 @@ def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") 
     "contiguous" share is the r-th run, on rank r. Nothing is sent: each rank cuts its own x.
     `shard(torch.arange(n), 0)` gives the positions that this rank holds.
     """
-    ranks, sequence = Ranks(group), as_tensor(x, "x")
+    ranks = Ranks(group)
+    if isinstance(x, torch.Tensor) and x.layout == torch.strided:
+        refuse_gradients(x, "x")  # Only PyTorch's operators touch it, so it may be fake or traced.
+        sequence = x.detach()
+    else:
+        sequence = as_tensor(x, "x")
     axis = _axis_of(sequence, axis)
     placement = Placement(check_order(order), even_lengths(sequence.shape[axis], ranks.count))
     shape = list(sequence.shape)

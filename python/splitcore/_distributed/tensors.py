@@ -1,11 +1,9 @@
 """torch.distributed moves tensors only, so NumPy arrays travel as tensors."""
 
-from typing import cast
-
 import numpy as np
 import torch
 
-from splitcore._arrays import Array, dtype_name, lend
+from splitcore._arrays import Array, checked_tensor, dtype_name, lend
 
 
 def as_tensor(array: Array, name: str) -> torch.Tensor:
@@ -16,9 +14,10 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
         )
     if isinstance(array, torch.Tensor) and array.layout != torch.strided:
         raise TypeError(f"{name} has layout {array.layout}; expected a dense tensor")
-    loan = lend(array, name)
     if isinstance(array, torch.Tensor):
-        return cast(torch.Tensor, loan).resolve_conj()
+        tensor: torch.Tensor = checked_tensor(array, name)
+        return tensor.resolve_conj()
+    lend(array, name)  # It refuses masked elements.
     dtype = getattr(torch, array.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name} has dtype {array.dtype}; expected one that PyTorch has")

@@ -1,18 +1,28 @@
 """`torch.ops.splitcore`: the library's calls in a form that PyTorch's compilers can trace."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
 from splitcore._attention import attention, merge
 from splitcore._mask import Align, Mask
-from splitcore._numbers import refuse_gradients
 from splitcore._quantized import Layout
 from splitcore._split import split
+from splitcore._tensor_checks import refuse_gradients
 
 _LIBRARY = torch.library.Library("splitcore", "FRAGMENT")
+# The dispatch keys of a call on plain tensors, with no mode or transform active.
+_PLAIN_CALLS = {
+    DispatchKeySet(device).add(autograd).raw_repr()
+    for device, autograd in [
+        (DispatchKey.CPU, DispatchKey.AutogradCPU),
+        (DispatchKey.CUDA, DispatchKey.AutogradCUDA),
+    ]
+}
 
 
 def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
@@ -21,19 +31,46 @@ def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]
     A call through `Library` takes half as long as one through `torch.library.custom_op`.
     """
 
-    def trace(*arguments: Any) -> Any:
-        # A compiled kernel gets detached tensors, so it cannot refuse them itself.
-        for parameter, argument in zip(operator._schema.arguments, arguments, strict=False):
-            for value in argument if isinstance(argument, list | tuple) else [argument]:
-                refuse_gradients(value, parameter.name)
+    def at_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
+        """Refuses tensors that need gradients, which would otherwise silently get none.
+
+        Further down, torch.func, a subclass or a compiler has stripped the tensors of that need.
+        """
+        if keys.raw_repr() in _PLAIN_CALLS:  # The kernel gets these very tensors, and checks them.
+            return kernel(*arguments)
+        for name, tensor in _named_tensors(operator, arguments):
+            refuse_gradients(tensor, name)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def without_data(*arguments: Any) -> Any:
+        """Gives the empty results of a call on fake or meta tensors.
+
+        One meta tensor is enough to bring a call here. Beside real ones it is refused, because the
+        results would be real memory that nothing has written.
+        """
+        (first_name, first), *others = _named_tensors(operator, arguments)
+        for name, tensor in others:
+            if tensor.is_meta and not first.is_meta:
+                raise TypeError(f"{name} is on the meta device; expected {first_name}'s device")
         return allocate(*arguments)
 
     name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.splitcore, name).default
     for device in ("CPU", "CUDA"):
         _LIBRARY.impl(name, kernel, device)
-    torch.library.register_fake(operator, trace, lib=_LIBRARY)
+    _LIBRARY.impl(name, at_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, without_data, lib=_LIBRARY)
     return operator
+
+
+def _named_tensors(operator: Any, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
+    return [
+        (parameter.name, value)
+        for parameter, argument in zip(operator._schema.arguments, arguments, strict=False)
+        for value in (argument if isinstance(argument, list | tuple) else [argument])
+        if isinstance(value, Tensor)
+    ]
 
 
 def allocate_out_and_lse(
@@ -41,6 +78,10 @@ def allocate_out_and_lse(
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[:-1]
     return q.new_empty((*rows, v.shape[-1]), dtype=dtype), q.new_empty(rows, dtype=torch.float32)
+
+
+# A model's layers repeat a few bands, and a small call notices the making of a `Mask`.
+_band_mask = lru_cache(maxsize=64)(Mask)
 
 
 # The dispatcher gives arguments by position, and leaves out the defaults at the end.
@@ -59,7 +100,8 @@ def _attention(
     keep: Tensor | None = None,
     *rest: Any,
 ) -> Any:
-    mask = Mask(left, right, align, offset, prefix, tree, keep)
+    band = left, right, align, offset, prefix
+    mask = _band_mask(*band) if tree is keep is None else Mask(*band, tree, keep)
     options = dict(zip(_KEYWORDS, rest, strict=False))
     return attention(
         q, k, v, layout=layout, out_dtype=out_dtype, mask=mask, return_lse=True, **options

@@ -98,9 +98,11 @@ def _unfit_context() -> str | None:
     if forward_ad._current_level >= 0:
         return "gradients"
     # These follow PyTorch's operators, and would record our result as a constant.
-    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if torch._C._are_functorch_transforms_active():
         return "tracing"
-    return "tracing" if not is_dynamo_compiling() and is_in_torch_dispatch_mode() else None
+    if is_dynamo_compiling():  # It records our operator. Before 2.15 it cannot trace `_is_tracing`.
+        return None
+    return "tracing" if torch._C._is_tracing() or is_in_torch_dispatch_mode() else None
 
 
 def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:

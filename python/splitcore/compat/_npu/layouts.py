@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splitcore._arrays import checked_tensor
 from splitcore.compat._npu.checks import AtLeast, check_shape
 from splitcore.compat._npu.kernel_call import TENSORS
 
@@ -56,7 +57,9 @@ class Storage(NamedTuple):
 
 @cache
 def _example_of(dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu")
+    """It is checked, so that a tracer's fake tensor is never kept for later calls."""
+    example: Tensor = checked_tensor(torch.empty(1, dtype=dtype, device="cpu"), "the result")
+    return example
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,11 @@
 """`npu_scatter_pa_kv_cache`. It copies bits of any dtype, where `write_kv` converts floats."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from splitcore._numbers import refuse_gradients
+from splitcore._arrays import checked_tensor
 from splitcore.compat._npu.checks import (
     AtLeast,
     check_choice,
@@ -45,8 +47,8 @@ def npu_scatter_pa_kv_cache(
     check_shape("value", check_tensor("value", value, [key.dtype]), (*key.shape[:2], AtLeast(0)))
     check_tensor("slot_mapping", slot_mapping, (torch.int32, torch.int64))
     check_shape("slot_mapping", slot_mapping, (len(key),))
-    refuse_gradients(key, "key")
-    refuse_gradients(value, "value")
+    for name, tensor in (("key", key), ("value", value), ("slot_mapping", slot_mapping)):
+        checked_tensor(tensor, name)
     k_slots = _by_slot("key_cache", key_cache, key, cache_mode == "PA_NZ")
     v_slots = _by_slot("value_cache", value_cache, value, cache_mode == "PA_NZ")
     pages, block_size = k_slots.shape[:2]
@@ -58,27 +60,27 @@ def npu_scatter_pa_kv_cache(
             f"slot_mapping holds {last}; expected less than the cache's {pages * block_size} slots"
         )
     bits = _INTEGERS[key.element_size()]
-    places = slots // block_size, slots % block_size
+    places = torch.from_numpy(slots // block_size), torch.from_numpy(slots % block_size)
     # Both are read before either cache is written, in case the tokens are views of a cache.
     k_rows, v_rows = (tokens.view(bits).index_select(0, kept) for tokens in (key, value))
     for cache, rows in ((k_slots, k_rows), (v_slots, v_rows)):
         cache.view(bits)[places] = rows.reshape(len(slots), *cache.shape[2:])
 
 
-def _last_writes(slot_mapping: Tensor) -> tuple[Tensor, Tensor]:
+def _last_writes(slot_mapping: Tensor) -> tuple[NDArray[np.int64], Tensor]:
     """The slots that are written, in rising order, and the index of the last token for each.
 
     PyTorch leaves an indexed write with repeated indices undefined: its threads may mix the rows.
     """
-    slots, tokens = slot_mapping.sort(stable=True)
-    is_kept = slots >= 0
-    is_kept[:-1] &= slots[:-1] != slots[1:]
-    return slots[is_kept].long(), tokens[is_kept]
+    backwards = np.array(slot_mapping.tolist()[::-1], np.int64)
+    slots, from_the_end = np.unique(backwards, return_index=True)
+    written = slots >= 0
+    return slots[written], torch.from_numpy(len(backwards) - 1 - from_the_end[written])
 
 
 def _by_slot(name: str, cache: Tensor, tokens: Tensor, may_have_pieces: bool) -> Tensor:
     """As [pages, slots, ...], where the last axes hold one token's elements in their order."""
-    refuse_gradients(check_tensor(name, cache, [tokens.dtype]), name)
+    checked_tensor(check_tensor(name, cache, [tokens.dtype]), name)
     _, heads, width = tokens.shape
     piece, any_size = piece_width(cache), AtLeast(0)
     in_pieces: list[tuple[int | AtLeast, ...]] = []

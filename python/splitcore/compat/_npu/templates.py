@@ -5,13 +5,15 @@ because PyTorch cannot tell whether a tensor was written through `.data` or a ra
 """
 
 from functools import cache
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitcore._arrays import checked_tensor
 from splitcore.compat._npu.checks import check_shape
 
 Bytes = NDArray[np.uint8]
@@ -46,9 +48,9 @@ def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
     """For mode 5, whose `mask` is [batch or 1, heads or 1, queries, keys]."""
     given = _bytes_of(mask)
     queries, keys = given.shape[2:]
-    ahead = ~np.tri(queries, keys, keys - queries, dtype=bool)
-    past_prefix = np.arange(keys) >= np.reshape(prefix, (-1, 1, 1, 1))
-    expected = (ahead & past_prefix).view(np.uint8)
+    up_to_diagonal = np.arange(keys - queries, keys) + 1
+    zeros = np.maximum(up_to_diagonal, np.reshape(prefix, (-1, 1, 1))).clip(0, keys)
+    expected = _zeros_then_ones(zeros, keys)
     if not (given == expected).all():
         _refuse(given, expected, "1 exactly where a key is past the diagonal and the prefix")
 
@@ -56,9 +58,15 @@ def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
 @cache
 def _template(rows: int) -> bytearray:
     """The first rows of the prefix template, which starts with the triangle."""
-    last_zero = np.arange(rows)
-    last_zero[_SIDE:] = _SIDE // 2 - 1
-    return bytearray(np.arange(_SIDE) > last_zero[:, None])
+    zeros = np.arange(rows) + 1
+    zeros[_SIDE:] = _SIDE // 2
+    return bytearray(_zeros_then_ones(zeros, _SIDE))
+
+
+def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
+    """A row of `width` bytes for each entry: that many zeros, and then ones."""
+    line = np.repeat(np.array([0, 1], np.uint8), width)
+    return sliding_window_view(line, width)[width - zeros]
 
 
 def _check_template(mask: Tensor, rows: int, description: str) -> None:
@@ -70,7 +78,7 @@ def _check_template(mask: Tensor, rows: int, description: str) -> None:
 
 def _bytes_of(mask: Tensor) -> Bytes:
     # Unlike Tensor.numpy, DLPack leaves the tensor's storage resizable.
-    return np.from_dlpack(mask.view(torch.uint8))
+    return cast(Bytes, np.from_dlpack(checked_tensor(mask, "atten_mask").view(torch.uint8)))
 
 
 def _refuse(given: Bytes, expected: Bytes, description: str) -> NoReturn:

@@ -34,9 +34,9 @@ def _attend(
             "as cu_seqlens_q has"
         )
     out, lse = attention(
-        q[rows],
-        k if is_paged else k[keys],
-        v if is_paged else v[keys],
+        _part(q, rows),
+        k if is_paged else _part(k, keys),
+        v if is_paged else _part(v, keys),
         layout="thd",
         q_lens=q_lens,
         kv_lens=kv_lens,
@@ -51,6 +51,11 @@ def _attend(
         return out, lse
     unused = (rows.start, len(q) - rows.stop)
     return pad(out, (0, 0, 0, 0, *unused)), pad(lse, (0, 0, *unused), value=-torch.inf)
+
+
+def _part(packed: Tensor, tokens: slice) -> Tensor:
+    """Usually every token is in use, and a small call notices each view."""
+    return packed if tokens == slice(0, packed.shape[0]) else packed[tokens]
 
 
 varlen_operator = define(

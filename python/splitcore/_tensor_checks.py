@@ -1,0 +1,113 @@
+"""Refuses the PyTorch tensors on which a native call would go wrong unnoticed.
+
+The kernels read and write memory directly, so PyTorch sees nothing of a call. Autograd would lose
+the gradients, a tracer would record only the empty result, and a tensor that merely stands for
+values has no memory to read.
+
+Nothing here imports PyTorch: no tensor can exist unless the user has imported it.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NoReturn
+
+Tensor = Any
+
+# A tensor without memory gives its offset as its address. No offset is as high as this, and most
+# real addresses are higher.
+_MAX_OFFSET_BYTES = 1 << 40
+
+_OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
+
+
+@cache
+def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Tensor]:
+    """The function that checks every tensor of every call, but for those that are `is_wrapper`.
+
+    A small call notices each attribute that is looked up, so PyTorch's functions are bound once
+    here, and each refusal has a cheap test before it. One look for tracers serves all the
+    tensors of a call.
+    """
+    torch = sys.modules["torch"]
+    forward_ad, dispatch = torch.autograd.forward_ad, torch.utils._python_dispatch
+    count_modes, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+
+    def checked(tensor: Tensor, name: str) -> Tensor:
+        """Returns the tensor, or an equal one, whose memory holds its values."""
+        # The flag also covers modes that are kept off the stack, but any thread may clear it.
+        if looks_for_tracers and (
+            dispatch._is_in_torch_dispatch_mode or count_modes() or is_jit_tracing()
+        ):
+            refuse_tracing(name)
+        if tensor.requires_grad or forward_ad._current_level >= 0:
+            refuse_gradients(tensor, name)
+            tensor = tensor.detach()
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # Sparse tensors and those of vmap and grad have no storage at all.
+            _raise_without_memory(name)
+        if address < _MAX_OFFSET_BYTES and address == tensor.storage_offset() * tensor.itemsize:
+            _refuse_unless_empty(tensor, name)
+        # DLPack would drop the sign of a lazily negated view.
+        return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+    return checked
+
+
+def is_wrapper(tensor_type: Any) -> bool:
+    """Whether a subclass computes PyTorch's operators itself, as FakeTensor and DTensor do.
+
+    Its memory, if it has any, need not hold its values.
+    """
+    return tensor_type.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def refuse_gradients(tensor: Tensor, name: str) -> None:
+    """Raises if autograd is following the tensor, in either direction."""
+    torch = sys.modules["torch"]
+    is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):
+        raise ValueError(
+            f"{name} requires gradients, which splitcore does not compute; expected a detached "
+            "tensor, or a call under torch.no_grad()"
+        )
+
+
+def refuse_tracing(name: str) -> None:
+    """Raises if this thread is recording PyTorch's operators, or running them on fake tensors.
+
+    Dispatch modes that only observe, such as FlopCounterMode, are let through.
+    """
+    torch = sys.modules["torch"]
+    active_mode, keys = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey
+    if torch._C._is_tracing():
+        raise_traced(name, "torch.jit.trace")
+    if active_mode(keys.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+        raise_traced(name, "make_fx or torch.export")
+    if active_mode(keys.FAKE) or active_mode(keys.FUNCTIONAL):
+        raise_traced(name, "a fake or functional tensor mode")
+
+
+def raise_traced(name: str, tracer: str) -> NoReturn:
+    raise TypeError(
+        f"{name} is being traced by {tracer}, which cannot record this call; expected an eager "
+        f"call. Traced code can use {_OPERATORS}"
+    )
+
+
+def _refuse_unless_empty(tensor: Tensor, name: str) -> None:
+    """For a tensor whose storage has no address."""
+    if not tensor.numel():
+        return
+    if tensor.untyped_storage().nbytes():
+        _raise_without_memory(name)
+    fault = "is a view of freed storage" if tensor.storage_offset() else "has a null pointer"
+    raise ValueError(f"{name} {fault}; expected a tensor with memory")
+
+
+def _raise_without_memory(name: str) -> NoReturn:
+    raise TypeError(
+        f"{name} does not export its memory; expected a dense tensor that is not fake, on the meta "
+        f"device or inside torch.func. Those can use {_OPERATORS}"
+    ) from None
