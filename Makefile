@@ -7,7 +7,7 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
 
-.PHONY: demo bench test test-gpu sanitize lint format install install-dev
+.PHONY: demo bench test test-oldest test-gpu sanitize lint format install install-dev
 
 demo: install
 	$(BIN)/splitcore demo
@@ -17,6 +17,9 @@ bench: install-dev
 
 test: install-dev test-release
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+test-oldest: install-dev
+	OMP_WAIT_POLICY=passive scripts/test-oldest.sh
 
 sanitize: test-sanitize
 

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Runs the core and PyTorch tests on the oldest packages that pyproject.toml allows, in an
+# environment of their own. It compiles nothing: the extension is the one that `make install-dev`
+# built. Arguments go to pytest, in place of the usual test files.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+environment=build/oldest
+python=$environment/bin/python
+
+# "torch>=2.6" becomes "torch==2.6".
+mapfile -t floors < <(grep -E '^(dependencies|torch) = ' pyproject.toml |
+  grep -oE '[a-z_]+>=[0-9.]+' | sed 's/>=/==/')
+echo "Testing on ${floors[*]}"
+.venv/bin/python -m venv --without-pip $environment
+.venv/bin/pip --python $python install --quiet --no-compile "${floors[@]}" \
+  einops expecttest hypothesis pytest pytest-xdist
+
+package=$($python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/splitcore
+rm -rf "$package"
+cp -r python/splitcore "$package"
+cp "$(.venv/bin/python -c 'from splitcore import _native; print(_native.__file__)')" "$package"
+
+[ $# -gt 0 ] || set -- tests/python/test_{array_kinds,errors,flash_attn,hard_cases,merge,plan}.py \
+  tests/python/test_{quantize,split,torch,torch_ops,tracing,write_kv}.py
+$python -m pytest -q -p no:cacheprovider "$@"
