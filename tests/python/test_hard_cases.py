@@ -284,3 +284,31 @@ def test_invariant_parts_grow_with_the_position():
     plan = sc.plan(**problem, kv_lens=[2**31 - 1], batch_invariant=True)
     assert plan.to_dict()["merges"][0]["parts"] < 300
     assert_same_bits(plan.run(*arrays, kv_lens=[150_000]), out)
+
+
+def test_an_lse_of_plus_infinity_marks_an_empty_part_too():
+    junk, empty = np.full((2, 3), np.nan, np.float32), np.full(2, np.inf, np.float32)
+    out, lse = sc.merge([junk, normal(2, 3), junk], [empty, normal(2), -empty])
+    assert (out.tolist(), lse.tolist()) == (normal(2, 3).tolist(), normal(2).tolist())
+    out, lse = sc.merge([junk, junk], [empty, empty])
+    assert (out.tolist(), lse.tolist()) == ([[0] * 3] * 2, [-np.inf] * 2)
+
+
+def test_large_parts_merge_without_overflow():
+    outs = [np.full((2, 3), value, np.float32) for value in (3e38, 3e38, -3e38, 3e38)]
+    assert_allclose(sc.merge(outs, [np.zeros(2, np.float32)] * 4)[0], 1.5e38, rtol=1e-6)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(np.float32, None), (DTYPES[2], None), (np.float32, "int8")]
+)
+@pytest.mark.parametrize("size", [1e36, 3e38])
+def test_large_values_do_not_overflow_on_the_way(group, dtype, format, size):
+    q, k, _ = qkv(2, 700, 32, heads=group, kv_heads=1, dtype=dtype)
+    v = (size * np.random.default_rng(0).uniform(0.8, 1, k.shape)).astype(dtype)
+    v = sc.quantize(v, format) if format else v
+    options = {"mask": sc.Mask.causal(), "scale": 0.01, "sinks": np.zeros(group, np.float32)}
+    out = sc.attention(q, k, v, **options).astype(np.float64)
+    exact = dtype is np.float32 and format is None
+    assert_allclose(out, reference(q, k, v, **options)[0], rtol=3e-6 if exact else 5e-3)

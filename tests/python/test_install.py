@@ -1,5 +1,8 @@
 """Each way of installing, used from outside the checkout."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,12 +25,6 @@ except ImportError as error:
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_toolkit(monkeypatch):
-    """As on a machine without CUDA, whose kernels take minutes to build."""
-    monkeypatch.setenv("SPLITCORE_CUDA", "OFF")
-
-
 def run(*command, cwd):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -43,6 +40,7 @@ def built_wheel(folder):
     "source", [built_wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"]
 )
 def test_python_package(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPLITCORE_CUDA", "OFF")  # The CUDA kernels take minutes to build.
     if source is not built_wheel:  # One optimised build is enough, and takes minutes.
         monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")
     environment = tmp_path / "environment"
@@ -56,11 +54,18 @@ def test_python_package(source, tmp_path, monkeypatch):
     assert "isa" in run(environment / "bin/splitcore", "info", cwd=tmp_path)
 
 
-def test_cpp_package(tmp_path):
-    run("cmake", "-S", ROOT, "-B", "library", "-G", "Ninja", cwd=tmp_path)
-    run("cmake", "--build", "library", cwd=tmp_path)
-    run("cmake", "--install", "library", "--prefix", tmp_path / "prefix", cwd=tmp_path)
-    prefix = f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}"
+def test_the_manuals_cmake_commands(tmp_path, monkeypatch):
+    """They build the CUDA kernels too if nvcc is on the path, unless SPLITCORE_CUDA is OFF."""
+    expects_cuda = shutil.which("nvcc") and os.environ.get("SPLITCORE_CUDA") != "OFF"
+    if expects_cuda:
+        monkeypatch.delenv("SPLITCORE_CUDA", raising=False)
+    monkeypatch.setenv("DESTDIR", str(tmp_path))
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
+    commands = re.search(r"^cmake -S \. .*", (ROOT / "docs/api.md").read_text(), re.MULTILINE)[0]
+    output = run("sh", "-c", commands.replace("build/install", f"{tmp_path}/library"), cwd=ROOT)
+    assert ("Building CUDA object" in output) == bool(expects_cuda)
+
+    prefix = f"-DCMAKE_PREFIX_PATH={tmp_path}/usr/local"
     run("cmake", "-S", ROOT / "examples/cpp", "-B", "example", prefix, cwd=tmp_path)
     run("cmake", "--build", "example", cwd=tmp_path)
     assert run("example/causal", cwd=tmp_path).split() == ["1", "1.5", "2", "2.5"]

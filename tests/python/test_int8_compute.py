@@ -7,7 +7,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import splitcore as sc
-from arrays import assert_same_bits, qkv
+from arrays import assert_same_bits, normal, qkv
 from reference import reference
 
 CAUSAL = sc.Mask.causal()
@@ -111,3 +111,40 @@ def test_plans_take_it_and_batch_invariance_holds(isa):
     problem = {"q_lens": [700, 90], "kv_lens": [700, 600], "q_heads": 2, "kv_heads": 2}
     plan = sc.plan(**problem, head_dim=32, mask=CAUSAL, batch_invariant=True, workers=50)
     assert_same_bits(plan.run(q, k, v, compute="int8")[:1], alone)
+
+
+def hiding(hider, tokens, hidden):
+    """Options under which no query sees the `hidden` keys."""
+    shown = ~np.isin(np.arange(tokens), hidden)
+    lower = np.tri(tokens, dtype=bool)
+    return {
+        "keep": {"mask": sc.Mask(keep=shown)},
+        "bias": {"bias": np.where(shown, normal(tokens, tokens), -np.inf)},
+        "tree": {"mask": sc.Mask(tree=(lower & shown)[None])},
+        # Neither of these two masks hides the keys from every query by itself.
+        "band and keep": {"mask": sc.Mask(right=0, keep=shown | ~lower)},
+    }[hider]
+
+
+@pytest.mark.parametrize("hider", ["keep", "bias", "tree", "band and keep"])
+@pytest.mark.parametrize("hidden", [range(200, 256), range(1, 256, 3)])
+@pytest.mark.parametrize("operand", [1, 2])
+def test_a_key_that_no_query_sees_changes_no_bit(isa, hider, hidden, operand):
+    arrays, options = qkv(256, 256, 64), hiding(hider, 256, hidden)
+    clean = sc.attention(*arrays, compute="int8", **options)
+    assert cosine(clean, reference(*arrays, **options)[0]) >= 0.9995
+    for poison in (1e4, np.nan):
+        arrays[operand][:, :, hidden] = poison
+        assert_same_bits(sc.attention(*arrays, compute="int8", **options), clean)
+
+
+def test_hidden_keys_do_not_disturb_the_others_shared_offset(isa):
+    q, k, v = qkv(200, 300, 64)
+    k[:, :, ::2, ::7] += 200
+    assert_near(q, k, v, mask=sc.Mask(keep=np.arange(300) % 2 == 0))
+
+
+def test_large_values_do_not_overflow(isa):
+    q, k, v = qkv(200, 4096, 16, heads=1)
+    out = sc.attention(0 * q, k, np.full_like(v, 1e36), compute="int8")
+    np.testing.assert_allclose(out, 1e36, rtol=1e-5)

@@ -47,3 +47,9 @@ def test_far_apart_and_nan_denominators():
 def test_bad_parts(outs, lses, error, message):
     with pytest.raises(error, match=message):
         sc.merge(outs, lses)
+
+
+def test_many_parts_add_no_error():
+    out, lse = sc.merge(np.full((20_000, 1, 3), 0.7, "f"), np.full((20_000, 1), 0.1, "f"))
+    np.testing.assert_allclose(out, 0.7, rtol=1e-7)
+    np.testing.assert_allclose(lse, 0.1 + np.log(20_000), rtol=2e-7)

@@ -1,9 +1,8 @@
-"""Threads, processes and the choice of instruction set."""
+"""Calls from several threads, signals, exit, and the choice of instruction set."""
 
 import os
 import platform
-import subprocess
-import sys
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +11,8 @@ import pytest
 
 import splitcore as sc
 from arrays import assert_same_bits, qkv
+from processes import python
+from reference import check
 
 RUN = """
 import numpy as np, splitcore as sc
@@ -20,25 +21,11 @@ assert (sc.attention(x, x, 2 * x).round(4) == 2).all()
 """
 
 
-def python(code, prefix=(), **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    command = [*prefix, sys.executable, "-c", code]
-    return subprocess.run(
-        command, env=environment | variables, capture_output=True, text=True, timeout=200
-    )
-
-
 def test_import_leaves_torch_and_the_command_line_alone():
-    assert (
-        python(RUN + "import sys; print({'torch', 'rich'} & set(sys.modules))").stdout == "set()\n"
-    )
+    assert python(RUN + "import sys; print({'torch', 'rich'} & set(sys.modules))") == "set()"
 
 
-def test_thread_count():
-    report = "import splitcore as sc; print(sc.get_num_threads())"
-    assert python(report, OMP_NUM_THREADS="5").stdout == "5\n"
-    one_cpu = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
-    assert python(one_cpu + report).stdout == "1\n"
+def test_setting_the_thread_count():
     sc.set_num_threads(3)
     assert sc.get_num_threads() == sc.info()["threads"] == 3
     for count in (0, -1, 4097):
@@ -49,31 +36,25 @@ def test_thread_count():
 def test_forcing_an_instruction_set():
     report = RUN + "print(sc.info()['isa'])"
     for isa in sc.info()["isas"]:
-        assert python(report, SPLITCORE_ISA=isa).stdout == f"{isa}\n"
-    assert "ValueError: SPLITCORE_ISA is 'avx9'" in python(report, SPLITCORE_ISA="avx9").stderr
+        assert python(report, SPLITCORE_ISA=isa) == isa
+    with pytest.raises(ChildProcessError, match="ValueError: SPLITCORE_ISA is 'avx9'"):
+        python(report, SPLITCORE_ISA="avx9")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86-64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other x86-64 CPUs")
 @pytest.mark.parametrize(
     ("cpu", "isas"),
-    [("Nehalem", "portable"), ("SandyBridge", "portable"), ("Haswell", "avx2 portable")],
+    [
+        ("Nehalem", "portable"),
+        ("SandyBridge", "portable"),
+        ("Haswell", "avx2 portable"),
+        ("Dhyana", "avx2 portable"),
+        ("Haswell,vendor=CentaurHauls", "avx2 portable"),
+        ("Haswell,-xsave", "portable"),
+    ],
 )
-def test_an_older_cpu(cpu, isas):
-    result = python(RUN + "print(*sc.info()['isas'])", prefix=("qemu-x86_64", "-cpu", cpu))
-    assert result.stdout == f"{isas}\n", result.stderr
-
-
-@pytest.mark.parametrize("first", ["", "import torch; torch.ones(10**6).exp()"])
-def test_a_child_of_fork(first):
-    code = f"""{first}{RUN}
-import os, signal
-for _ in range(2):
-    if os.fork() == 0:
-        signal.alarm(30)
-        os._exit(int(sc.attention(x, x, 7 * x).mean().round()))
-    print(os.waitstatus_to_exitcode(os.wait()[1]), sc.attention(x, x, x).mean().round())
-"""
-    assert python(code, OMP_NUM_THREADS="2").stdout == "7 1.0\n7 1.0\n"
+def test_another_cpu(cpu, isas):
+    assert python(RUN + "print(*sc.info()['isas'])", prefix=("qemu-x86_64", "-cpu", cpu)) == isas
 
 
 def test_calls_from_several_threads():
@@ -103,3 +84,85 @@ def test_the_gil_is_released():
 def test_the_callers_floating_point_mode_is_restored():
     sc.attention(*qkv(3, 5))
     assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_the_interpreter_exits_while_daemon_threads_are_in_calls(threads):
+    code = f"""{RUN}
+import threading, time
+calls = [
+    lambda: sc.attention(x, x, x),
+    lambda: sc.split(x, pieces=2, axis=2),
+    lambda: sc.quantize(x, "int8").dequantize(),
+    lambda: sc.plan(q_lens=[9] * 999, kv_lens=[9] * 999, q_heads=1, kv_heads=1, head_dim=8),
+]
+def repeat(call):
+    while True:
+        call()
+for call in calls:
+    threading.Thread(target=repeat, args=[call], daemon=True).start()
+time.sleep(0.1)
+print("ended")
+"""
+    assert python(code, OMP_NUM_THREADS=threads) == "ended"
+
+
+@pytest.fixture
+def alarm():
+    """Arranges for a handler to run at the next chance, and again every 10 ms."""
+
+    def arrange(handler):
+        signal.signal(signal.SIGALRM, lambda *_: handler())
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+
+    before = signal.getsignal(signal.SIGALRM)
+    yield arrange
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+
+
+def endless(queries):
+    """Arrays whose attention takes minutes at the least, and a result filled with NaN."""
+    row = np.ones((1, 1, 1, 128), np.float32)
+    q, k = (np.broadcast_to(row, (1, 8, tokens, 128)) for tokens in (queries, 2**31 - 1))
+    return (q, k, k), np.full(q.shape, np.nan, np.float32)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("queries", [1, 600])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_ctrl_c_ends_a_long_call(threads, queries, batch_invariant):
+    sc.set_num_threads(threads)
+    arrays, out = endless(queries)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        sc.attention(*arrays, out=out, batch_invariant=batch_invariant)
+    signal.signal(signal.SIGINT, before)
+    assert np.isnan(out[0, -1]).all()
+    check(*qkv(40, 300))
+
+
+def test_a_signal_handler_that_returns_may_call_us_and_changes_no_result(alarm):
+    small = qkv(50, 50)
+    expected_small = sc.attention(*small)
+    arrays = qkv(2048, 2048, 64, heads=4)
+    expected = sc.attention(*arrays)
+    # Longer and longer calls, until the handler has run in the middle of one.
+    in_mid_call = []
+    for batch in (2**power for power in range(2, 8)):
+        batches = [np.broadcast_to(x, (batch, *x.shape[1:])) for x in arrays]
+        out = np.full(batches[0].shape, np.nan, np.float32)
+
+        def handle(out=out):
+            if np.isnan(out[-1, -1, -1, 0]) and not np.isnan(out[0, 0, 0, 0]):
+                in_mid_call.append((sc.attention(*small), np.float32(1e-30) * np.float32(1e-10)))
+
+        alarm(handle)
+        sc.attention(*batches, out=out)
+        if in_mid_call:
+            break
+    result, subnormal = in_mid_call[0]
+    assert_same_bits(result, expected_small)
+    assert subnormal > 0
+    np.testing.assert_allclose(out, np.broadcast_to(expected, out.shape), atol=1e-6)

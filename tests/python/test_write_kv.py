@@ -136,3 +136,46 @@ def test_a_refused_write_leaves_the_cache_untouched(changes, message):
     with pytest.raises(ValueError, match=message):
         sc.write_kv(**call)
     assert_array_equal([contents(call[name]) for name in ("k_cache", "v_cache")], before)
+
+
+def cache_of(dtype, format):
+    """Of floats in `dtype`, or of codes with a scale in `dtype` for each token."""
+    if format is None:
+        return np.ones((2, 2, 600, 8), dtype)
+    codes = sc.quantize(np.ones((2, 2, 600, 8), np.float32), format).data
+    return sc.Quantized(codes, np.ones((2, 2, 600, 1), dtype), format=format)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format", "source", "fits", "overflows"),
+    [
+        (np.float16, None, np.float32, 65519, 65520),
+        (np.float16, None, ml_dtypes.bfloat16, 65280, 1e5),
+        (ml_dtypes.bfloat16, None, np.float32, 3.396e38, 3.397e38),
+        (np.float16, "int8", np.float32, 8e6, 9e6),
+        (np.float16, "int4", np.float32, 4.5e5, 4.6e5),
+        (np.float16, "fp8_e4m3", np.float32, 2.8e7, 3e7),
+        (ml_dtypes.bfloat16, "int8", np.float32, 3.3e38, 3.4e38),
+    ],
+)
+def test_a_finite_value_never_becomes_infinite(dtype, format, source, fits, overflows):
+    caches = cache_of(dtype, format), cache_of(dtype, format)
+    k, v = np.zeros((2, 2, 2, 600, 8), source)
+    v[1, 1, 598, 7] = -overflows
+    before = [contents(cache) for cache in caches]
+    with pytest.raises(ValueError, match="v holds a finite value that would be infinite in v_c"):
+        sc.write_kv(*caches, k, v, starts=[0, 0])
+    assert_array_equal([contents(cache) for cache in caches], before)
+
+    v[1, 1, 597, 7] = fits
+    v[0, 0, 0, 0] = np.inf  # It was not finite before, either.
+    sc.write_kv(*caches, k, v, starts=[0, 0], lens=[600, 598])
+    np.testing.assert_allclose(contents(caches[1])[1, 1, 597, 7], fits, rtol=0.01)
+
+
+@pytest.mark.parametrize("format", CODE_DTYPES)
+@pytest.mark.parametrize("per", ["token", "tensor"])
+def test_the_largest_float_stays_finite_in_every_format(format, per):
+    x = np.full((1, 1, 1, 8), np.finfo(np.float32).max)
+    options = {} if format.startswith("mx") else {"per": per}
+    np.testing.assert_allclose(sc.quantize(x, format, **options).dequantize(), x, rtol=0.26)
