@@ -34,7 +34,7 @@ def exported(function, arguments):
 def jit_traced(function, arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It is deprecated, and warns of every shape that is read.
-        return torch.jit.trace(function, tuple(arguments), check_trace=False)
+        return torch.jit._trace.trace(function, tuple(arguments), check_trace=False)
 
 
 RECORDERS = {

@@ -1,10 +1,8 @@
 """`flash_attn_with_kvcache`: append, rotate and attend."""
 
 import math
-from collections.abc import Callable
-from functools import wraps
 from numbers import Integral
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +12,13 @@ from torch import Tensor
 from splitcore._attention import attention
 from splitcore._mask import Mask
 from splitcore._numbers import integers
+from splitcore._torch.graphs import outside_graphs
 from splitcore._write_kv import write_tokens
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
 from splitcore.compat.flash_attn._rotation import rotate
 
-_Parameters = ParamSpec("_Parameters")
 
-
-def _outside_graphs(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
-    """`torch.compiler.disable`, which is slow to import, only for those who compile."""
-
-    @wraps(function)
-    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(function)(*arguments, **options)
-        return function(*arguments, **options)
-
-    return call
-
-
-@_outside_graphs
+@outside_graphs
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
