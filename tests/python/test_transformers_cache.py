@@ -139,7 +139,8 @@ def test_random_operations_match_the_stock_cache(format, recording):
         count = rng.choice([1, 1, 3, 40, 150])
         for layer in range(2):
             assert ours.get_mask_sizes(count, layer) == stock.get_mask_sizes(count, layer)
-            k, v = (torch.randn(batch, 2, count, width, dtype=torch.bfloat16) for width in (35, 6))
+            # Uniform, since int4 would keep a column of normal numbers exact if it stood out.
+            k, v = (torch.rand(batch, 2, count, width).bfloat16() - 0.5 for width in (35, 6))
             expected = stock.update(rounded(k, format), rounded(v, format), layer)
             assert all(map(torch.equal, ours.update(k, v, layer), expected))
         rows = torch.randint(batch, (rng.choice([batch, 3]),))

@@ -106,7 +106,7 @@ def test_the_result_of_an_update_keeps_its_values_as_a_window_moves_on():
 
 
 @formats
-def test_a_model_appends_in_place_while_nothing_is_shared(format):
+def test_a_model_appends_in_place_while_nothing_is_shared(format, calls):
     model = make_model("gemma2")
     cache = Cache(model.config, format=format)
     addresses = set()
@@ -115,6 +115,7 @@ def test_a_model_appends_in_place_while_nothing_is_shared(format):
         keys = cache.layers[1].keys
         addresses.add((keys.compact.codes if format else keys).data_ptr())
         del keys
+        calls.clear()  # It holds the keys too.
     assert len(addresses) == 1
 
 
@@ -218,7 +219,7 @@ def test_gradients_flow_through_the_cache(format):
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_a_cache_that_splitcore_0_1_saved(format):
     """The file holds a window layer of 5 and a full one, after updates of 7 tokens and of 2."""
-    path = Path(__file__).with_name("data") / f"cache-0.1-{format or 'plain'}.pt"
+    path = Path(__file__).parents[1] / "data" / f"cache-0.1-{format or 'plain'}.pt"
     old, new = loaded(path.read_bytes()), Cache(make_model("gemma2").config, format=format)
     history = torch.arange(2 * 2 * 12 * 8.0).reshape(2, 2, 12, 8).sin()
     for layer in range(2):

@@ -15,6 +15,7 @@ DENSE = {**COMMON, **LAYERS, "intermediate_size": 64, "initializer_range": 0.2}
 GROUPED = {**DENSE, "num_key_value_heads": 2, "head_dim": 16}
 CONFIGS = {
     "llama": GROUPED,
+    "qwen2": {**GROUPED, "head_dim": 64},
     "mistral": {**GROUPED, "sliding_window": 5},
     "gemma2": {**GROUPED, "sliding_window": 5, "attn_logit_softcapping": 0.5},
     "gpt_oss": {**GROUPED, "sliding_window": 5, "num_local_experts": 4},
