@@ -84,13 +84,19 @@ def quantize(
     data, data_loan = kind.allocate(x, data_shape, data_dtype)
     scale, scale_loan = kind.allocate(x, scale_shape, scale_dtype)
     _native.quantize(source, data_loan, scale_loan, options)
-    return Quantized(
-        kind.publish(data, x),
-        kind.publish(scale, x),
-        format=format,
-        block_axis=block_axis,
-        width=_shape_of(x)[-1],
+    width = _native.describe(source, "x")[0][-1]
+    return wrap_codes(kind.publish(data, x), kind.publish(scale, x), format, width, block_axis)
+
+
+def wrap_codes(
+    data: Array, scale: Array, format: Format, width: int, block_axis: BlockAxis = "dim"
+) -> Quantized:
+    """A `Quantized` of arrays that `quantize` made, without the checks that a small call notices."""
+    wrapped = object.__new__(Quantized)
+    vars(wrapped).update(
+        data=data, scale=scale, format=format, offset=None, block_axis=block_axis, width=width
     )
+    return wrapped
 
 
 def lend_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:

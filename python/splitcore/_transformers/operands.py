@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from splitcore._attention import attention
-from splitcore._quantized import Quantized
+from splitcore._quantized import wrap_codes
 from splitcore._transformers.lazy import compact_form, dense_form
 from splitcore._transformers.quantized_buffer import StoredTokens, index_of
 
@@ -34,10 +34,7 @@ def attend(
         keywords["qk_extra"] = laid_out(q_exact), laid_out(k_exact)
         if keywords.get("scale") is None:  # The default would count those columns twice.
             keywords["scale"] = k.width**-0.5
-    k, v = (
-        Quantized(laid_out(x.codes), laid_out(x.scales), format=x.format, width=x.width)
-        for x in (k, v)
-    )
+    k, v = (wrap_codes(laid_out(x.codes), laid_out(x.scales), x.format, x.width) for x in (k, v))
     if is_one_token:
         return attention(query, k, v, **keywords).transpose(1, 2)
     return attention(query.transpose(1, 2), k, v, layout="bshd", **keywords)

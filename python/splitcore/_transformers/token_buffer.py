@@ -238,7 +238,7 @@ def _is_blank(tokens: Tensor | None) -> bool:
 
 def _is_traced() -> bool:
     """Compilers and `torch.func` cannot follow a write to a buffer that they did not see made."""
-    return is_compiling() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def _is_plain(tokens: Tensor) -> bool:
