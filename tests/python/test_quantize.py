@@ -74,6 +74,7 @@ def test_sixteen_bit_floats_convert_as_in_ml_dtypes(dtype):
         ties = wide / 2 + np.roll(wide, 1) / 2
         near = [ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), wide * 1.0004, wide * 9]
         values = np.concatenate([wide, *near])
+        values[np.isfinite(values) & np.isinf(values.astype(dtype))] = 0  # These are refused.
         got, expected = stored_as(dtype, values), values.astype(dtype)
         assert_same_floats(got.astype(np.float32), expected.astype(np.float32))
 
