@@ -26,6 +26,8 @@ def register() -> None:
     from splitcore._transformers.masks import make_mask
 
     AttentionInterface.register(NAME, attention_forward)
+    # Kosmos-2.5 looks the name up with `getattr`, and takes eager attention if that fails.
+    setattr(AttentionInterface, NAME, staticmethod(attention_forward))
     AttentionMaskInterface.register(NAME, disable(make_mask))  # torch.compile cannot trace it.
     models.install()
     paged.install()

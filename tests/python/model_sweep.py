@@ -153,13 +153,25 @@ def _run(case, model, cache_class):
 
 @contextlib.contextmanager
 def _counting_eager_calls():
-    """Yields a list with an entry for each call that another implementation would have got."""
+    """Yields a list with an entry for each call that another implementation would have got.
+
+    It also makes boolean masks additive. Grounding DINO passes one, and its eager function adds
+    `True` to the scores as 1, which hides nothing. Its default, "sdpa", hides the keys, as we do.
+    """
     seen = []
     look_up = AttentionInterface.get_interface
 
     def counting_look_up(self, name, default):
         function = look_up(self, name, default)
-        return lambda *args, **kwargs: seen.append(name) or function(*args, **kwargs)
+
+        def counted(*args, **kwargs):
+            seen.append(name)
+            if len(args) > 4 and args[4] is not None and args[4].dtype is torch.bool:
+                hidden = torch.finfo(torch.float32).min
+                args = *args[:4], torch.where(args[4], 0.0, hidden), *args[5:]
+            return function(*args, **kwargs)
+
+        return counted
 
     with mock.patch.object(AttentionInterface, "get_interface", counting_look_up):
         yield seen

@@ -33,8 +33,6 @@ _SIZES = {
     r"num_queries|num_denoising|num_parallel_samples": 10,
     r"max_source_positions": 60,
 }
-# What the names do not tell, by model type.
-_CHANGES = {}
 
 
 def tiny_configs(model_type):
@@ -76,7 +74,7 @@ def _shrunk_fields(config, few_layers, narrow, small_images):
         fields["sliding_window"] = WINDOW
     if default.get("attn_logit_softcapping"):
         fields["attn_logit_softcapping"] = 2.0
-    return {**fields, **_CHANGES.get(config.model_type, {})}
+    return fields
 
 
 def _size_for(name, narrow):

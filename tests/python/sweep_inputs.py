@@ -35,7 +35,8 @@ def guess_inputs(model):
 
     def guesses():
         if "input_ids" in takes:
-            if model.can_generate() or "pixel_values" not in takes:
+            # A model that has an image token refuses images unless the text holds that token.
+            if "pixel_values" not in takes or setting("image_token_id", "image_token_index"):
                 yield text
             for images in _images(takes, setting, random):
                 yield {**images, **text}

@@ -20,6 +20,8 @@ SERVED = {
     "beside recurrent layers": ["jamba", "lfm2"],
     "two towers": ["clip", "paligemma"],
     "a table of its own": ["git"],
+    "a look-up by attribute": ["kosmos_2_5_vision_model"],
+    "a request for weights that it keeps to itself": ["falcon"],
 }
 
 
@@ -27,6 +29,11 @@ SERVED = {
 def test_a_model_gives_the_results_of_eager(model_type):
     result = compare(model_type)
     assert result.verdict == "served", result
+
+
+def test_a_model_that_always_returns_its_weights_gets_them_from_eager():
+    result = compare("bridgetower")
+    assert result.verdict == "passed on", result
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "mpnet", "mamba"])

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
-from transformers.utils.output_capturing import _active_collector
 
 from splitcore._attention import attention
 from splitcore._torch.context import unfit_context
@@ -20,6 +19,7 @@ from splitcore._transformers.eager import Eager, computes_usual_attention, eager
 from splitcore._transformers.masks import additive_form, read_mask
 from splitcore._transformers.operands import attend, compact_pair, dense_pair
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
+from splitcore._transformers.weights import weights_are_wanted
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -89,9 +89,7 @@ def _unfit_call(
             return "gradients"
     if module.training and options.get("dropout"):
         return "dropout"
-    # Some models do not hand `output_attentions` down, and collect the weights with a hook.
-    collected = _active_collector.get()
-    if options.get("output_attentions") or (collected and "attentions" in "".join(collected)):
+    if weights_are_wanted(module, options):
         return "output_attentions"
     if not eager.other_keywords.isdisjoint(options):
         for name, option in options.items():
