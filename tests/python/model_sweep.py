@@ -182,7 +182,9 @@ def _tensors_in(output):
         return [output]
     if isinstance(output, Mapping):
         output = list(output.values())
-    return [x for part in output for x in _tensors_in(part)] if type(output) in (list, tuple) else []
+    return (
+        [x for part in output for x in _tensors_in(part)] if type(output) in (list, tuple) else []
+    )
 
 
 def _largest_error(got, expected):

@@ -33,6 +33,38 @@ _SIZES = {
     r"num_queries|num_denoising|num_parallel_samples": 10,
     r"max_source_positions": 60,
 }
+_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+_ROUTED_EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+# By model type, the fields that have no usable default, or whose names do not tell their meaning.
+_CHANGES = {
+    "bailing_hybrid": {"num_experts": 16, "num_local_experts": 16},
+    "bamba": {"attn_layer_indices": [1]},
+    "blip-2": {"image_token_index": VOCABULARY - 1},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "chameleon_vqgan": {"base_channels": 32},
+    "deepseek_ocr2_text": {**_ROUTED_EXPERTS, "mlp_layer_types": ["dense", "sparse"]},
+    "deepseek_v2": _ROUTED_EXPERTS,
+    "diffusion_gemma_text": _EXPERTS,
+    "dots1": _ROUTED_EXPERTS,
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 2}},
+    "emu3_vqgan": {"base_channels": 32},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
+    "florence_vision": {"embed_dim": [32, 64, 128, 256]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "hunyuan_vl_text": {"head_dim": 16},
+    "janus_vqgan": {"base_channels": 32},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {**_INDEXER, "indexer_budget": WINDOW, "indexer_compress_ratio": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
+}
 
 
 def tiny_configs(model_type):
@@ -74,7 +106,7 @@ def _shrunk_fields(config, few_layers, narrow, small_images):
         fields["sliding_window"] = WINDOW
     if default.get("attn_logit_softcapping"):
         fields["attn_logit_softcapping"] = 2.0
-    return fields
+    return {**fields, **_CHANGES.get(config.model_type, {})}
 
 
 def _size_for(name, narrow):
@@ -96,6 +128,8 @@ def _keep_proportions(default, fields):
         return
     if default.get("num_key_value_heads") == default["num_attention_heads"]:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
+    elif default.get("num_key_value_heads"):
+        fields.setdefault("num_key_value_heads", default["num_key_value_heads"])
     if "qk_rope_head_dim" in fields:
         fields.pop("head_dim", None)
         fields.pop("qk_head_dim", None)

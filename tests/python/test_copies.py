@@ -95,7 +95,9 @@ plan, cuts, q, k, v = pickle.load(sys.stdin.buffer)
 pickle.dump((plan.run(q, k, v), repr(cuts), cuts.run(k)[0]), sys.stdout.buffer)
 """
     sent = pickle.dumps((plan, cuts, q, k, v))
-    reply = subprocess.run([sys.executable, "-c", code], input=sent, capture_output=True, check=True)
+    reply = subprocess.run(
+        [sys.executable, "-c", code], input=sent, capture_output=True, check=True
+    )
     out, description, piece = pickle.loads(reply.stdout)
     assert_same_bits(out, plan.run(q, k, v))
     assert description == repr(cuts)

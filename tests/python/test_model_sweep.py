@@ -16,7 +16,7 @@ SERVED = {
     "no mask": ["vit", "diffusion_gemma"],
     "position bias": ["t5"],
     "cross-attention": ["bart", "whisper"],
-    "a mask that the model computes on": ["gemma4_audio", "doge"],
+    "a mask that the model computes on": ["doge"],
     "beside recurrent layers": ["jamba", "lfm2"],
     "two towers": ["clip", "paligemma"],
     "a table of its own": ["git"],
@@ -36,7 +36,7 @@ def test_a_model_that_always_returns_its_weights_gets_them_from_eager():
     assert result.verdict == "passed on", result
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "mpnet", "mamba"])
+@pytest.mark.parametrize("model_type", ["bloom", "mpnet", "mamba", "gemma4_audio"])
 def test_a_model_that_cannot_call_us_is_right_and_gets_one_warning(model_type):
     result = compare(model_type)
     assert result.verdict == "warned", result

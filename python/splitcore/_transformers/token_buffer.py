@@ -193,7 +193,9 @@ class TokenBuffer:
     def _concatenate(self, new: Tensor, limit: int) -> Tensor:
         tokens = torch.cat([self._tokens_before(new), new], dim=-2)
         self._hold(tokens)
-        return tokens[..., -limit:, :] if limit != maxsize and 0 < limit < tokens.shape[-2] else tokens
+        return (
+            tokens[..., -limit:, :] if limit != maxsize and 0 < limit < tokens.shape[-2] else tokens
+        )
 
     def _replace(self, tokens: Tensor) -> None:
         """Holds a copy of `tokens`."""
