@@ -91,7 +91,7 @@ def quantize(
 def wrap_codes(
     data: Array, scale: Array, format: Format, width: int, block_axis: BlockAxis = "dim"
 ) -> Quantized:
-    """A `Quantized` of arrays that `quantize` made, without the checks that a small call notices."""
+    """Wraps arrays that `quantize` made. It skips the checks, which would slow a small call."""
     wrapped = object.__new__(Quantized)
     vars(wrapped).update(
         data=data, scale=scale, format=format, offset=None, block_axis=block_axis, width=width

@@ -83,7 +83,16 @@ def test_generate_example_on_the_pretrained_model():
 
 
 # The code of distributed.md needs ranks, and test_distributed.py runs it.
-PAGES = "api caches split pytorch transformers transformers-cache ascend planner".split()
+PAGES = [
+    "api",
+    "caches",
+    "split",
+    "pytorch",
+    "transformers",
+    "transformers-cache",
+    "ascend",
+    "planner",
+]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page}.md" for page in PAGES)])

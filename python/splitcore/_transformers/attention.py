@@ -60,7 +60,6 @@ def attention_forward(
         mask = step.keep(query.shape[2], key.shape[2])
     if mask is not None and mask.dtype is torch.bool:
         mask = additive_form(mask, query.dtype)
-    result: tuple[Tensor, Tensor | None]
     result = eager.function(module, query, key, value, mask, *others, **options)
     calls[reason] += 1
     return result

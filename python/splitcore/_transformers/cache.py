@@ -70,8 +70,8 @@ def _lone_config(config: PreTrainedConfig, second: object) -> PreTrainedConfig:
     return config
 
 
-def _replacement(stock: DynamicLayer, format: Format | None) -> Layer:
-    """Our layer with the window and the tokens of `stock`."""
+def _replacement(stock: Any, format: Format | None) -> Layer:
+    """Our layer with the window and the tokens of `stock`, a dynamic layer of transformers."""
     is_window = isinstance(stock, DynamicSlidingWindowLayer)
     layer = WindowLayer(format, sliding_window=stock.sliding_window) if is_window else Layer(format)
     if stock.keys is not None and stock.values is not None:

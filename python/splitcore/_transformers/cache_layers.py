@@ -43,7 +43,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         else:
             self._keys = QuantizedBuffer(format, keeps_large_columns=True)
             self._values = QuantizedBuffer(format, keeps_large_columns=False)
-        super().__init__(**stock_arguments)
+        super().__init__(**stock_arguments)  # type: ignore[no-untyped-call]
 
     @property
     def keys(self) -> Tensor | None:

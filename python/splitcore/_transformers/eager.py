@@ -27,7 +27,7 @@ _MOST_TRIAL_HEADS = 256
 class Eager:
     """One module's eager attention function, and what it makes of its keywords."""
 
-    function: Callable[..., Any]
+    function: Callable[..., tuple[Tensor, Tensor | None]]
     applies_softcap: bool
     applies_sinks: bool
     applies_position_bias: bool
@@ -125,7 +125,7 @@ def computes_usual_attention(
     given = dict(options)
     if given.get("position_bias") is not None:
         given["position_bias"] = random(1, heads, queries, keys)
-    applied = {
+    applied: dict[str, Any] = {
         "scaling": given.get("scaling"),
         "softcap": given.get("softcap") if eager.applies_softcap else None,
         "s_aux": given.get("s_aux") if eager.applies_sinks else None,

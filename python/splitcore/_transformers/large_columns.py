@@ -22,9 +22,9 @@ _NORMAL_MEDIAN = 0.6745  # The median of |x| for standard normal x.
 class _Sizes(NamedTuple):
     """Three measures of a column. The size of a column in a run is its root mean square."""
 
-    over_median: Tensor | float  # Its size over that of the median column.
-    spike: Tensor | float  # Its largest element over the size of the median column.
-    over_fifth: Tensor | float  # Its size over the fifth largest, which two rotary pairs leave be.
+    over_median: float  # Its size over that of the median column.
+    spike: float  # Its largest element over the size of the median column.
+    over_fifth: float  # Its size over the fifth largest, which two rotary pairs leave be.
 
 
 # The largest of 64 normal numbers is about 2.6, so a column below these barely moves the scale.
@@ -48,7 +48,7 @@ def has_spike(keys: Tensor, zeroed: int, only_severe: bool) -> bool:
 def find_large_columns(keys: Tensor, known: Tensor, only_severe: bool) -> Tensor:
     """Returns [heads, n] more columns to keep exact, beside the `known` ones of the same form.
 
-    `keys` is [batch, heads, tokens, width]. With `only_severe`, there are none unless one is severe.
+    `keys` is [batch, heads, tokens, width]. With `only_severe`, it finds none unless one is severe.
     Every head gets as many as the head that needs most, and fills them with its next largest.
     """
     sizes = _measure(keys)
@@ -80,9 +80,7 @@ def _measure(keys: Tensor) -> Tensor:
     norms = vector_norm(runs, dim=3)
     ranked = norms.sort(descending=True).values
     median, fifth = (ranked[..., rank, None] for rank in (width // 2, min(4, width // 2)))
-    measures = _Sizes(
-        over_median=norms / median * (lengths / (lengths + _PRIOR_TOKENS)).sqrt(),
-        spike=runs.amax(3) / median * lengths.sqrt(),
-        over_fifth=norms / fifth,
-    )
-    return torch.stack(measures, dim=4).nan_to_num_(0).amax((0, 2))
+    over_median = norms / median * (lengths / (lengths + _PRIOR_TOKENS)).sqrt()
+    spike = runs.amax(3) / median * lengths.sqrt()
+    over_fifth = norms / fifth
+    return torch.stack([over_median, spike, over_fifth], dim=4).nan_to_num_(0).amax((0, 2))

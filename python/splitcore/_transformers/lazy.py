@@ -32,7 +32,7 @@ class LazyTensor(torch.Tensor):
     def data_ptr(self) -> int:
         return dense_form(self).data_ptr()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return dense_form(self).__dlpack__(**options)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

@@ -6,6 +6,7 @@ It has no hook for this moment, so `install` wraps the two methods that settle t
 
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 from weakref import WeakSet
@@ -21,7 +22,7 @@ _warned_about: WeakSet[PreTrainedModel] = WeakSet()
 
 @cache
 def install() -> None:
-    finish_building = PreTrainedModel.post_init
+    finish_building: Callable[[PreTrainedModel], None] = PreTrainedModel.post_init
     switch_attention = PreTrainedModel.set_attn_implementation
 
     @wraps(finish_building)

@@ -1,4 +1,4 @@
-"""Hands a model's queries, keys and values to `attention`, in whatever form the cache holds them."""
+"""Hands a model's queries, keys and values to `attention`, in the form that the cache holds."""
 
 from typing import Any
 
@@ -19,11 +19,14 @@ def attend(
     """
     # One token lies the same in either layout, and a decoding step notices each view.
     is_one_token = query.shape[2] == 1
+    out: torch.Tensor
     if is_one_token and type(key) is type(value) is torch.Tensor:
-        return attention(query, key, value, **keywords).transpose(1, 2)
+        out = attention(query, key, value, **keywords)
+        return out.transpose(1, 2)
     k, v = compact_form(key), compact_form(value)
     if not (isinstance(k, StoredTokens) and isinstance(v, StoredTokens) and v.exact is None):
-        return attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
+        out = attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
+        return out
 
     def laid_out(tokens: torch.Tensor) -> torch.Tensor:
         return tokens if is_one_token else tokens.transpose(1, 2)
@@ -35,9 +38,8 @@ def attend(
         if keywords.get("scale") is None:  # The default would count those columns twice.
             keywords["scale"] = k.width**-0.5
     k, v = (wrap_codes(laid_out(x.codes), laid_out(x.scales), x.format, x.width) for x in (k, v))
-    if is_one_token:
-        return attention(query, k, v, **keywords).transpose(1, 2)
-    return attention(query.transpose(1, 2), k, v, layout="bshd", **keywords)
+    out = attention(laid_out(query), k, v, layout="bhsd" if is_one_token else "bshd", **keywords)
+    return out.transpose(1, 2) if is_one_token else out
 
 
 def _query_columns(query: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A tensor of tokens that is stored as codes and scales, and is dequantised only when it is used."""
+"""A tensor of tokens that is stored as codes and scales, and dequantised only when it is used."""
 
 from collections.abc import Callable
 from sys import maxsize
@@ -73,6 +73,8 @@ class QuantizedBuffer:
     with `keeps_large_columns`, such a column is stored unrounded from the update in which it is
     found, and is zero in the codes. Earlier tokens keep their codes, and are never rounded twice.
     """
+
+    _tokens: Tensor | None
 
     def __init__(self, format: Format, keeps_large_columns: bool) -> None:
         self._format, self._keeps_large_columns = format, keeps_large_columns

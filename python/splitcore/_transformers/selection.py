@@ -44,7 +44,8 @@ def keep_selection_in_mask(module: Any) -> None:
     model drops the mask, and with it the padding, which the selected blocks cannot bring back.
     """
     indexer = getattr(module, "indexer", None)
-    if indexer is None or not source.has_branch_for_eager_and_sdpa(type(indexer)):
+    indexer_class: type = type(indexer)
+    if indexer is None or not source.has_branch_for_eager_and_sdpa(indexer_class):
         return
     indexer.config = module.config
     if module.config._attn_implementation == NAME:

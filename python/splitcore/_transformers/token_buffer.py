@@ -30,6 +30,11 @@ class TokenBuffer:
     compiler follows. That tensor is never written.
     """
 
+    # The tokens are in the slots from `_start` to `_stop`. All slots outside `_written` are zero.
+    _start: int
+    _stop: int
+    _written: tuple[int, int]
+
     def __init__(self, tokens: Tensor | None = None) -> None:
         self._hold(tokens)
 
@@ -137,7 +142,7 @@ class TokenBuffer:
     def _release_view(self) -> None:
         """Forgets the view that `read` returned, so that only its other holders count as users.
 
-        If the caller has made it require gradients, or pointed it elsewhere, it replaces the buffer.
+        A view that the caller made require gradients, or pointed elsewhere, replaces the buffer.
         """
         view = self._tokens
         if view is None or self._buffer is None:
@@ -217,7 +222,6 @@ class TokenBuffer:
         self._tokens, self._buffer, self._capacity = None, buffer, capacity
         self._rows, self._width, self._strides = rows, width, buffer.stride()
         self._form = Tensor, buffer.dtype, buffer.device, rows, width
-        # The tokens are in the slots from `_start` to `_stop`. All outside `_written` are zero.
         self._start, self._stop = self._written = 0, count
         self._storage = buffer.untyped_storage()
         self._address: int = self._storage.data_ptr()

@@ -21,11 +21,12 @@ def weights_are_wanted(module: torch.nn.Module, options: dict[str, Any]) -> bool
     collected = _active_collector.get()  # Most models collect the weights with a hook.
     if collected and "attentions" in "".join(collected):
         return True
-    return _takes_request(type(module)) and _request_given_to(module)
+    module_class: type = type(module)
+    return _takes_request(module_class) and _request_given_to(module)
 
 
 @cache
-def _takes_request(module_class: type[torch.nn.Module]) -> bool:
+def _takes_request(module_class: Any) -> bool:
     """Whether `forward` has the parameter. Some, such as Falcon's, do not hand it on."""
     return "output_attentions" in inspect.signature(module_class.forward).parameters
 
