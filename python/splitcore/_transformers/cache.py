@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig

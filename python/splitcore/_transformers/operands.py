@@ -19,9 +19,8 @@ def attend(
     """
     # One token lies the same in either layout, and a decoding step notices each view.
     is_one_token = query.shape[2] == 1
-    out: torch.Tensor
     if is_one_token and type(key) is type(value) is torch.Tensor:
-        out = attention(query, key, value, **keywords)
+        out: torch.Tensor = attention(query, key, value, **keywords)
         return out.transpose(1, 2)
     k, v = compact_form(key), compact_form(value)
     if not (isinstance(k, StoredTokens) and isinstance(v, StoredTokens) and v.exact is None):
