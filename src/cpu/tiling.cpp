@@ -34,6 +34,16 @@ int tile_keys(int64_t tile_bytes, int key_bytes, int least) {
   return std::clamp(fitting, least, kMaxStepKeys);
 }
 
+// The most rows that keep a worker's scratch memory under 4 MiB. A row has three forms of its
+// query, two sums of V in float32 and two in float64. The tiles take the rest, and more when V is
+// wide.
+int most_block_rows(int qk_width, int v_width) {
+  const size_t tile_bytes = (1280 << 10) + size_t{256} * v_width;
+  const size_t row_bytes =
+      3 * sizeof(float) * qk_width + 2 * (sizeof(float) + sizeof(double)) * v_width;
+  return static_cast<int>(((4 << 20) - tile_bytes) / row_bytes);
+}
+
 // With several heads, a head's rows may lie a power of two apart, and L1 holds few such rows. Small
 // steps then pay, above all for a single panel of four rows, whose passes take half a cache line
 // each and have little work to hide a miss.
@@ -54,8 +64,9 @@ Tiling::Tiling(const KernelTable& kernels, HeadShape shape, int workers, const C
   const int stored_bytes =
       width * (shape.kv_format ? 1 : static_cast<int>(traits(shape.dtype).bytes));
   const int panel_rows = kernels.wide[kWidePanels - 1].rows;
-  const int block_rows =
-      std::clamp(budgets.block() / float_bytes, 96, 512) / panel_rows * panel_rows;
+  const int wanted_rows = std::clamp(budgets.block() / float_bytes, 96, 512);
+  const int most_rows = most_block_rows(padded(shape.qk_width), padded(shape.v_width));
+  const int block_rows = std::min(wanted_rows, most_rows) / panel_rows * panel_rows;
   const double slowness = kernels.slowness;
   narrow_step_keys = narrow_step(shape, budgets.narrow_step(), stored_bytes);
   // The plain figures are estimates: those costs are too small a part of any workload to fit.

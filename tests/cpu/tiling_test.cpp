@@ -43,7 +43,8 @@ TEST_P(TilingOnEachIsa, KeepsScratchUnder4MiBWithAnyCaches) {
       for (const int v_width : {1, 128, 512, qk_width, 1024}) {
         const HeadShape shape{qk_width, v_width, DType::kBFloat16, Format::kInt8};
         Arena counter;
-        const ItemRunner runner(counter, Tiling(active_kernels(), shape, 1, caches), 0);
+        const Tiling tiling(active_kernels(), shape, 1, caches);
+        const ItemRunner runner(counter, tiling, tiling.model.block_rows);
         ASSERT_LE(counter.buffer_bytes(), 4 << 20) << qk_width << " and " << v_width;
       }
     }
