@@ -5,7 +5,9 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstddef>
 #include <cstdlib>
+#include <new>
 
 #include "core/check.h"
 #include "core/stated_limits.h"
@@ -75,8 +77,10 @@ void in_child_of_fork() { pool = {.is_lost = !pool.is_paused}; }
 }  // namespace
 
 Executor& executor_or_default(Executor* executor) {
-  // Never destroyed, since other threads may still be in a call when the process exits.
-  static Executor& built_in = *new OpenMpExecutor;
+  // Never destroyed, since other threads may still be in a call when the process exits. It lies in
+  // static memory, since a planned run allocates nothing.
+  alignas(OpenMpExecutor) static std::byte memory[sizeof(OpenMpExecutor)];
+  static Executor& built_in = *new (memory) OpenMpExecutor;
   return executor != nullptr ? *executor : built_in;
 }
 
