@@ -1,5 +1,6 @@
 """Hands a model's queries, keys and values to `attention`, in the form that the cache holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from splitcore._attention import attention
 from splitcore._quantized import wrap_codes
 from splitcore._transformers.lazy import compact_form, dense_form
 from splitcore._transformers.quantized_buffer import StoredTokens, index_of
+
+_attention: Callable[..., torch.Tensor] = attention  # The result is of the queries' kind.
 
 
 def attend(
@@ -20,12 +23,10 @@ def attend(
     # One token lies the same in either layout, and a decoding step notices each view.
     is_one_token = query.shape[2] == 1
     if is_one_token and type(key) is type(value) is torch.Tensor:
-        out: torch.Tensor = attention(query, key, value, **keywords)
-        return out.transpose(1, 2)
+        return _attention(query, key, value, **keywords).transpose(1, 2)
     k, v = compact_form(key), compact_form(value)
     if not (isinstance(k, StoredTokens) and isinstance(v, StoredTokens) and v.exact is None):
-        out = attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
-        return out
+        return _attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
 
     def laid_out(tokens: torch.Tensor) -> torch.Tensor:
         return tokens if is_one_token else tokens.transpose(1, 2)
@@ -37,7 +38,7 @@ def attend(
         if keywords.get("scale") is None:  # The default would count those columns twice.
             keywords["scale"] = k.width**-0.5
     k, v = (wrap_codes(laid_out(x.codes), laid_out(x.scales), x.format, x.width) for x in (k, v))
-    out = attention(laid_out(query), k, v, layout="bhsd" if is_one_token else "bshd", **keywords)
+    out = _attention(laid_out(query), k, v, layout="bhsd" if is_one_token else "bshd", **keywords)
     return out.transpose(1, 2) if is_one_token else out
 
 
