@@ -13,7 +13,7 @@ mapfile -t floors < <(grep -E '^(dependencies|torch) = ' pyproject.toml |
 echo "Testing on ${floors[*]}"
 .venv/bin/python -m venv --without-pip $environment
 .venv/bin/pip --python $python install --quiet --no-compile "${floors[@]}" \
-  einops expecttest hypothesis pytest pytest-xdist
+  einops expecttest hypothesis pytest pytest-xdist setuptools
 
 package=$($python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/splitcore
 rm -rf "$package"
@@ -22,4 +22,4 @@ cp "$(.venv/bin/python -c 'from splitcore import _native; print(_native.__file__
 
 [ $# -gt 0 ] || set -- tests/python/test_{array_kinds,errors,flash_attn,hard_cases,merge,plan}.py \
   tests/python/test_{quantize,split,torch,torch_ops,tracing,write_kv}.py
-$python -m pytest -q -p no:cacheprovider "$@"
+$python -m pytest -q -p no:cacheprovider --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

@@ -4,10 +4,12 @@ from typing import Any, Literal
 from splitcore import _native
 from splitcore._arrays import Array, kind_of, lend
 from splitcore._call import Lengths, evaluate
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, lend_mask
 from splitcore._quantized import Layout, Quantized
 
 
+@outside_graphs
 def attention(
     q: Array | Quantized,
     k: Array | Quantized,
@@ -75,6 +77,7 @@ def attention(
     return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
 
 
+@outside_graphs
 def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:
     """Joins results of `attention` over disjoint sets of keys into (out, lse) over all of them."""
     outs, lses = list(outs), list(lses)

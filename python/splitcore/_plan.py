@@ -5,6 +5,7 @@ from typing import Any
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name, kind_of, lend_output
 from splitcore._call import Lengths, check_option_names, evaluate
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, lend_mask, lend_mask_tensors
 from splitcore._numbers import integer, integers
 from splitcore._quantized import Format, Layout, Quantized
@@ -27,6 +28,7 @@ class Plan:
         self._mask = mask or _NO_MASK
         self._arguments = arguments
 
+    @outside_graphs
     def run(
         self,
         q: Array | Quantized,

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from splitcore import _native
 from splitcore._arrays import Array, TorchKind, as_floats, kind_of, lend, lend_output
+from splitcore._graphs import outside_graphs
 from splitcore._numbers import integer
 
 Format = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"]
@@ -41,6 +42,7 @@ class Quantized:
         """The shape of the values."""
         return _native.value_shape(lend_operand(self, "data"))
 
+    @outside_graphs
     def dequantize(self) -> Array:
         """The values, as float32."""
         kind = kind_of(self.data.__class__)
@@ -66,6 +68,7 @@ class Quantized:
         return f"<Quantized: {self.format} {list(self.shape)}, scale {scale_shape}>"
 
 
+@outside_graphs
 def quantize(
     x: Array,
     format: Format,

@@ -6,12 +6,14 @@ import numpy as np
 
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name
+from splitcore._graphs import outside_graphs
 from splitcore._numbers import check_readable, integer
 from splitcore._split_kinds import Pieces, check_plain_bytes, splitter_of
 
 _MAX_PIECES = 1 << 20
 
 
+@outside_graphs
 def split(
     x: Array,
     sizes: Sequence[int] | Array | None = None,
@@ -57,6 +59,7 @@ class SplitPlan:
         self._axis = integer(axis, "axis")
         self._workers = integer(workers, "workers")
 
+    @outside_graphs
     def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
         """Splits an array of the planned shape and dtype, with any strides."""
         splitter = splitter_of(x.__class__)

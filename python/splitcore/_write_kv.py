@@ -1,10 +1,12 @@
 from splitcore import _native
 from splitcore._arrays import Array, lend, lend_page_table
 from splitcore._call import Lengths
+from splitcore._graphs import outside_graphs
 from splitcore._numbers import integers
 from splitcore._quantized import Layout, Quantized, lend_operand
 
 
+@outside_graphs
 def write_kv(
     k_cache: Array | Quantized,
     v_cache: Array | Quantized,

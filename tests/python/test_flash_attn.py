@@ -381,6 +381,7 @@ assert LlamaForCausalLM(config)(torch.tensor([[1, 2]])).logits.isfinite().all()
 
 
 def test_install_serves_imports_and_leaves_transformers_and_diffusers_working():
+    pytest.importorskip("diffusers")  # The environment of `make test-oldest` has only PyTorch.
     result = subprocess.run([sys.executable, "-c", INSTALLED], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "flash" not in result.stderr.lower()

@@ -210,7 +210,7 @@ def test_views_of_freed_storage_are_refused():
     view.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="x is a view of freed storage"):
         sc.split(view, [2])
-    with pytest.raises(ValueError, match=r"out\[0\] has a null pointer"):
+    with pytest.raises((ValueError, TypeError), match=r"out\[0\] has a null|out does not export"):
         sc.split(torch.ones(2), [2], out=[view])
 
 

@@ -123,6 +123,13 @@ def test_every_broadcast_form_has_pytorchs_values_and_strides(call):
     assert moving_strides(out) == moving_strides(stock(q, k, v, **options))
 
 
+@pytest.mark.parametrize("leading", [(2, 4), (4,)])
+def test_the_result_is_contiguous_where_the_fused_kernel_is_turned_off(leading):
+    q = torch.randn(5, *leading, 8).movedim(0, -2)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert assert_serves(q, q, q).stride() == stock(q, q, q).stride()
+
+
 def opinfo_samples(name, dtype):
     # The import would freeze torch.backends' flags and load a Hypothesis profile with few examples.
     with mock.patch.object(torch.backends, "disable_global_flags"):
@@ -203,7 +210,7 @@ KEEP = torch.ones(3, 5, dtype=torch.bool)
 @pytest.mark.parametrize(
     ("arguments", "options"),
     [
-        ((Q, K, V, KEEP), {"is_causal": True}),
+        ((Q, K, V, KEEP[None]), {"is_causal": True}),
         ((Q, K, V), {"is_causal": 1}),
         ((Q, K, V), {"dropout_p": None}),
         ((Q, K, V), {"scale": "1"}),
@@ -247,7 +254,8 @@ class Subclass(torch.Tensor):
         ("tensor subclass", (Q, K, V.as_subclass(Subclass)), {}),
         ("shape", qkv(width=1025), {}),
         ("shape", (Q[..., :0], K[..., :0], V), {}),
-        ("shape", (Q[:, :0], K[:, :0], V[:, :0]), {}),
+        # With V as wide as K, PyTorch 2.11's own kernel divides by the zero heads.
+        ("shape", (Q[:, :0], K[:, :0], V[:, :0, :, :4]), {}),
         ("arguments", (Q, K, V), {"scale": torch.tensor(0.5)}),
         ("arguments", (Q, K, V), {"scale": 1e39}),
     ],
@@ -286,11 +294,12 @@ class Attention(torch.nn.Module):
     [
         lambda module: torch.jit._trace.trace(module, (Q, K, V), check_trace=False),
         lambda module: make_fx(module)(Q, K, V),
-        lambda module: torch.export.export(module, (Q, K, V)).module(),
+        lambda module: torch.export.export(module, (Q, K, V), strict=False).module(),
+        lambda module: torch.export.export(module, (Q, K, V), strict=True).module(),
         torch.fx.symbolic_trace,
         torch.vmap,
     ],
-    ids=["trace", "make_fx", "export", "symbolic_trace", "vmap"],
+    ids=["trace", "make_fx", "export", "strict export", "symbolic_trace", "vmap"],
 )
 def test_tracers_record_pytorchs_operator(record):
     other = qkv()
@@ -368,7 +377,9 @@ def block(q, k, v, mask):
 
 
 def block_inputs(tokens):
-    q, k, v = (torch.randn(2, tokens, heads, 8) for heads in (4, 2, 2))
+    # Before 2.9, PyTorch's own result for grouped heads does not allow the block's view.
+    kv_heads = 2 if torch.__version__ >= "2.9" else 4
+    q, k, v = (torch.randn(2, tokens, heads, 8) for heads in (4, kv_heads, kv_heads))
     return q, k, v, torch.randn(2, 1, tokens, tokens) > 0
 
 

@@ -13,12 +13,13 @@ from splitcore._distributed.agreement import Agreement
 from splitcore._distributed.call import Layout, check_call, publish
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_bytes, as_tensor
+from splitcore._graphs import outside_graphs
 from splitcore._quantized import Quantized
-from splitcore._torch.graphs import outside_graphs
 
 _PRIME = 2**24 - 3  # The largest prime whose remainders are all exact in float32.
 
 
+@outside_graphs
 def sharded_decode(
     q: Array,
     k: Array | Quantized,
@@ -70,7 +71,6 @@ def sharded_decode(
     return publish(q, out.to(queries.dtype), lse, return_lse)
 
 
-@outside_graphs
 def _host_checksum(q: torch.Tensor) -> int | None:
     """A checksum of q's bytes, or None if reading them would wait for a GPU."""
     return zlib.crc32(np.from_dlpack(as_bytes(q.contiguous())).data) if q.is_cpu else None

@@ -11,6 +11,7 @@ from splitcore._distributed.band import Band, hull
 from splitcore._distributed.call import TOKENS, Layout, Result, SharedCall, run_over_shares
 from splitcore._distributed.placement import Order, Placement, part
 from splitcore._distributed.ranks import Group, Ranks
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 
 # Queries are taken this many at a time, so that partial results stay small: malloc reuses large
@@ -85,6 +86,7 @@ def plan_hops(band: Band, queries: Placement, keys: Placement, rank: int) -> lis
     ]
 
 
+@outside_graphs
 def ring_attention(
     q: Array,
     k: Array,

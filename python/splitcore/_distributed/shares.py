@@ -7,6 +7,7 @@ from splitcore._distributed.agreement import Agreement
 from splitcore._distributed.placement import Order, Placement, check_order, even_lengths
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_kind_of, as_tensor
+from splitcore._graphs import outside_graphs
 from splitcore._numbers import integer
 from splitcore._tensor_checks import refuse_gradients
 
@@ -36,6 +37,7 @@ def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") 
     return as_kind_of(x, share)
 
 
+@outside_graphs
 def gather(x: Array, axis: int, *, group: Group = None, order: Order | None = None) -> Array:
     """Undoes `shard`: every rank gets the whole sequence.
 

@@ -10,9 +10,11 @@ from splitcore._attention import attention
 from splitcore._distributed.call import HEADS, TOKENS, Layout, Result, SharedCall, run_over_shares
 from splitcore._distributed.placement import Order, Placement, consecutive_runs, even_lengths, part
 from splitcore._distributed.ranks import Group, Ranks
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 
 
+@outside_graphs
 def ulysses_attention(
     q: Array,
     k: Array,

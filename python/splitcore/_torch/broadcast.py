@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from splitcore._attention import attention
 from splitcore._mask import Mask
@@ -14,6 +15,18 @@ from splitcore._mask import Mask
 Shape = Sequence[int]
 
 _CAUSAL = Mask.causal("top_left")
+
+
+def _pytorch_fuses(q_shape: Shape, kv_shape: Shape) -> bool:
+    q, kv = (torch.empty(shape, device="cpu") for shape in (q_shape, kv_shape))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        choice = torch._fused_sdp_choice(q, kv, kv, enable_gqa=q_shape != kv_shape)
+    return bool(choice == SDPBackend.FLASH_ATTENTION.value)
+
+
+# Older versions of PyTorch send these calls down their plain path.
+_FUSES_GROUPED_HEADS = _pytorch_fuses((1, 2, 1, 8), (1, 1, 1, 8))
+_FEWEST_FUSED_AXES = 3 if _pytorch_fuses((1, 1, 8), (1, 1, 8)) else 4
 
 
 def leading_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None, grouped: bool) -> Shape | None:
@@ -55,9 +68,10 @@ def allocate_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, leadin
     shape = (*leading, q.shape[-2], v.shape[-1])
     is_fused = (
         not q.is_contiguous()
-        and 3 <= q.ndim == k.ndim == v.ndim <= 4
+        and _FEWEST_FUSED_AXES <= q.ndim == k.ndim == v.ndim <= 4
         and q.shape == shape
         and (q.ndim == 3 or q.shape[0] == k.shape[0])
+        and (_FUSES_GROUPED_HEADS or q.shape[-3] == k.shape[-3])
         and k.shape == v.shape
         and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
         and (mask is None or mask.ndim != 3 or q.ndim == 3)

@@ -1,6 +1,7 @@
 """The states of PyTorch in which a drop-in must leave a call to the original."""
 
 import torch
+from torch import compiler
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -12,9 +13,19 @@ def unfit_context() -> str | None:
     """
     if forward_ad._current_level >= 0:
         return "gradients"
-    is_followed = (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or is_in_torch_dispatch_mode()
-    )
-    return "tracing" if is_followed else None
+    if torch._C._are_functorch_transforms_active():
+        return "tracing"
+    # Compiled code may call us, but an exported program must run without splitcore. Before 2.15,
+    # Dynamo cannot trace `_is_tracing`.
+    if compiler.is_dynamo_compiling():
+        return "tracing" if _is_exporting() else None
+    return "tracing" if torch._C._is_tracing() or is_in_torch_dispatch_mode() else None
+
+
+def _is_exporting() -> bool:
+    # PyTorch 2.6 lacks `is_exporting`, and its `is_compiling` is true only during an export.
+    return bool(getattr(compiler, "is_exporting", compiler.is_compiling)())
+
+
+# Dynamo then runs it. If it traced those two functions, it might take them to be always true.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

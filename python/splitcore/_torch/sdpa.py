@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from splitcore._torch.broadcast import Shape, allocate_result, attend, attend_4d, leading_shape
+from splitcore._torch.context import unfit_context
 from splitcore._torch.ops import define
 from splitcore._torch.stats import count_call
 
 stock: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
+_is_fused_kernel_enabled = torch._C._get_flash_sdp_enabled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_WIDTH = 1024
@@ -38,11 +38,11 @@ def scaled_dot_product_attention(
     PyTorch gets the calls that need what we do not offer, such as gradients, and the invalid ones,
     for which it raises its own errors. `stats()` counts them.
     """
-    reason = _unfit_context() or _unfit_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    reason = unfit_context() or _unfit_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if reason is None and not is_dynamo_compiling():
         out = _try_as_given(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
-            return out
+            return _for_chosen_back_end(out)
 
     q, k, v, mask = query, key, value, attn_mask
     reason = reason or _unfit_tensors(q, k, v, mask)
@@ -52,9 +52,10 @@ def scaled_dot_product_attention(
         mask_shape = None if mask is None else mask.shape
         leading = leading_shape(q.shape, k.shape, v.shape, mask_shape, enable_gqa)
         reason = _unfit_dtypes(q, k, v, mask) or _unfit_sizes(q, v, leading)
+        if reason is None and is_dynamo_compiling():
+            return _serve_compiled(q, k, v, mask, leading, is_causal, scale)
         if reason is None:
-            serve: Callable[..., Tensor] = _serve_compiled if is_dynamo_compiling() else _serve
-            return serve(q, k, v, mask, leading, is_causal, scale)
+            return _for_chosen_back_end(_serve(q, k, v, mask, leading, is_causal, scale))
 
     out = stock(
         query,
@@ -94,15 +95,9 @@ def _try_as_given(
     return out
 
 
-def _unfit_context() -> str | None:
-    if forward_ad._current_level >= 0:
-        return "gradients"
-    # These follow PyTorch's operators, and would record our result as a constant.
-    if torch._C._are_functorch_transforms_active():
-        return "tracing"
-    if is_dynamo_compiling():  # It records our operator. Before 2.15 it cannot trace `_is_tracing`.
-        return None
-    return "tracing" if torch._C._is_tracing() or is_in_torch_dispatch_mode() else None
+def _for_chosen_back_end(out: Tensor) -> Tensor:
+    """Where `sdpa_kernel` has turned the fused kernel off, PyTorch's result is contiguous."""
+    return out if _is_fused_kernel_enabled() else out.contiguous()
 
 
 def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
@@ -161,7 +156,7 @@ def _serve(*arguments: Any) -> Tensor:
     return out
 
 
-_serve_compiled = define(
+_serve_compiled: Callable[..., Tensor] = define(
     "_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt[] leading, bool causal, "
     "float? scale) -> Tensor",
     _serve,

@@ -17,6 +17,7 @@ from splitcore._ascend_fields import (
     read_cuts,
 )
 from splitcore._fields import Field, read_fields
+from splitcore._graphs import outside_graphs
 from splitcore._numbers import integer
 from splitcore._split_kinds import Pieces, splitter_of
 
@@ -26,6 +27,7 @@ _PLAN_FIELDS = {"cores": Field(integer), **BATCH_FIELDS, **TILE_FIELDS, **REDUCE
 _SPLIT_FIELDS = {"element_bytes": Field(integer), "cores": Field(integer), **BUFFER_FIELDS}
 
 
+@outside_graphs
 def split_v(
     x: Array, size_splits: Sequence[int] | Array, split_dim: int, num_split: int | None = None
 ) -> Pieces:
@@ -37,6 +39,7 @@ def split_v(
     return sc.split(x, sizes, axis)
 
 
+@outside_graphs
 def split(split_dim: int, x: Array, num_split: int) -> Pieces:
     """Cuts an axis into equal copies. One piece is the whole of x, whatever `split_dim` is."""
     x, pieces = _with_an_axis(x), integer(num_split, "num_split")

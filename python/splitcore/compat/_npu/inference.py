@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitcore._fields import check_names
+from splitcore._graphs import outside_graphs
 from splitcore.compat._npu.arguments import ArgumentsV1, ArgumentsV2
 from splitcore.compat._npu.checks import check_shape, check_tensor
 from splitcore.compat._npu.kernel_call import TENSORS, BoundCall, KernelCall
@@ -27,6 +28,7 @@ class InferenceOperator:
         self._arguments = arguments
         self._recent = RecentCalls()
 
+    @outside_graphs
     def __call__(self, *tensors: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
         call, results = self._translate(tensors, keywords)
         lse = allocate((0,) if results.lse is None else results.lse.shape, torch.float32)
@@ -34,6 +36,7 @@ class InferenceOperator:
 
     default = __call__
 
+    @outside_graphs
     def out(
         self,
         *tensors: Tensor,
@@ -55,6 +58,7 @@ class InferenceOperator:
                 given.copy_(dense)
         return out[0], out[1]
 
+    @outside_graphs
     def max_workspace(self, *tensors: Tensor, **keywords: Any) -> Tensor:
         """Translates the call. The workspace is empty, since the kernels keep their own."""
         self._translate(tensors, keywords)

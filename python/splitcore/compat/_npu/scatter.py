@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitcore._arrays import checked_tensor
+from splitcore._graphs import outside_graphs
 from splitcore.compat._npu.checks import (
     AtLeast,
     check_choice,
@@ -19,6 +20,7 @@ from splitcore.compat._npu.layouts import check_rank, piece_width
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
+@outside_graphs
 def npu_scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,

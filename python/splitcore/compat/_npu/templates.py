@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitcore._arrays import checked_tensor
-from splitcore._torch.graphs import outside_graphs
 from splitcore.compat._npu.checks import check_shape
 
 Bytes = NDArray[np.uint8]
@@ -45,7 +44,6 @@ def check_prefix_template(mask: Tensor) -> None:
     _check_template(mask, _SIDE + _PREFIX_ROWS, _PREFIX)
 
 
-@outside_graphs
 def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
     """For mode 5, whose `mask` is [batch or 1, heads or 1, queries, keys]."""
     given = _bytes_of(mask)
@@ -71,7 +69,6 @@ def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
     return sliding_window_view(line, width)[width - zeros]
 
 
-@outside_graphs
 def _check_template(mask: Tensor, rows: int, description: str) -> None:
     given, expected = _bytes_of(mask)[..., :rows, :], _template(rows)
     # A bytearray compares itself with a buffer by one memcmp, which is faster than NumPy's ==.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 from splitcore._numbers import integer, real
 from splitcore.compat._npu import masks, templates
@@ -26,6 +27,7 @@ _REPEATS = 8
 _EMPTY_MAX = torch.finfo(torch.float32).min
 
 
+@outside_graphs
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,

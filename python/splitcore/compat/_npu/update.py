@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from splitcore._attention import merge
+from splitcore._graphs import outside_graphs
 from splitcore.compat._npu.checks import (
     HALF_DTYPES,
     AtLeast,
@@ -15,6 +16,7 @@ from splitcore.compat._npu.checks import (
 from splitcore.compat._npu.translation import mark_empty_rows
 
 
+@outside_graphs
 def npu_attention_update(
     lse: list[Tensor], local_out: list[Tensor], update_type: int
 ) -> tuple[Tensor, Tensor]:

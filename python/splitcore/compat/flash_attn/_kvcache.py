@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitcore._attention import attention
+from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 from splitcore._numbers import integers
-from splitcore._torch.graphs import outside_graphs
 from splitcore._write_kv import write_tokens
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
 from splitcore.compat.flash_attn._rotation import rotate
