@@ -14,22 +14,22 @@ _Result = TypeVar("_Result")
 
 
 def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """`torch.compiler.disable`, which is slow to import and to call, only for those who compile."""
+    """Does what `torch.compiler.disable` does, which is slow to import and to call."""
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
-        run = function
-        if "torch._dynamo" in sys.modules and _is_in_compiled_code():
-            run = sys.modules["torch"].compiler.disable(function)
-        return run(*arguments, **options)
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **options)
+        torch = sys.modules["torch"]
+        frame_hook = None
+        try:
+            # Dynamo cannot resume inside a `try`, so it leaves this whole function to Python.
+            if torch.compiler.is_dynamo_compiling():
+                torch._dynamo.graph_break()
+            frame_hook = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            return function(*arguments, **options)
+        finally:
+            if frame_hook is not None:
+                torch._C._dynamo.eval_frame.set_eval_frame(frame_hook)
 
     return call
-
-
-def _is_in_compiled_code() -> bool:
-    """Whether Dynamo is tracing the caller, or would trace the functions that the caller calls."""
-    torch = sys.modules["torch"]
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    )

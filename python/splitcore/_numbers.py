@@ -13,7 +13,8 @@ from splitcore._tensor_checks import (
     tensor_checker,
 )
 
-_INT64 = range(-(2**63), 2**63)
+# Not a range: under torch.compile, PyTorch 2.6 lists every element of one to look for a number.
+_INT64_END = 2**63
 
 
 def check_readable(value: Any, name: str) -> None:
@@ -43,7 +44,7 @@ def integer(value: Any, name: str) -> int:
     number = value if type(value) is int else _plain(value, name)
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"{name} is {number!r}; expected an integer")
-    if int(number) not in _INT64:
+    if not -_INT64_END <= number < _INT64_END:
         raise ValueError(f"{name} is {number}; expected an integer that fits in 64 bits")
     return int(number)
 
@@ -55,7 +56,8 @@ def integers(values: Any, name: str) -> list[int]:
         raise TypeError(f"{name} is {entries!r}; expected one integer for each sequence")
     entry = f"an entry of {name}"
     return [
-        n if type(n) is int and n in _INT64 else integer(_only(n, name), entry) for n in entries
+        n if type(n) is int and -_INT64_END <= n < _INT64_END else integer(_only(n, name), entry)
+        for n in entries
     ]
 
 

@@ -72,6 +72,20 @@ def test_compiled_code_follows_its_inputs(name):
     assert_right_on_new_inputs(compiled, EVERY[name])
 
 
+def test_compiled_code_makes_many_direct_calls_at_many_lengths():
+    def calls(x):
+        codes = sc.quantize(x, "int8")
+        out, lse = sc.attention(codes, codes, codes, return_lse=True)
+        out = out + sc.attention(x, x, x, mask=sc.Mask.causal())
+        return codes.dequantize() + 1, sc.merge([out, x], [lse, lse]), sc.split(x, pieces=2, axis=1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(calls, backend="aot_eager")
+    for tokens in range(3, 15):  # More shapes than Dynamo compiles for one function.
+        x = torch.randn(1, 2, tokens, 32)
+        torch.testing.assert_close(compiled(x), calls(x))
+
+
 @pytest.mark.parametrize("name", EVERY)
 def test_a_mode_that_only_observes_is_let_through(name):
     def observed(*arguments):

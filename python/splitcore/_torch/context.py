@@ -23,9 +23,11 @@ def unfit_context() -> str | None:
 
 
 def _is_exporting() -> bool:
-    # PyTorch 2.6 lacks `is_exporting`, and its `is_compiling` is true only during an export.
-    return bool(getattr(compiler, "is_exporting", compiler.is_compiling)())
+    """Whether Dynamo is tracing for `torch.export`."""
+    if hasattr(compiler, "is_exporting"):  # From PyTorch 2.7.
+        return compiler.is_exporting()
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 
 
-# Dynamo then runs it. If it traced those two functions, it might take them to be always true.
+# Dynamo then runs it. Some versions would trace `is_exporting` as always true.
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
