@@ -18,7 +18,7 @@ class Ranks:
     def __init__(self, group: Group) -> None:
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"group does not hold rank {dist.get_rank()}; expected one that does")
-        if not isinstance(group, Group):
+        if not (group is None or isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group is {group!r}; expected a ProcessGroup or None")
         self.group = group
         self.own = dist.get_rank(group)
