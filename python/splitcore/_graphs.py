@@ -7,10 +7,14 @@ and on some versions of PyTorch wrong.
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+# PyTorch's functions, bound once Dynamo is loaded, because a small call notices each look-up.
+_is_dynamo_compiling: Any = None
+_set_frame_hook: Any = None
 
 
 def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -18,18 +22,22 @@ def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parame
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
-        if "torch._dynamo" not in sys.modules:
-            return function(*arguments, **options)
-        torch = sys.modules["torch"]
+        global _is_dynamo_compiling, _set_frame_hook
         frame_hook = None
         try:
+            if _set_frame_hook is None:
+                if "torch._dynamo" not in sys.modules:
+                    return function(*arguments, **options)
+                torch = sys.modules["torch"]
+                _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+                _set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
             # Dynamo cannot resume inside a `try`, so it leaves this whole function to Python.
-            if torch.compiler.is_dynamo_compiling():
-                torch._dynamo.graph_break()
-            frame_hook = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            if _is_dynamo_compiling():
+                sys.modules["torch._dynamo"].graph_break()
+            frame_hook = _set_frame_hook(None)
             return function(*arguments, **options)
         finally:
             if frame_hook is not None:
-                torch._C._dynamo.eval_frame.set_eval_frame(frame_hook)
+                _set_frame_hook(frame_hook)
 
     return call
