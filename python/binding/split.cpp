@@ -38,8 +38,17 @@ SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tup
           optional_integer(workers, "workers")};
 }
 
+// Such a split runs on the calling thread, and would notice the release of the GIL.
+bool is_tiny(const RawView& x) {
+  constexpr double kTinyBytes = 16 << 10;
+  auto bytes = static_cast<double>(x.element_bytes);
+  for (const int64_t size : x.shape) bytes *= static_cast<double>(size);
+  return x.device == Device::kCpu && bytes <= kTinyBytes;
+}
+
 void run(const SplitPlan& plan, const RawViews& views, uintptr_t stream = 0) {
-  const NativeCall native;
+  std::optional<NativeCall> native;
+  if (!is_tiny(views.input())) native.emplace();
   plan.run(views.input(), views.outputs(), nullptr, as_stream(stream));
 }
 
