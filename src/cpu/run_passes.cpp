@@ -1,5 +1,6 @@
 #include "cpu/run_passes.h"
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <new>
@@ -97,13 +98,12 @@ void fetch(const AttentionCall& call) {
 // A task starts on its own workers' shares and then takes what is left of the others, because
 // cores are noisy or unequal. Who runs an item does not change its bits.
 void run_items(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
-               int task, int tasks, std::atomic<bool>& stopped) {
+               int task, int tasks, StopCheck& stop) {
   std::optional<ThreadBuffer> own_memory;
   std::byte* const memory = workspace.scratch_for(task, own_memory);
   if (memory == nullptr) return;  // The first task always has memory, and takes over this share.
   Arena scratch(memory);
   ItemRunner runner(scratch, run.tiling, workspace.scratch.merged_rows);
-  StopCheck stop(stopped);
   const int64_t workers = std::ssize(schedule.worker_items);
   const int64_t first_worker = even_piece(workers, tasks, task).begin;
   for (int64_t turn = 0; turn < workers; ++turn) {
@@ -126,6 +126,12 @@ void run_merges(const RunContext& run, const Schedule& schedule, int task, int t
   }
 }
 
+// Whether one task could keep the others waiting for long enough to delay Ctrl-C.
+bool is_long_pass(const Schedule& schedule) {
+  constexpr int64_t kLongShareNs = 100'000'000;
+  return std::ranges::any_of(schedule.worker_costs, [](int64_t ns) { return ns > kLongShareNs; });
+}
+
 void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
               Executor& executor) {
   const int64_t workers = std::ssize(schedule.worker_items);
@@ -137,11 +143,16 @@ void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& 
   // Every task reads it at every tile, so it has a cache line to itself.
   struct alignas(kCacheLineBytes) {
     std::atomic<bool> stopped = false;
+    std::atomic<int> tasks_at_work = 0;  // Counted only in a long pass.
   } flag;
-  run_tasks(executor, tasks, [run, workspace, tasks, &schedule, &flag](int task) {
+  const bool is_long = is_long_pass(schedule);
+  run_tasks(executor, tasks, [run, workspace, tasks, is_long, &schedule, &flag](int task) {
     fetch(run.call);
     if (run.pool.empty()) write_padding(run, task, tasks);
-    run_items(run, schedule, workspace, task, tasks, flag.stopped);
+    StopCheck stop(flag.stopped);
+    if (is_long) ++flag.tasks_at_work;
+    run_items(run, schedule, workspace, task, tasks, stop);
+    if (is_long && --flag.tasks_at_work > 0) stop.poll_while(flag.tasks_at_work);
   });
   if (flag.stopped) throw detail::Interrupted();
   const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));

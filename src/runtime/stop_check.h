@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <optional>
+#include <thread>
 
 #include "runtime/float_mode.h"
 #include "splitcore/detail/host.h"
@@ -30,9 +31,19 @@ class StopCheck {
     return true;
   }
 
+  // Goes on asking the host until no task is at work. Otherwise nobody would ask it while the
+  // calling thread waits for the others.
+  void poll_while(const std::atomic<int>& tasks_at_work) {
+    while (should_stop_ != nullptr && !stopped() && tasks_at_work > 0) {
+      std::this_thread::sleep_for(kNap);
+      poll();
+    }
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kInterval{100};
+  static constexpr std::chrono::microseconds kNap{50};
   static constexpr unsigned kPollsPerClockRead = 16;
 
   std::atomic<bool>& stopped_;
