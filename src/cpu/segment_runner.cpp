@@ -46,30 +46,31 @@ void SegmentRunner::start_block(const RunContext& run, const RowBlock& block,
 }
 
 // Leaves the segment's totals in the panels, and returns false if the call was told to stop. Totals
-// that are not finite may be wrong for two reasons, and each is ruled out by one more sweep.
+// that are not finite may be wrong for two reasons, and each is ruled out by one more pass.
 bool SegmentRunner::accumulate_segment(const RunContext& run, Range tiles, StopCheck& stop) {
-  const auto needs_another_sweep = [&] {
+  const auto needs_another_pass = [&] {
     const std::span<const float> totals = panels_.totals();
     return !stop.stopped() && !run.kernels.rows.all_finite(totals.data(), std::ssize(totals));
   };
   if (packed_kernels_ != nullptr) packed_kernels_->enter();
-  careful_ = scales_weights_ = false;
-  sweep(run, tiles, stop);
-  if (needs_another_sweep()) {
-    careful_ = true;
-    sweep(run, tiles, stop);
-    scales_weights_ = needs_another_sweep() && large_values_.find(run, panels_);
-    if (scales_weights_) sweep(run, tiles, stop);
+  nan_safe_pass_ = scales_weights_ = false;
+  accumulate_tiles(run, tiles, stop);
+  if (needs_another_pass()) {
+    nan_safe_pass_ = true;
+    accumulate_tiles(run, tiles, stop);
+    scales_weights_ = needs_another_pass() && large_values_.find(run, panels_);
+    if (scales_weights_) accumulate_tiles(run, tiles, stop);
   }
   if (packed_kernels_ != nullptr) packed_kernels_->leave();
   return !stop.stopped();
 }
 
-void SegmentRunner::sweep(const RunContext& run, Range tiles, StopCheck& stop) {
+// Runs the online softmax over the tiles from the start, and leaves the totals in the panels.
+void SegmentRunner::accumulate_tiles(const RunContext& run, Range tiles, StopCheck& stop) {
   panels_.reset();
-  if (careful_) non_finite_.reset(block_.total_rows());
+  if (nan_safe_pass_) non_finite_.reset(block_.total_rows());
   // A lone panel is done with K before it needs V, and one buffer for both stays in L1.
-  values_.share_buffer(panels_.of_head(0).size() == 1 && !careful_ ? &keys_ : nullptr);
+  values_.share_buffer(panels_.of_head(0).size() == 1 && !nan_safe_pass_ ? &keys_ : nullptr);
   const int tile_keys = run.tiling.model.tiles(block_.narrow).keys;
 
   // Each place is attended once the next is known, so that it can prefetch that one.
@@ -141,12 +142,15 @@ void SegmentRunner::attend_tile(const RunContext& run, const TilePlace& place) {
       keys_.select(head, step);
       values_.select(head, step);
       if (source.k_extra) extra_keys_.select(head, step);
-      if (packed_kernels_ != nullptr) packed_.select(*packed_kernels_, step);
       const std::span<Panel> panels = panels_.of_head(head - block_.first_head);
-      if (blanks_unseen_keys_ && !blank_unseen_keys(run, panels, mask_, scores_, keys_, values_)) {
-        continue;
+      step_is_packed_ = packed_kernels_ != nullptr;
+      if (blanks_unseen_keys_) {
+        const auto products = blank_unseen_keys(run, panels, mask_, scores_, keys_, values_);
+        if (products == StepProducts::kNone) continue;
+        step_is_packed_ = products == StepProducts::kIntegers;
       }
-      if (careful_) non_finite_.extract(values_);
+      if (step_is_packed_) packed_.select(*packed_kernels_, step);
+      if (nan_safe_pass_) non_finite_.extract(values_);
       for (Panel& panel : panels) attend_panel(run, panel);
     }
   }
@@ -155,13 +159,13 @@ void SegmentRunner::attend_tile(const RunContext& run, const TilePlace& place) {
 void SegmentRunner::attend_panel(const RunContext& run, Panel& panel) {
   Range keys = panel.coverage.by_any.trim(keys_.keys());
   if (keys.empty()) return;
-  if (packed_kernels_ != nullptr) keys = packed_.align(keys);
+  if (step_is_packed_) keys = packed_.align(keys);
   const TileClass tile_class = mask_.classify(run, panel, keys);
   if (tile_class == TileClass::kEmpty) return;
 
   score(run, panel, keys);
   if (tile_class == TileClass::kPartial) mask_.apply(run, panel, keys, scores_);
-  if (careful_) non_finite_.credit(panel, keys, scores_);
+  if (nan_safe_pass_) non_finite_.credit(panel, keys, scores_);
   panel.kernels->softmax(scores_, static_cast<int>(keys.size()), panel.softmax);
   if (run.call.extras != nullptr) round_weights(run, panel, keys, scores_);
   if (scales_weights_) large_values_.scale_down(panel, keys.size(), scores_);
@@ -170,7 +174,7 @@ void SegmentRunner::attend_panel(const RunContext& run, Panel& panel) {
 
 void SegmentRunner::score(const RunContext& run, const Panel& panel, Range keys) {
   const PanelKernels& kernels = *panel.kernels;
-  if (packed_kernels_ != nullptr) {
+  if (step_is_packed_) {
     packed_.pack(keys_, values_);
     packed_.score(panel, keys, prefetch_.take(), scores_);
   } else {
@@ -187,15 +191,15 @@ void SegmentRunner::score(const RunContext& run, const Panel& panel, Range keys)
 }
 
 void SegmentRunner::accumulate(Panel& panel, Range keys) {
-  if (packed_kernels_ != nullptr) {
+  if (step_is_packed_) {
     packed_.accumulate(panel, keys, prefetch_.take(), scores_);
     return;
   }
   const PanelKernels& kernels = *panel.kernels;
-  // Wide panels need padded rows, and a careful sweep needs the cleaned copy of all but int8,
+  // Wide panels need padded rows, and a NaN-safe pass needs the cleaned copy of all but int8,
   // whose codes are finite.
   const KeyTile::View v =
-      values_.view(keys, block_.narrow && (!careful_ || values_.encoding() == kInt8Row));
+      values_.view(keys, block_.narrow && (!nan_safe_pass_ || values_.encoding() == kInt8Row));
   if (v.scales != nullptr) kernels.scale_keys(v.scales, v.rows.count, scores_);
   kernels.accumulate[v.encoding](scores_, v.rows, prefetch_.take(), panel.softmax, panel.totals);
 }

@@ -34,7 +34,7 @@ class SegmentRunner {
         RowResult result{state, totals, state.normaliser()};
         const int row = panel.first_block_row + index;
         if (scales_weights_) large_values_.restore(row, result);
-        if (careful_) non_finite_.add_to(row, totals);
+        if (nan_safe_pass_) non_finite_.add_to(row, totals);
         take(row, panel.rows[index], result);
       }
     }
@@ -42,7 +42,7 @@ class SegmentRunner {
 
  private:
   bool accumulate_segment(const RunContext& run, Range tiles, StopCheck& stop);
-  void sweep(const RunContext& run, Range tiles, StopCheck& stop);
+  void accumulate_tiles(const RunContext& run, Range tiles, StopCheck& stop);
   void prefetch(const TilePlace& current, const TilePlace& next);
   void attend_tile(const RunContext& run, const TilePlace& place);
   void attend_panel(const RunContext& run, Panel& panel);
@@ -64,8 +64,9 @@ class SegmentRunner {
   KeySet visible_;
   const PackedKernels* packed_kernels_ = nullptr;
   int step_keys_ = 0;
+  bool step_is_packed_ = false;      // Whether the current step's products use `packed_kernels_`.
   bool blanks_unseen_keys_ = false;  // See `blank_unseen_keys`.
-  bool careful_ = false;             // See NonFiniteValues.
+  bool nan_safe_pass_ = false;       // See NonFiniteValues.
   bool scales_weights_ = false;      // See LargeValues.
 };
 

@@ -12,11 +12,20 @@ namespace {
 // Bit i stands for key i of the step.
 using StepKeys = std::bitset<kMaxStepKeys>;
 
-// Applies each panel's masks to scores of 0, until every key is known to be seen.
-StepKeys find_seen(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
+// The mildest bias with which models hide a key. It is BERT's figure.
+constexpr float kHidingBias = -10000;
+
+struct SeenKeys {
+  StepKeys at_all;   // By some row, with any finite bias.
+  StepKeys plainly;  // By some row, with a bias above `kHidingBias`.
+};
+
+// Applies each panel's masks to scores of 0, until every key is known to be plainly seen.
+SeenKeys find_seen(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
                    float* scores, Range step) {
   const auto is_shown = [](float score) { return score != kMinusInfinity; };
-  StepKeys seen;
+  const auto is_plain = [](float score) { return score > kHidingBias; };
+  SeenKeys seen;
   for (const Panel& panel : panels) {
     const Range keys = panel.coverage.by_any.trim(step);
     const TileClass tile_class = keys.empty() ? TileClass::kEmpty : mask.classify(run, panel, keys);
@@ -25,10 +34,11 @@ StepKeys find_seen(const RunContext& run, std::span<const Panel> panels, TileMas
     std::fill_n(scores, keys.size() * rows, 0.0F);
     if (tile_class == TileClass::kPartial) mask.apply(run, panel, keys, scores);
     for (int64_t key = keys.begin; key < keys.end; ++key) {
-      const float* const column = scores + (key - keys.begin) * rows;
-      if (std::any_of(column, column + panel.used_rows, is_shown)) seen[key - step.begin] = true;
+      const std::span column(scores + (key - keys.begin) * rows, panel.used_rows);
+      if (std::ranges::any_of(column, is_shown)) seen.at_all[key - step.begin] = true;
+      if (std::ranges::any_of(column, is_plain)) seen.plainly[key - step.begin] = true;
     }
-    if (static_cast<int64_t>(seen.count()) == step.size()) break;
+    if (static_cast<int64_t>(seen.plainly.count()) == step.size()) break;
   }
   return seen;
 }
@@ -46,12 +56,13 @@ bool may_have_unseen_keys(const RunContext& run) {
   return run.call.keep || run.call.bias || run.call.tree || !run.pool.empty();
 }
 
-bool blank_unseen_keys(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
-                       float* scores, KeyTile& keys, KeyTile& values) {
+StepProducts blank_unseen_keys(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
+                               float* scores, KeyTile& keys, KeyTile& values) {
   const int64_t count = keys.keys().size();
-  const StepKeys seen = find_seen(run, panels, mask, scores, keys.keys());
-  if (seen.none()) return false;
-  if (static_cast<int64_t>(seen.count()) == count) return true;
+  const auto [seen, plainly] = find_seen(run, panels, mask, scores, keys.keys());
+  if (seen.none()) return StepProducts::kNone;
+  if (plainly.any() && plainly != seen) return StepProducts::kFloats;
+  if (static_cast<int64_t>(seen.count()) == count) return StepProducts::kIntegers;
 
   std::array<float, kMaxWidth> row{};
   overwrite_unseen(seen, row.data(), run.tiling.padded(values.width()), values);
@@ -62,7 +73,7 @@ bool blank_unseen_keys(const RunContext& run, std::span<const Panel> panels, Til
     run.kernels.rows.blend(row.data(), 1, keys.staged() + key * keys.pitch(), share, width);
   }
   overwrite_unseen(seen, row.data(), width, keys);
-  return true;
+  return StepProducts::kIntegers;
 }
 
 }  // namespace splitcore

@@ -10,10 +10,18 @@ namespace splitcore {
 // Whether a step can hold such keys. The band alone leaves none, because steps follow it.
 bool may_have_unseen_keys(const RunContext& run);
 
-// Overwrites the staged rows of the current step's keys that none of the panels sees: K with the
-// mean of the other keys, and V with zeros. Returns false if no key is seen at all. `scores` is
-// scratch memory for one panel.
-bool blank_unseen_keys(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
-                       float* scores, KeyTile& keys, KeyTile& values);
+enum class StepProducts : uint8_t {
+  kNone,      // No key of the step is seen.
+  kIntegers,  // Every key that is left counts.
+  // Some keys are hidden only by a very negative bias, as in the usual additive masks. They cannot
+  // be blanked, because a row whose keys all have such a bias still attends to them.
+  kFloats,
+};
+
+// Says how the current step's products can be taken. For integers, it overwrites the staged rows
+// of the keys that none of the panels sees: K with the mean of the other keys, and V with zeros.
+// `scores` is scratch memory for one panel.
+StepProducts blank_unseen_keys(const RunContext& run, std::span<const Panel> panels, TileMask& mask,
+                               float* scores, KeyTile& keys, KeyTile& values);
 
 }  // namespace splitcore

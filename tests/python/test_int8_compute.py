@@ -138,6 +138,25 @@ def test_a_key_that_no_query_sees_changes_no_bit(isa, hider, hidden, operand):
         assert_same_bits(sc.attention(*arrays, compute="int8", **options), clean)
 
 
+@pytest.mark.parametrize("low", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("hidden", [range(200, 256), range(40), range(1, 256, 3)])
+@pytest.mark.parametrize("operand", [1, 2])
+def test_keys_under_a_very_negative_bias_cost_no_precision(isa, low, hidden, operand):
+    arrays, bias = qkv(256, 256, 64), np.zeros((1, 256), np.float32)
+    bias[:, hidden] = low
+    arrays[operand][:, :, hidden] = 1e3
+    out = sc.attention(*arrays, compute="int8", bias=bias)
+    assert cosine(out, reference(*arrays, bias=bias)[0]) >= 0.9995
+
+
+def test_a_row_whose_keys_all_have_a_very_negative_bias_still_attends_to_them(isa):
+    q, k, v = qkv(256, 256, 64)
+    bias = np.zeros((256, 256), np.float32)
+    bias[:, :40] = bias[:40] = np.finfo(np.float32).min
+    out = sc.attention(q, k, v + 1, compute="int8", bias=bias)
+    np.testing.assert_allclose(out[:, :, 0], v.mean(2) + 1, atol=0.02)
+
+
 def test_hidden_keys_do_not_disturb_the_others_shared_offset(isa):
     q, k, v = qkv(200, 300, 64)
     k[:, :, ::2, ::7] += 200
