@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import splitcore as sc
 from arrays import assert_same_bits, qkv
 from processes import python
 from reference import check
+from splitcore.torch import scaled_dot_product_attention
 
 RUN = """
 import numpy as np, splitcore as sc
@@ -141,6 +143,32 @@ def test_ctrl_c_ends_a_long_call(threads, queries, batch_invariant):
     signal.signal(signal.SIGINT, before)
     assert np.isnan(out[0, -1]).all()
     check(*qkv(40, 300))
+
+
+def test_ctrl_c_ends_a_call_whose_calling_thread_has_run_out_of_work():
+    sc.set_num_threads(2)
+    row, keys = np.ones((1, 1, 1, 128), np.float32), 2**31 - 1
+    q, k = (np.broadcast_to(row, (2, 1, tokens, 128)) for tokens in (48, keys))
+    plan = sc.plan(q_lens=[48] * 2, kv_lens=[keys] * 2, q_heads=1, kv_heads=1, head_dim=128)
+    out = np.full(q.shape, np.nan, np.float32)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        plan.run(q, k, k, kv_lens=[100_000, keys], out=out)
+    signal.signal(signal.SIGINT, before)
+    assert np.isnan(out[1]).all()
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_the_drop_in_does_not_take_a_signal_handlers_error_for_a_refusal(alarm, kind):
+    def time_out():
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        raise kind("timed out")
+
+    x = torch.ones(1, 1, 20_000, 128)
+    alarm(time_out)
+    with pytest.raises(kind, match="timed out"):
+        scaled_dot_product_attention(x, x, x)
 
 
 def test_a_signal_handler_that_returns_may_call_us_and_changes_no_result(alarm):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from splitcore._refusals import is_refusal
 from splitcore._torch.broadcast import Shape, allocate_result, attend, attend_4d, leading_shape
 from splitcore._torch.context import unfit_context
 from splitcore._torch.ops import define
@@ -89,7 +90,9 @@ def _try_as_given(
             return None
         out = None if q.is_contiguous() else allocate_result(q, k, v, mask, tuple(q.shape)[:2])
         out = attend_4d(q, k, v, mask, causal, scale, out)
-    except (ValueError, TypeError, RuntimeError):  # The last is from sparse and nested tensors.
+    except (ValueError, TypeError, RuntimeError) as error:  # The last: sparse and nested tensors.
+        if not is_refusal(error):
+            raise
         return None
     count_call(None)
     return out

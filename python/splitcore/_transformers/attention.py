@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from splitcore._attention import attention
+from splitcore._refusals import is_refusal
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls, paged
 from splitcore._transformers.eager import Eager, computes_usual_attention, eager_of
@@ -50,7 +51,9 @@ def attention_forward(
     if reason is None:
         try:
             out = _serve(eager, query, key, value, mask, step, options)
-        except (TypeError, ValueError):  # The library checks dtypes and shapes faster than we can.
+        except (TypeError, ValueError) as error:  # C++ checks dtypes and shapes faster than we can.
+            if not is_refusal(error):
+                raise
             reason = _name_refusal(query, key, value)
         else:
             calls[None] += 1
@@ -128,7 +131,7 @@ def _serve(
         query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
     query_batch, heads, queries, width = query.shape
     scale = options.get("scaling")
-    # A decoding step notices each option, so the default scale is left out.
+    # Each option slows a decoding step, so the default scale is left out.
     scoring = {} if width and scale == width**-0.5 else {"scale": scale}
     if eager.applies_softcap:
         scoring["softcap"] = options.get("softcap")
