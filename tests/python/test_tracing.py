@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import splitcore as sc
 from entry_points import DIRECT, OPERATORS, arguments_of
+from splitcore.compat.flash_attn.layers.rotary import RotaryEmbedding
 
 EVERY = DIRECT | OPERATORS
 
@@ -93,6 +94,20 @@ def test_a_mode_that_only_observes_is_let_through(name):
             return EVERY[name](*arguments)
 
     assert_right_on_new_inputs(observed, EVERY[name])
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda run, x: make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(x),
+        lambda run, x: exported(run, [x]),
+        lambda run, x: torch.func.functionalize(run)(x),
+    ],
+)
+def test_tracing_leaves_no_false_tables_in_a_rotary_embedding(trace):
+    traced, fresh, x = RotaryEmbedding(16), RotaryEmbedding(16), torch.randn(1, 4, 3, 2, 16)
+    trace(lambda x: traced(x.clone()), x)
+    torch.testing.assert_close(traced(x.clone()), fresh(x.clone()))
 
 
 def self_attention(x):

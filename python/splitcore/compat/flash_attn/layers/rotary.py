@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitcore._torch.context import unfit_context
 from splitcore.compat.flash_attn._conventions import packed_sequences, unstack
 from splitcore.compat.flash_attn._rotation import rotate
 
@@ -89,6 +90,8 @@ def apply_rotary_emb_kv_(
 class RotaryEmbedding(torch.nn.Module):
     """Keeps the tables. Its attributes have flash-attn's names, which models' subclasses use."""
 
+    _tables_were_traced = False  # A tracer's tensors may hold no values, so they are not reused.
+
     def __init__(
         self,
         dim: int,
@@ -112,7 +115,8 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: Any = None) -> None:
         cos = self._cos_cached
-        if cos is not None and seqlen <= len(cos) and (cos.device, cos.dtype) == (device, dtype):
+        is_usable = cos is not None and not self._tables_were_traced
+        if is_usable and seqlen <= len(cos) and (cos.device, cos.dtype) == (device, dtype):
             return
         frequencies = self.get_buffer("inv_freq")
         if frequencies.dtype != torch.float32:  # Casting the model has rounded them.
@@ -120,6 +124,7 @@ class RotaryEmbedding(torch.nn.Module):
         angles = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None] * frequencies
         self._cos_cached, self._sin_cached = angles.cos().to(dtype), angles.sin().to(dtype)
         self._seq_len_cached = seqlen
+        self._tables_were_traced = unfit_context() is not None
 
     def forward(
         self,
