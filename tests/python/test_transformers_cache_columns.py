@@ -86,6 +86,12 @@ def test_other_biases(bias):
     assert error("int8", bias) <= 2 * error("int8", 0)
 
 
+@formats
+def test_several_moderately_large_columns(format):
+    pairs = [29, 30, 31, 61, 62, 63]
+    assert error(format, 6, columns=pairs) <= 2 * error(format, 0)
+
+
 def keys(count, large_column=None):
     tokens = torch.rand(2, 2, count, 64, generator=torch.Generator().manual_seed(count)) - 0.5
     if large_column is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load, save
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
@@ -45,6 +46,20 @@ def test_a_model_resumes_from_tensors_that_were_kept_over_a_crop(model_type):
     expected = model(TOKENS).logits[:, 16:]
     for cache_class in (Cache, DynamicCache):
         assert_same_logits(model(TOKENS[:, 16:], cache=cache_class(kept)).logits, expected)
+
+
+@formats
+def test_keys_go_to_safetensors_and_to_shared_memory_and_take_new_data(format):
+    cache = Cache(format=format)
+    cache.update(tokens(5), tokens(5), 0)
+    layer = cache.layers[0]
+    expected = layer.keys.clone()
+    assert torch.equal(load(save({"keys": layer.keys.contiguous()}))["keys"], expected)
+    assert layer.keys.share_memory_().is_shared()
+    layer.values.data = torch.zeros_like(expected)
+    keys, values = cache.update(tokens(1), tokens(1), 0)
+    assert torch.equal(keys[:, :, :5], expected)
+    assert not values[:, :, :5].any()
 
 
 def keys_of_a_copy(cache):

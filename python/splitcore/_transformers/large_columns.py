@@ -20,17 +20,20 @@ _NORMAL_MEDIAN = 0.6745  # The median of |x| for standard normal x.
 
 
 class _Sizes(NamedTuple):
-    """Three measures of a column. The size of a column in a run is its root mean square."""
+    """Four measures of a column. The size of a column in a run is its root mean square."""
 
     over_median: float  # Its size over that of the median column.
     spike: float  # Its largest element over the size of the median column.
-    over_fifth: float  # Its size over the fifth largest, which two rotary pairs leave be.
+    # Its size over that of the fifth largest column. Up to four large columns, which is two rotary
+    # pairs, do not change that one.
+    over_fifth: float
+    of_many: float  # `over_median`, but at most the fifth largest column's. It finds five or more.
 
 
 # The largest of 64 normal numbers is about 2.6, so a column below these barely moves the scale.
-_LARGE = _Sizes(over_median=3.0, spike=10.0, over_fifth=3.0)
-# SmolLM2-135M reaches 16, 22 and 7.1, and only int4 loses much perplexity to that.
-_SEVERE = _Sizes(over_median=17.0, spike=40.0, over_fifth=7.5)
+_LARGE = _Sizes(over_median=3.0, spike=10.0, over_fifth=3.0, of_many=3.0)
+# These are just above the keys of SmolLM2-135M, on which only int4 loses much perplexity.
+_SEVERE = _Sizes(over_median=17.0, spike=40.0, over_fifth=7.5, of_many=7.5)
 
 
 def has_spike(keys: Tensor, zeroed: int, only_severe: bool) -> bool:
@@ -63,7 +66,7 @@ def find_large_columns(keys: Tensor, known: Tensor, only_severe: bool) -> Tensor
 
 
 def _measure(keys: Tensor) -> Tensor:
-    """[heads, width, 3]: the fields of `_Sizes`, each at its largest in any run of any sequence."""
+    """[heads, width, 4]: the fields of `_Sizes`, each at its largest in any run of any sequence."""
     batch, heads, tokens, width = keys.shape
     sizes = keys.float().abs()
     # A few large elements barely move the mean of the square roots.
@@ -83,4 +86,5 @@ def _measure(keys: Tensor) -> Tensor:
     over_median = norms / median * (lengths / (lengths + _PRIOR_TOKENS)).sqrt()
     spike = runs.amax(3) / median * lengths.sqrt()
     over_fifth = norms / fifth
-    return torch.stack([over_median, spike, over_fifth], dim=4).nan_to_num_(0).amax((0, 2))
+    of_many = over_median / over_fifth.clamp(min=1)
+    return torch.stack([over_median, spike, over_fifth, of_many], dim=4).nan_to_num_(0).amax((0, 2))

@@ -32,6 +32,24 @@ class LazyTensor(torch.Tensor):
     def data_ptr(self) -> int:
         return dense_form(self).data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return dense_form(self).untyped_storage()
+
+    def share_memory_(self) -> "LazyTensor":
+        dense_form(self).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(dense_form(self).is_shared())
+
+    @property
+    def data(self) -> torch.Tensor:
+        return dense_form(self).data
+
+    @data.setter
+    def data(self, tensor: torch.Tensor) -> None:
+        dense_form(self).data = tensor
+
     def __dlpack__(self, **options: Any) -> Any:
         return dense_form(self).__dlpack__(**options)
 
