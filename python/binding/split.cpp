@@ -38,7 +38,7 @@ SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tup
           optional_integer(workers, "workers")};
 }
 
-// Such a split runs on the calling thread, and would notice the release of the GIL.
+// Such a split runs on the calling thread, and is too short for releasing the GIL to pay.
 bool is_tiny(const RawView& x) {
   constexpr double kTinyBytes = 16 << 10;
   auto bytes = static_cast<double>(x.element_bytes);

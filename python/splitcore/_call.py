@@ -57,7 +57,7 @@ def new_call(
     borrow_next = borrow_next or borrow
     call = _native.Call(borrow(q, "q"), borrow_next(k, "k"), borrow_next(v, "v"), layout)
     on_gpu = call.is_on_gpu()
-    if not (options or on_gpu):  # A small call would notice the rest.
+    if not (options or on_gpu):  # Returning early keeps a small call fast.
         return call
     like = q.data if isinstance(q, Quantized) else q
     if on_gpu:

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# PyTorch's functions, bound once Dynamo is loaded, because a small call notices each look-up.
+# PyTorch's functions, bound once Dynamo is loaded. Looking them up would slow a small call.
 _is_dynamo_compiling: Any = None
 _set_frame_hook: Any = None
 
@@ -31,7 +31,8 @@ def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parame
                 torch = sys.modules["torch"]
                 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
                 _set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
-            # Dynamo cannot resume inside a `try`, so it leaves this whole function to Python.
+            # The break is inside the `try` on purpose. Dynamo cannot resume there, so it gives up
+            # compiling this function, and the lines below run as plain Python.
             if _is_dynamo_compiling():
                 sys.modules["torch._dynamo"].graph_break()
             frame_hook = _set_frame_hook(None)

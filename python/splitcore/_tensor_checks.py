@@ -23,9 +23,9 @@ _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
 
 @cache
 def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Tensor]:
-    """The function that checks every tensor of every call, but for those that are `is_wrapper`.
+    """The function that checks every tensor of every call, except wrappers (`is_wrapper`).
 
-    A small call notices each attribute that is looked up, so PyTorch's functions are bound once
+    Each attribute that is looked up slows a small call, so PyTorch's functions are bound once
     here, and each refusal has a cheap test before it. One look for tracers serves all the
     tensors of a call.
     """

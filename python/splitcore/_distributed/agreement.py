@@ -21,7 +21,8 @@ class Agreement:
     """
 
     def __init__(self, ranks: Ranks, function: str) -> None:
-        refuse_tracing(function)  # Not among the ranks' checks, whose messages would be traced too.
+        # This rank raises alone, because a message to the others would be traced too.
+        refuse_tracing(function)
         self._ranks = ranks
         self._facts: dict[str, str] = {"the function called": function}
         self._lengths = (0, 0)

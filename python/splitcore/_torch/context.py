@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def unfit_context() -> str | None:
-    """The reason to count, if something is following PyTorch's operators.
+    """Why a call must be passed on, as `stats()` names it, or None if we may serve it.
 
-    A kernel is not an operator, so its result would be recorded as a constant.
+    Autograd and tracers follow PyTorch's operators, and would take our result for a constant.
     """
     if forward_ad._current_level >= 0:
         return "gradients"
@@ -29,5 +29,6 @@ def _is_exporting() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 
 
-# Dynamo then runs it. Some versions would trace `is_exporting` as always true.
+# This makes Dynamo call the function while tracing. If it traced the body instead, some versions
+# would take `is_exporting()` to be always true.
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -80,7 +80,7 @@ def allocate_out_and_lse(
     return q.new_empty((*rows, v.shape[-1]), dtype=dtype), q.new_empty(rows, dtype=torch.float32)
 
 
-# A model's layers repeat a few bands, and a small call notices the making of a `Mask`.
+# A model's layers repeat a few bands, and making a `Mask` slows a small call.
 _band_mask = lru_cache(maxsize=64)(Mask)
 
 

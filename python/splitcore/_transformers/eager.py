@@ -32,7 +32,9 @@ class Eager:
     applies_sinks: bool
     applies_position_bias: bool
     other_keywords: frozenset[str]  # Those that it reads and the kernel does not know.
-    gives_indices_in_place_of_mask: bool  # True of the module when it is not on "eager" or "sdpa".
+    # Whether the module leaves its chosen keys out of the mask, and passes their indices instead,
+    # unless it is on "eager" or "sdpa".
+    gives_indices_in_place_of_mask: bool
     is_usual: bool | None = None  # Whether it computes `usual_attention`. None until it is tried.
 
 
@@ -143,7 +145,7 @@ def computes_usual_attention(
 
 
 class _KnownAttributes:
-    """A module that refuses to show any setting whose effect a small trial might miss."""
+    """A proxy of a module that raises on unknown attributes, whose effect a trial might miss."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module

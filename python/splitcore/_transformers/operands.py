@@ -1,7 +1,6 @@
 """Hands a model's queries, keys and values to `attention`, in the form that the cache holds."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -9,8 +8,6 @@ from splitcore._attention import attention
 from splitcore._quantized import wrap_codes
 from splitcore._transformers.lazy import compact_form, dense_form
 from splitcore._transformers.quantized_buffer import StoredTokens, index_of
-
-_attention: Callable[..., torch.Tensor] = attention  # The result is of the queries' kind.
 
 
 def attend(
@@ -20,13 +17,14 @@ def attend(
 
     `key` and `value` may be lazy. `keywords` are those of `attention`, apart from `layout`.
     """
-    # One token lies the same in either layout, and a decoding step notices each view.
+    # One token lies the same in either layout, and each view slows a decoding step.
     is_one_token = query.shape[2] == 1
     if is_one_token and type(key) is type(value) is torch.Tensor:
-        return _attention(query, key, value, **keywords).transpose(1, 2)
+        return cast("torch.Tensor", attention(query, key, value, **keywords)).transpose(1, 2)
     k, v = compact_form(key), compact_form(value)
     if not (isinstance(k, StoredTokens) and isinstance(v, StoredTokens) and v.exact is None):
-        return _attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
+        out = attention(query.transpose(1, 2), *dense_pair(key, value), layout="bshd", **keywords)
+        return cast("torch.Tensor", out)
 
     def laid_out(tokens: torch.Tensor) -> torch.Tensor:
         return tokens if is_one_token else tokens.transpose(1, 2)
@@ -38,8 +36,8 @@ def attend(
         if keywords.get("scale") is None:  # The default would count those columns twice.
             keywords["scale"] = k.width**-0.5
     k, v = (wrap_codes(laid_out(x.codes), laid_out(x.scales), x.format, x.width) for x in (k, v))
-    out = _attention(laid_out(query), k, v, layout="bhsd" if is_one_token else "bshd", **keywords)
-    return out.transpose(1, 2) if is_one_token else out
+    out = attention(laid_out(query), k, v, layout="bhsd" if is_one_token else "bshd", **keywords)
+    return cast("torch.Tensor", out.transpose(1, 2) if is_one_token else out)
 
 
 def _query_columns(query: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
@@ -52,7 +50,7 @@ def _query_columns(query: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 
 
 def compact_pair(key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any] | None:
-    """Pools of pages, each with its tokens before its heads."""
+    """The compact forms of both, such as their pools of pages, or None if either has none."""
     k, v = compact_form(key), compact_form(value)
     return None if k is None or v is None else (k, v)
 

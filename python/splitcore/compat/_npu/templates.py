@@ -33,7 +33,7 @@ def check_triangle(mask: Tensor, leading_axes: int = 0, ignored: bool = False) -
 def check_triangle_contents(mask: Tensor, ignored: bool) -> None:
     """`ignored` says that the call makes no use of the mask, here or on a device.
 
-    Such a call is a decode step, which would notice the reading of 4 MiB. It compares only the
+    Such a call is a decode step, which reading 4 MiB would slow down. It compares only the
     first row, which is enough to refuse an inverted, transposed or constant template.
     """
     _check_template(mask, 1 if ignored else _SIDE, _TRIANGLE)

@@ -54,7 +54,7 @@ def _attend(
 
 
 def _part(packed: Tensor, tokens: slice) -> Tensor:
-    """Usually every token is in use, and a small call notices each view."""
+    """Usually every token is in use, and each view slows a small call."""
     return packed if tokens == slice(0, packed.shape[0]) else packed[tokens]
 
 
