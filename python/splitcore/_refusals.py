@@ -11,5 +11,5 @@ def is_refusal(error: BaseException) -> bool:
     A drop-in passes a refused call on to the original. A handler's error, such as that of a
     timeout, may have the same type, and must reach the caller.
     """
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return all(module.partition(".")[0] in _OWN_PACKAGES for module in modules)
+    *_, (innermost, _) = walk_tb(error.__traceback__)
+    return innermost.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES
