@@ -17,7 +17,8 @@ class DeviceLimitWarning(UserWarning):
 
 def warn_of_limit(limit: str) -> None:
     """For an operator's own helpers, so that the warning names the line that called it."""
-    warnings.warn(f"Atlas A2 and A3 devices {limit}", DeviceLimitWarning, stacklevel=4)
+    # The levels are this function, the helper, the operator, its `outside_graphs` and the caller.
+    warnings.warn(f"Atlas A2 and A3 devices {limit}", DeviceLimitWarning, stacklevel=5)
 
 
 @dataclass(frozen=True)
