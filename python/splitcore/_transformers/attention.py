@@ -4,15 +4,14 @@ It gives what the model's own eager function would give. A call that the kernel 
 to that function, and is counted under the reason.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from splitcore._attention import attention
+from splitcore._graphs import outside_graphs
 from splitcore._refusals import is_refusal
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls, paged
@@ -25,6 +24,7 @@ from splitcore._transformers.weights import weights_are_wanted
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+@outside_graphs
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
@@ -38,8 +38,6 @@ def attention_forward(
 
     The second result is the attention weights, which only the eager function has.
     """
-    if is_dynamo_compiling():  # Only then, since the wrapper is slow.
-        return _untraced(module, query, key, value, attention_mask, *others, **options)
     eager, mask = eager_of(module), attention_mask
     if eager.gives_indices_in_place_of_mask:
         mask = with_selection(module, query, key.shape[2], mask, options)
@@ -66,9 +64,6 @@ def attention_forward(
     result = eager.function(module, query, key, value, mask, *others, **options)
     calls[reason] += 1
     return result
-
-
-_untraced: Callable[..., tuple[Tensor, Tensor | None]] = torch.compiler.disable(attention_forward)
 
 
 def _unfit_call(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from splitcore._graphs import outside_graphs
 from splitcore._quantized import Format, Quantized, quantize
 from splitcore._transformers import large_columns
 from splitcore._transformers.lazy import LazyTensor, compact_form, dense_form
@@ -106,10 +107,9 @@ class QuantizedBuffer:
             self._tokens = self._join({name: part.read() for name, part in self._parts.items()})
         return self._tokens
 
+    @outside_graphs
     def append(self, new: Tensor, limit: int = maxsize) -> Tensor:
         """Adds tokens, and returns all of them, or the newest `limit`."""
-        if torch.compiler.is_dynamo_compiling():  # Only then, since the wrapper is slow.
-            return _untraced_append(self, new, limit)
         if self._tokens is not None:
             self._store_changes()
         new = dense_form(new)
@@ -254,9 +254,6 @@ class QuantizedBuffer:
             self._parts[name] = TokenBuffer(zeros)
         elif name == "exact" and self._found_at[-1] == self._position:
             part.select(lambda old: torch.nn.functional.pad(old, (0, new.shape[3] - old.shape[3])))
-
-
-_untraced_append: Callable[..., Tensor] = torch.compiler.disable(QuantizedBuffer.append)
 
 
 def _split(tokens: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
