@@ -210,7 +210,12 @@ def test_views_of_freed_storage_are_refused():
     view.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="x is a view of freed storage"):
         sc.split(view, [2])
-    with pytest.raises((ValueError, TypeError), match=r"out\[0\] has a null|out does not export"):
+    # Without DLPack's exchange API, PyTorch itself refuses to export the view.
+    with (
+        pytest.raises(ValueError, match=r"out\[0\] has a null pointer")
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        else pytest.raises(TypeError, match="an entry of out does not export its memory")
+    ):
         sc.split(torch.ones(2), [2], out=[view])
 
 

@@ -210,6 +210,11 @@ KEEP = torch.ones(3, 5, dtype=torch.bool)
 @pytest.mark.parametrize(
     ("arguments", "options"),
     [
+        pytest.param(
+            (Q, K, V, KEEP),
+            {"is_causal": True},
+            marks=pytest.mark.skipif(torch.__version__ < "2.16", reason="2.6 accepts this call"),
+        ),
         ((Q, K, V, KEEP[None]), {"is_causal": True}),
         ((Q, K, V), {"is_causal": 1}),
         ((Q, K, V), {"dropout_p": None}),
@@ -254,7 +259,12 @@ class Subclass(torch.Tensor):
         ("tensor subclass", (Q, K, V.as_subclass(Subclass)), {}),
         ("shape", qkv(width=1025), {}),
         ("shape", (Q[..., :0], K[..., :0], V), {}),
-        # With V as wide as K, PyTorch 2.11's own kernel divides by the zero heads.
+        pytest.param(
+            "shape",
+            (Q[:, :0], K[:, :0], V[:, :0]),
+            {},
+            marks=pytest.mark.skipif(torch.__version__ < "2.16", reason="2.11 divides by zero"),
+        ),
         ("shape", (Q[:, :0], K[:, :0], V[:, :0, :, :4]), {}),
         ("arguments", (Q, K, V), {"scale": torch.tensor(0.5)}),
         ("arguments", (Q, K, V), {"scale": 1e39}),
