@@ -7,13 +7,17 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
 
-.PHONY: demo bench test test-oldest test-gpu sanitize lint format install install-dev
+.PHONY: demo bench compare test test-oldest test-gpu sanitize lint format install install-dev
 
 demo: install
 	$(BIN)/splitcore demo
 
 bench: install-dev
 	$(BIN)/splitcore bench
+
+# make compare REF=<commit> [ARGS="prefill decode --rounds 9"]
+compare: install-dev
+	$(BIN)/python bench/compare $(REF) $(ARGS)
 
 test: install-dev test-release
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile

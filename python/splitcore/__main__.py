@@ -1,3 +1,3 @@
-from splitcore._cli.main import main
+from splitcore._tools.main import main
 
 raise SystemExit(main())

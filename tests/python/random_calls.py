@@ -11,6 +11,8 @@ class RandomCall:
     dtypes = DTYPES
     widths = (1, 3, 8, 16, 24, 32, 59, 64, 72, 128, 160)
     v_widths = (5, 17, 40, 96)
+    query_limits = (1, 1, 4, 30, 130)
+    key_limits = (5, 70, 330)
 
     def __init__(self, seed):
         rng = self.rng = np.random.default_rng(seed)
@@ -21,11 +23,11 @@ class RandomCall:
         self.heads = self.kv_heads * self.pick(1, 1, 2, 3, 4, 7)
         self.width = self.pick(*self.widths)
         self.v_width = self.pick(self.width, self.width, *self.v_widths)
-        most_queries = self.pick(1, 1, 4, 30, 130)
+        most_queries = self.pick(*self.query_limits)
         self.q_lens = [
             int(rng.integers(self.pick(0, 1, 1), most_queries + 1)) for _ in range(self.batch)
         ]
-        most_keys = self.pick(5, 70, 330)
+        most_keys = self.pick(*self.key_limits)
         self.kv_lens = [
             self.pick(0, *rng.integers(1, most_keys, 7).tolist()) for _ in range(self.batch)
         ]

@@ -11,7 +11,7 @@ import pytest
 
 import splitcore as sc
 from splitcore._bench.shapes import Shape
-from splitcore._cli.main import main
+from splitcore._tools.main import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,7 +30,7 @@ def test_info(capsys):
 
 def test_demo_needs_no_torch():
     hide_torch = "import sys; sys.modules['torch'] = None"
-    output = python("-c", f"{hide_torch}; from splitcore._cli.main import main; main(['demo'])")
+    output = python("-c", f"{hide_torch}; from splitcore._tools.main import main; main(['demo'])")
     assert "Correct" in output
     assert re.search(r"\d+% of this machine's", output)
 

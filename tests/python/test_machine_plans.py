@@ -11,7 +11,7 @@ from reference import assert_accurate
 from splitcore import _native
 from splitcore._ascend_fields import BATCH_FIELDS
 from splitcore._fields import read_fields
-from splitcore._machine_plan import PARTITIONERS, MachinePlan
+from splitcore._tools.plan.machines import PARTITIONERS, MachinePlan
 
 WIDTH = 8
 

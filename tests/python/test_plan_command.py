@@ -11,10 +11,10 @@ import pytest
 
 import splitcore as sc
 from ascend_reference import load_cases
-from splitcore._cli import plan as command
-from splitcore._cli import plan_attention
-from splitcore._cli.main import main
-from splitcore._cli.plan_input import read_request
+from splitcore._tools.main import main
+from splitcore._tools.plan import attention as plan_attention
+from splitcore._tools.plan import command
+from splitcore._tools.plan.input import read_request
 from splitcore.compat import ascend
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,7 @@ from splitcore._extras import installed
 Form = Callable[[Array, Array, Array], Array]
 
 _SHAPES: dict[str, Shape] = {
-    name: replace(shape, dtype="bfloat16") for name, (_, shape) in SHAPES.items() if name != "tiny"
+    name: replace(shape, dtype="bfloat16") for name, shape in SHAPES.items() if name != "tiny"
 }
 
 
@@ -87,7 +87,6 @@ def _rows(prefix: str, translate: Callable[[Shape], Form], *names: str) -> list[
         Workload(
             f"{prefix}-{name}",
             describe(_SHAPES[name]),
-            1 / 1.1,
             partial(_against_direct, _SHAPES[name], translate),
         )
         for name in names

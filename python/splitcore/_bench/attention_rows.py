@@ -45,19 +45,18 @@ WINDOW = _self_attention([8192], 8, 128, causal=True, left=511)
 DECODE = _decode([32768], 32, 8, 128)
 RAGGED_DECODE = _decode(_LENGTHS_B, 32, 8, 128)
 
-# With the least speed over PyTorch's.
 SHAPES = {
-    "dit64": (1.25, DIT64),
-    "dit128": (1.15, replace(DIT64, width=128)),
-    "encoder": (1.15, _self_attention([512] * 8, 12, 64)),
-    "ragged-encoder": (1.4, _self_attention(_LENGTHS_A, 12, 64)),
-    "prefill": (1.45, PREFILL),
-    "window": (1.7, WINDOW),
-    "decode": (2.5, DECODE),
-    "mqa-decode": (3, _decode([65536], 8, 1, 128)),
-    "ragged-decode": (2.5, RAGGED_DECODE),
-    "mla-decode": (1.8, _decode([8192], 16, 1, 576, latent_width=512)),
-    "tiny": (1, Shape([1], [128], 12, 12, 64)),
+    "dit64": DIT64,
+    "dit128": replace(DIT64, width=128),
+    "encoder": _self_attention([512] * 8, 12, 64),
+    "ragged-encoder": _self_attention(_LENGTHS_A, 12, 64),
+    "prefill": PREFILL,
+    "window": WINDOW,
+    "decode": DECODE,
+    "mqa-decode": _decode([65536], 8, 1, 128),
+    "ragged-decode": RAGGED_DECODE,
+    "mla-decode": _decode([8192], 16, 1, 576, latent_width=512),
+    "tiny": Shape([1], [128], 12, 12, 64),
 }
 
 
@@ -163,45 +162,45 @@ def _planning() -> Race:
     return Race({OURS: plan, "running": lambda: [run() for _ in range(repeats)]}, ("running",))
 
 
-def _own_row(name: str, target: float, base_name: str, **changes: Any) -> Workload:
-    base = SHAPES[base_name][1]
+def _own_row(name: str, base_name: str, **changes: Any) -> Workload:
+    base = SHAPES[base_name]
     shape = replace(base, **changes)
     prepare = partial(_against_own, shape, base_name, base)
-    return Workload(f"{base_name}-{name}", describe(shape), target, prepare)
+    return Workload(f"{base_name}-{name}", describe(shape), prepare)
 
 
 PEERS = [
-    Workload(name, describe(shape), target, partial(_against_peers, shape))
-    for name, (target, shape) in SHAPES.items()
+    Workload(name, describe(shape), partial(_against_peers, shape))
+    for name, shape in SHAPES.items()
 ]
 
 INT8 = [
-    Workload(f"{name}-int8", f"{name} with compute='int8'", 1.3, partial(_against_exact, shape))
-    for name, (_, shape) in SHAPES.items()
+    Workload(f"{name}-int8", f"{name} with compute='int8'", partial(_against_exact, shape))
+    for name, shape in SHAPES.items()
     if name in ("dit128", "prefill")
 ]
 
 THREADS = [
-    Workload(f"{name}-threads", f"{name} on two threads", 1.9, partial(_against_one_thread, shape))
-    for name, (_, shape) in SHAPES.items()
+    Workload(f"{name}-threads", f"{name} on two threads", partial(_against_one_thread, shape))
+    for name, shape in SHAPES.items()
     if name not in ("decode", "ragged-decode", "tiny")  # Those are bound by memory or by latency.
 ]
 
 NEIGHBOURS = [
-    _own_row("bf16", 1, "prefill", dtype="bfloat16"),
-    _own_row("f16", 1, "prefill", dtype="float16"),
-    _own_row("s4095", 0.85, "dit64", q_lens=[4095], kv_lens=[4095]),
-    *(_own_row(f"d{width}", 0.85, "dit64", width=width) for width in (72, 80, 96)),
-    *(_own_row(f"group{n}", 0.85, "prefill", q_heads=8 * n) for n in (3, 7)),
-    _own_row("bshd", 0.85, "prefill", tokens_first=True),
-    *(_own_row(f"d{width}", 0.85, "decode", width=width) for width in (72, 80, 96)),
-    *(_own_row(f"group{n}", 0.85, "decode", q_heads=8 * n) for n in (3, 7)),
-    _own_row("bshd", 0.85, "decode", tokens_first=True),
+    _own_row("bf16", "prefill", dtype="bfloat16"),
+    _own_row("f16", "prefill", dtype="float16"),
+    _own_row("s4095", "dit64", q_lens=[4095], kv_lens=[4095]),
+    *(_own_row(f"d{width}", "dit64", width=width) for width in (72, 80, 96)),
+    *(_own_row(f"group{n}", "prefill", q_heads=8 * n) for n in (3, 7)),
+    _own_row("bshd", "prefill", tokens_first=True),
+    *(_own_row(f"d{width}", "decode", width=width) for width in (72, 80, 96)),
+    *(_own_row(f"group{n}", "decode", q_heads=8 * n) for n in (3, 7)),
+    _own_row("bshd", "decode", tokens_first=True),
 ]
 
 SCALING = [
-    _own_row("x10", 0.85, "prefill", q_lens=[20480], kv_lens=[20480], q_heads=8, kv_heads=2),
-    _own_row("x10", 0.85, "window", q_lens=[81920], kv_lens=[81920]),
-    _own_row("x10", 0.85, "decode", kv_lens=[327680]),
-    Workload("planning", "256 decode requests for 64 workers", 1 / 0.003, _planning),
+    _own_row("x10", "prefill", q_lens=[20480], kv_lens=[20480], q_heads=8, kv_heads=2),
+    _own_row("x10", "window", q_lens=[81920], kv_lens=[81920]),
+    _own_row("x10", "decode", kv_lens=[327680]),
+    Workload("planning", "256 decode requests for 64 workers", _planning),
 ]

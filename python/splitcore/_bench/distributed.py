@@ -23,8 +23,6 @@ from splitcore._bench.timing import Run, Timing, time_interleaved
 from splitcore._distributed.placement import Order
 
 _ALONE = "one process"
-_SPEED_TARGET = 0.85
-_MEMORY_TARGET = 4
 _STOP = -1
 
 
@@ -68,12 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if dist.get_rank() == 0:
         console = Console()
-        console.print(_table(f"{tokens} causal tokens", prefill_times, _SPEED_TARGET))
-        console.print(_table(f"decode over {4 * tokens} keys", decode_times, None))
-        console.print(
-            f"The ring's extra memory is {memory:.2f} times a rank's share of Q, K and V "
-            f"(target: at most {_MEMORY_TARGET})"
-        )
+        console.print(_table(f"{tokens} causal tokens", prefill_times))
+        console.print(_table(f"decode over {4 * tokens} keys", decode_times))
+        console.print(f"The ring's extra memory is {memory:.2f} times a rank's share of Q, K and V")
     dist.destroy_process_group()
 
 
@@ -126,12 +121,12 @@ def _peak_growth_bytes(run: Callable[[], object]) -> int:
     return max(samples) - samples[0]
 
 
-def _table(title: str, timings: dict[str, Timing], target: float | None) -> Table:
-    table = Table(title, "ms: minimum (median)", "ratio", "target", box=None)
+def _table(title: str, timings: dict[str, Timing]) -> Table:
+    table = Table(title, "ms: minimum (median)", "ratio", box=None)
     for name, timing in timings.items():
         times = f"{timing.minimum * 1e3:.4g} ({timing.median * 1e3:.4g})"
         ratio = f"{timings[_ALONE].minimum / timing.minimum:.2f}"
-        table.add_row(name, times, *([] if name == _ALONE else [ratio, f"{target or ''}"]))
+        table.add_row(name, times, *([] if name == _ALONE else [ratio]))
     return table
 
 

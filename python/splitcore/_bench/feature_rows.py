@@ -122,55 +122,44 @@ def _score_rows(base_name: str, shape: Shape) -> list[Workload]:
     def with_sink(scores: Array, heads: slice, _queries: Array) -> Array:
         return np.dstack([scores, np.broadcast_to(sinks[heads, None], scores.shape[:2])])
 
-    rows: list[tuple[str, float, dict[str, Any], Any]] = [
-        ("softcap", 1 / 1.15, {"softcap": 5}, lambda scores, *_: 5 * np.tanh(scores / 5)),
-        ("alibi", 1 / 1.15, {"alibi_slopes": slopes.astype(np.float32)}, with_alibi),
-        ("sinks", 1 / 1.15, {"sinks": sinks.astype(np.float32)}, with_sink),
-        ("invariant", 1 / 1.1, {"batch_invariant": True}, None),
+    rows: list[tuple[str, dict[str, Any], Any]] = [
+        ("softcap", {"softcap": 5}, lambda scores, *_: 5 * np.tanh(scores / 5)),
+        ("alibi", {"alibi_slopes": slopes.astype(np.float32)}, with_alibi),
+        ("sinks", {"sinks": sinks.astype(np.float32)}, with_sink),
+        ("invariant", {"batch_invariant": True}, None),
     ]
     return [
         Workload(
             f"{base_name}-{name}",
             f"{base_name} with {', '.join(options)}",
-            target,
             partial(_with_options, shape, base_name, options, adjust),
         )
-        for name, target, options, adjust in rows
+        for name, options, adjust in rows
     ]
 
 
 _FORMATS: list[Format] = ["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"]
 
 CACHES = [
-    Workload("pages16", "decode from scattered pages of 16", 0.9, partial(_paged, 16)),
-    Workload("pages1", "decode from scattered pages of 1", 0.6, partial(_paged, 1)),
-    *(
-        Workload(
-            name, f"decode from {name}", 1.2 if name == "int8" else 0.6, partial(_quantized, name)
-        )
-        for name in _FORMATS
-    ),
-    Workload(
-        "int8-channel", "int8, scales by channel", 0.6, partial(_quantized, "int8", per="channel")
-    ),
+    Workload("pages16", "decode from scattered pages of 16", partial(_paged, 16)),
+    Workload("pages1", "decode from scattered pages of 1", partial(_paged, 1)),
+    *(Workload(name, f"decode from {name}", partial(_quantized, name)) for name in _FORMATS),
+    Workload("int8-channel", "int8, scales by channel", partial(_quantized, "int8", per="channel")),
     *(
         Workload(
             f"{name}-tokens",
             f"{name}, blocks along the tokens",
-            0.6,
             partial(_quantized, name, block_axis="tokens"),
         )
         for name in _FORMATS[-2:]
     ),
-    Workload("shared-prefix", "32 requests share 8192 keys and own 64", 3.5, _shared_prefix),
+    Workload("shared-prefix", "32 requests share 8192 keys and own 64", _shared_prefix),
 ]
 
 MASKS = [
-    Workload("dense-causal", "a causal mask as keep", 0.75, partial(_dense, _triangle)),
-    Workload("bias-causal", "a causal mask as bias", 0.75, partial(_dense, _triangle, True)),
-    Workload(
-        "dense-blocks", "keep shows a quarter of the blocks", 0.75, partial(_dense, _sparse_blocks)
-    ),
+    Workload("dense-causal", "a causal mask as keep", partial(_dense, _triangle)),
+    Workload("bias-causal", "a causal mask as bias", partial(_dense, _triangle, True)),
+    Workload("dense-blocks", "keep shows a quarter of the blocks", partial(_dense, _sparse_blocks)),
     *_score_rows("prefill", PREFILL),
     *_score_rows("decode", DECODE),
 ]

@@ -104,13 +104,12 @@ ROWS = [
     Workload(
         f"{name}-{context}",
         f"SmolLM2-135M, float32: {what} after {context} tokens",
-        target,
         partial(prepare, context),
     )
-    for name, what, prepare, targets in (
-        ("first-token", "the first token", _first_token, {64: 1, 8000: 1.15}),
-        ("generate", f"{_NEW_TOKENS} more tokens", _generation, {64: 1, 8000: 1.4}),
+    for name, what, prepare in (
+        ("first-token", "the first token", _first_token),
+        ("generate", f"{_NEW_TOKENS} more tokens", _generation),
     )
-    for context, target in targets.items()
+    for context in (64, 8000)
     if installed("torch", "transformers")
 ]

@@ -11,8 +11,8 @@ import numpy as np
 
 import splitcore as sc
 from splitcore._arrays import Array
+from splitcore._bench.reference import reference_rows, relative_error
 from splitcore._bench.timing import COLD_BYTES, Run
-from splitcore._reference import reference_rows, relative_error
 
 Qkv = tuple[Array, Array, Array]
 # Changes the reference's scores, given their query heads and their queries.

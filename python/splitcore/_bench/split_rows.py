@@ -113,17 +113,17 @@ def _race(case: _Case, baselines: tuple[str, ...]) -> Race:
     return Race(runs, baselines)
 
 
-def _row(name: str, case: _Case, target: float, baselines: tuple[str, ...]) -> Workload:
-    return Workload(name, str(case), target, partial(_race, case, baselines))
+def _row(name: str, case: _Case, baselines: tuple[str, ...]) -> Workload:
+    return Workload(name, str(case), partial(_race, case, baselines))
 
 
 ROWS = [
-    _row("qkv", _Case(4096, 6144, "bfloat16", (4096, 1024, 1024)), 0.9, _FLAT_COPIES),
-    _row("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), 0.65, _FLAT_COPIES),
-    _row("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), 0.4, _FLAT_COPIES),
-    _row("features", _Case(65536, 256, "float32", 64), 0.45, _FLAT_COPIES),
+    _row("qkv", _Case(4096, 6144, "bfloat16", (4096, 1024, 1024)), _FLAT_COPIES),
+    _row("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), _FLAT_COPIES),
+    _row("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), _FLAT_COPIES),
+    _row("features", _Case(65536, 256, "float32", 64), _FLAT_COPIES),
     # On NumPy arrays, as the faster peer is; then with PyTorch's cost for each of 8192 tensors.
-    _row("many", _Case(64, 65536, "float16", 8192, tensors=False), 3, _PEERS),
-    _row("many-tensors", _Case(64, 65536, "float16", 8192), 3, _PEERS),
-    _row("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), 0.95, _PEERS),
+    _row("many", _Case(64, 65536, "float16", 8192, tensors=False), _PEERS),
+    _row("many-tensors", _Case(64, 65536, "float16", 8192), _PEERS),
+    _row("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), _PEERS),
 ]

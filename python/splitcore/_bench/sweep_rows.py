@@ -67,7 +67,7 @@ def row_name(series: str, point: int) -> str:
 
 
 ROWS = [
-    Workload(row_name(series, n), describe(shape_at(n)), 1, partial(against_torch, shape_at(n)))
+    Workload(row_name(series, n), describe(shape_at(n)), partial(against_torch, shape_at(n)))
     for series, (_, _, points, shape_at) in SERIES.items()
     for n in points
 ]

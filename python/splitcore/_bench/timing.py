@@ -18,7 +18,7 @@ _SAMPLE_SECONDS = 0.015
 # Noise comes in bursts, so quick workloads take their turns many times in a round.
 _ROUND_SECONDS = 0.4
 # Long enough for the previous contender's threads to stop spinning.
-_SETTLE_SECONDS = 0.02
+SETTLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Timing:
     median: float
 
 
-def _seconds_per_call(run: Run, calls: int) -> float:
+def seconds_per_call(run: Run, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         run()
@@ -42,17 +42,17 @@ def time_interleaved(
     """Times the runs in turn, so that all of them meet the same noise."""
     calls = {}
     for name, run in runs.items():
-        seconds = _seconds_per_call(run, 1)
+        seconds = seconds_per_call(run, 1)
         if seconds < _SAMPLE_SECONDS:  # A first call is not typical.
-            seconds = _seconds_per_call(run, 3)
+            seconds = seconds_per_call(run, 3)
         calls[name] = math.ceil(_SAMPLE_SECONDS / seconds)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         end = time.perf_counter() + _ROUND_SECONDS
         while time.perf_counter() < end:
             for name, run in runs.items():
-                time.sleep(_SETTLE_SECONDS)
-                samples[name].append(_seconds_per_call(run, calls[name]))
+                time.sleep(SETTLE_SECONDS)
+                samples[name].append(seconds_per_call(run, calls[name]))
         after_round()
     return {name: Timing(min(each), statistics.median(each)) for name, each in samples.items()}
 
@@ -70,7 +70,7 @@ class Limits:
         start = time.perf_counter()
         rate = _native.run_multiply_adds() / (time.perf_counter() - start)
         self.operations_per_second = max(self.operations_per_second, rate)
-        seconds = _seconds_per_call(lambda: _native.read_memory(self._memory), 1)
+        seconds = seconds_per_call(lambda: _native.read_memory(self._memory), 1)
         self.bytes_per_second = max(self.bytes_per_second, self._memory.nbytes / seconds)
 
     def least_seconds(self, operations: float, cold_bytes: float) -> tuple[float, str]:

@@ -13,7 +13,7 @@ class Race:
     """Contenders whose results have been checked. One of them is OURS."""
 
     runs: dict[str, Run]
-    # The target is set against the fastest of these that is present.
+    # The ratio is taken against the fastest of these that is present.
     baselines: tuple[str, ...]
     # Our work over the baseline's, where they differ: the ratio then compares rates.
     work_ratio: float = 1
@@ -27,8 +27,6 @@ class Race:
 class Workload:
     name: str
     description: str
-    # The least speed, as a multiple of the baseline's.
-    target: float
     prepare: Callable[[], Race]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from splitcore._cli.plan_input import FORMAT_VERSION, Request
+from splitcore._tools.plan.input import FORMAT_VERSION, Request
 
 LABELS = {
     "heads": "whole heads",

@@ -11,10 +11,10 @@ from rich.table import Table
 
 import splitcore as sc
 from splitcore._arrays import Array
+from splitcore._bench.reference import reference_rows, relative_error
 from splitcore._bench.shapes import Shape
 from splitcore._bench.timing import Limits, time_interleaved
-from splitcore._cli.values import whole_number
-from splitcore._reference import reference_rows, relative_error
+from splitcore._tools.values import whole_number
 
 # Two new prompts, a chunk of a long one, and five requests that are decoding.
 _BATCH = Shape(

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from splitcore._ascend_fields import ROW_ORDERS
-from splitcore._cli import plan_attention, plan_split
-from splitcore._cli.plan_input import MACHINES, Request, read_request
-from splitcore._cli.plan_report import Report
-from splitcore._cli.plan_text import print_report
-from splitcore._cli.values import whole_number
 from splitcore._extras import installed
-from splitcore._machine_plan import PARTITIONERS
+from splitcore._tools.plan import attention, split
+from splitcore._tools.plan.input import MACHINES, Request, read_request
+from splitcore._tools.plan.machines import PARTITIONERS
+from splitcore._tools.plan.report import Report
+from splitcore._tools.plan.text import print_report
+from splitcore._tools.values import whole_number
 
 _NOT_FIELDS = ("file", "partitioner", "compare", "json", "plot", "run")
 _NUMBER: dict[str, Any] = {"type": whole_number, "metavar": "N"}
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     except TypeError as error:  # Here a value's type is the user's to mend.
         raise ValueError(error) from None
     if arguments.plot:
-        from splitcore._cli.plan_picture import draw
+        from splitcore._tools.plan.picture import draw
 
         draw(report, arguments.plot)
     if arguments.json:
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(request: Request, arguments: argparse.Namespace) -> Report:
-    kind = plan_split if request.is_split else plan_attention
+    kind = split if request.is_split else attention
     usual = "ascend" if request.machine["name"] == "ascend" else "splitcore"
     partitioners = kind.PARTITIONERS if arguments.compare else [arguments.partitioner or usual]
     report: Report = kind.report(request, partitioners)

@@ -7,7 +7,7 @@ from rich.bar import Bar
 from rich.console import Console
 from rich.table import Table
 
-from splitcore._cli.plan_report import LABELS, Report, Shares
+from splitcore._tools.plan.report import LABELS, Report, Shares
 
 _MOST_MERGES = 24
 

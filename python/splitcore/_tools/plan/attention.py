@@ -10,13 +10,13 @@ from typing import Any
 import splitcore as sc
 from splitcore import _native
 from splitcore._ascend_fields import BATCH_FIELDS
-from splitcore._cli.plan_input import MASK_KEYS, Request, as_object
-from splitcore._cli.plan_report import Report, Shares, counted, span_text
-from splitcore._cli.plan_tile_map import lay_out_tiles
-from splitcore._cli.values import read_dtype
 from splitcore._fields import Field, boolean, check_names, read_fields
-from splitcore._machine_plan import PARTITIONERS, MachinePlan
 from splitcore._numbers import integer, integers
+from splitcore._tools.plan.input import MASK_KEYS, Request, as_object
+from splitcore._tools.plan.machines import PARTITIONERS, MachinePlan
+from splitcore._tools.plan.report import Report, Shares, counted, span_text
+from splitcore._tools.plan.tile_map import lay_out_tiles
+from splitcore._tools.values import read_dtype
 
 __all__ = ["PARTITIONERS", "report"]
 

@@ -10,34 +10,11 @@ from rich.progress import Progress
 from rich.table import Table
 
 import splitcore as sc
-from splitcore._bench import (
-    ascend_rows,
-    attention_rows,
-    feature_rows,
-    model_rows,
-    split_rows,
-    sweep_rows,
-)
+from splitcore._bench.catalog import GROUPS, ON_REQUEST, select_workloads
 from splitcore._bench.timing import Limits
-from splitcore._bench.workload import OURS, Result, Workload, measure
-from splitcore._cli.values import whole_number
+from splitcore._bench.workload import OURS, Result, measure
 from splitcore._extras import require
-
-_GROUPS = {
-    "attention": attention_rows.PEERS,
-    "neighbours": attention_rows.NEIGHBOURS,
-    "scaling": attention_rows.SCALING,
-    "threads": attention_rows.THREADS,
-    "int8-compute": attention_rows.INT8,
-    "caches": feature_rows.CACHES,
-    "masks": feature_rows.MASKS,
-    "split": split_rows.ROWS,
-    "ascend": ascend_rows.ROWS,
-    "model": model_rows.ROWS,
-    "sweep": sweep_rows.ROWS,
-}
-# Each of these takes minutes.
-_ON_REQUEST = ("model", "sweep")
+from splitcore._tools.values import whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"workloads, or the groups {', '.join(_GROUPS)} "
-        f"(default: all but {' and '.join(_ON_REQUEST)})",
+        help=f"workloads, or the groups {', '.join(GROUPS)} "
+        f"(default: all but {' and '.join(ON_REQUEST)})",
     )
     parser.add_argument(
         "--rounds", type=whole_number, default=5, help="rounds of timing (default: 5)"
@@ -58,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.rounds < 1:
         raise ValueError(f"--rounds is {arguments.rounds}; expected at least 1")
-    names = arguments.names or [group for group in _GROUPS if group not in _ON_REQUEST]
+    names = arguments.names
     if arguments.plot:
         _check_plot(arguments.plot)
         names = arguments.names or ["sweep"]
-    workloads = _select(names)
+    workloads = select_workloads(names)
     facts, limits, results = sc.info(), Limits(), []
     errors = Console(stderr=True)
     # A refresh thread would compete with what is being timed.
@@ -104,15 +81,6 @@ def _check_plot(path: Path) -> None:
         raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf in a folder that exists")
 
 
-def _select(names: list[str]) -> list[Workload]:
-    known = {row.name: [row] for group in _GROUPS.values() for row in group} | _GROUPS
-    for name in names:
-        if name not in known:
-            choices = ", ".join(each for each in known if not each.startswith("sweep-"))
-            raise ValueError(f"there is no workload {name!r}; expected one of {choices}")
-    return list(dict.fromkeys(row for name in names for row in known[name]))
-
-
 def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
     share, limit = result.share_of_limit(limits) or (None, None)
     return {
@@ -124,7 +92,6 @@ def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
         },
         "baseline": result.baseline,
         "ratio": result.ratio,
-        "target": result.workload.target,
         "share_of_limit": share,
         "limit": limit,
         "scratch_bytes_per_worker": result.scratch_bytes,
@@ -140,14 +107,14 @@ def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
         "The ratio is our speed over that of the * entry.",
         box=None,
     )
-    for heading in ("workload", OURS, "predicted", "of limit", "MiB", "beside", "ratio", "target"):
-        table.add_column(heading, justify="right" if heading in ("ratio", "target") else "left")
+    for heading in ("workload", OURS, "predicted", "of limit", "MiB", "beside", "ratio"):
+        table.add_column(heading, justify="right" if heading == "ratio" else "left")
     for row in rows:
         times = {
             name: f"{time['minimum']:.4g} ({time['median']:.4g})"
             for name, time in row["milliseconds"].items()
         }
-        ours, ratio, target = times.pop(OURS), row["ratio"], row["target"]
+        ours, ratio = times.pop(OURS), row["ratio"]
         scratch = row["scratch_bytes_per_worker"]
         table.add_row(
             row["name"],
@@ -156,7 +123,6 @@ def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
             f"{row['share_of_limit']:.0%} {row['limit']}" if row["limit"] else "",
             "" if scratch is None else f"{scratch / 2**20:.1f}",
             "\n".join(f"{name}{'*' * (name == row['baseline'])} {times[name]}" for name in times),
-            "" if ratio is None else f"[{'green' if ratio >= target else 'red'}]{ratio:.2f}",
-            f"{target:.3g}",
+            "" if ratio is None else f"{ratio:.2f}",
         )
     return table

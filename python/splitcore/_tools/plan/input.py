@@ -7,9 +7,9 @@ from typing import Any
 
 import splitcore as sc
 from splitcore._ascend_fields import BATCH_FIELDS, BUFFER_FIELDS, REDUCER_FIELDS, TILE_FIELDS
-from splitcore._cli.values import read_number
 from splitcore._fields import Field, check_names, one_of, read_fields
 from splitcore._numbers import integer
+from splitcore._tools.values import read_number
 
 FORMAT_VERSION = 1
 MACHINES = ("cpu", "ascend", "h100")

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import splitcore as sc
-from splitcore._cli import bench, demo, info, plan
+from splitcore._tools import bench, demo, info
+from splitcore._tools.plan import command as plan
 
 
 def main(argv: Sequence[str] | None = None) -> int:

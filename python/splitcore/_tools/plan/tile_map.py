@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from splitcore._cli.plan_report import Box, Map
+from splitcore._tools.plan.report import Box, Map
 
 _HEADS_ACROSS = 8
 _MOST_LINES = 64  # Of cells.

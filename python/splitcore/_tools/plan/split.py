@@ -8,11 +8,11 @@ from typing import Any
 
 from splitcore import _native
 from splitcore._ascend_fields import BUFFER_FIELDS, CUT_FIELDS, read_cuts
-from splitcore._cli.plan_input import Request
-from splitcore._cli.plan_report import Box, Map, Report, Shares, counted, span_text
-from splitcore._cli.values import DTYPE_BYTES, read_dtype
 from splitcore._fields import Field
 from splitcore._numbers import integer
+from splitcore._tools.plan.input import Request
+from splitcore._tools.plan.report import Box, Map, Report, Shares, counted, span_text
+from splitcore._tools.values import DTYPE_BYTES, read_dtype
 
 PARTITIONERS = ("ascend", "splitcore")
 

@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from splitcore._cli.plan_report import LABELS, Box, Map, Report, Shares
+from splitcore._tools.plan.report import LABELS, Box, Map, Report, Shares
 
 # A title is the user's own text, so a dollar sign in it is no formula.
 _STYLE: dict[Any, Any] = {
