@@ -1,4 +1,4 @@
-// Fits the terms of src/cpu/cost_terms.h to this machine, and prints them. Its shapes are not the
+// Fits the `CostTerms` of a `CpuProfile` to this machine, and prints them. Its shapes are not the
 // benchmark's, so `splitcore bench attention` then shows how well they predict.
 #include <array>
 #include <chrono>
@@ -8,22 +8,22 @@
 #include <random>
 #include <vector>
 
-#include "cpu/tiling.h"
-#include "kernels/dispatch.h"
-#include "plan/tile_line.h"
+#include "attention/cpu/tiling.h"
+#include "attention/plan/tile_line.h"
+#include "runtime/instruction_set.h"
 #include "splitcore/splitcore.h"
 
 namespace splitcore {
 namespace {
 
 constexpr auto kTerms = std::to_array<std::pair<const char*, double CostTerms::*>>({
-    {"wide_multiply_add", &CostTerms::wide_multiply_add},
-    {"wide_score", &CostTerms::wide_score},
-    {"narrow_multiply_add", &CostTerms::narrow_multiply_add},
-    {"narrow_score", &CostTerms::narrow_score},
+    {"prefill_multiply_add", &CostTerms::prefill_multiply_add},
+    {"prefill_score", &CostTerms::prefill_score},
+    {"decode_multiply_add", &CostTerms::decode_multiply_add},
+    {"decode_score", &CostTerms::decode_score},
     {"masked_score", &CostTerms::masked_score},
-    {"wide_element", &CostTerms::wide_element},
-    {"narrow_byte", &CostTerms::narrow_byte},
+    {"prefill_element", &CostTerms::prefill_element},
+    {"decode_byte", &CostTerms::decode_byte},
     {"item_row", &CostTerms::item_row},
     {"item_element", &CostTerms::item_element},
 });
@@ -63,15 +63,17 @@ Terms counts_of(const Shape& shape) {
   const Band band(shape.mask, 0, shape.queries, shape.keys);
   const Workload workload{{&band, 1}, shape.kv_heads, shape.group};
   const HeadShape head{shape.width, shape.width, shape.dtype, {}, shape.kv_heads, shape.group};
-  const auto share = [&](const CostTerms& costs) {
-    const Tiling tiling(active_kernels(), head, get_num_threads(), cache_sizes(), costs);
-    return static_cast<double>(TileLine(workload, tiling.model).total_cost()) / get_num_threads();
+  const CpuProfile& usual = profile_of_this_cpu(active_set().unit);
+  const auto share = [&](const CpuProfile& profile) {
+    const MachineModel model =
+        Tiling(active_set(), head, cache_sizes(), profile).machine_model(get_num_threads());
+    return static_cast<double>(TileLine(workload, model).total_cost()) / get_num_threads();
   };
   Terms counts{};
   for (size_t term = 0; term < kTerms.size(); ++term) {
-    CostTerms raised;
-    raised.*kTerms[term].second += 1;
-    counts[term] = share(raised) - share({});
+    CpuProfile raised = usual;
+    raised.costs.*kTerms[term].second += 1;
+    counts[term] = share(raised) - share(usual);
   }
   return counts;
 }
@@ -152,9 +154,8 @@ int main() {
   }
   std::ranges::sort(errors);
   for (size_t term = 0; term < terms.size(); ++term) {
-    std::printf("%s = %.3g\n", kTerms[term].first, terms[term]);
+    std::printf(".%s = %.3g,\n", kTerms[term].first, terms[term]);
   }
   std::printf("Over %zu shapes on %s, the median error is %.0f%% and the worst %.0f%%.\n",
-              all.size(), active_kernels().name, 100 * errors[errors.size() / 2],
-              100 * errors.back());
+              all.size(), active_set().name, 100 * errors[errors.size() / 2], 100 * errors.back());
 }

@@ -1,9 +1,13 @@
-# One source file for each instruction set. Only these get its flags.
-add_library(splitcore_kernels OBJECT kernels/sets/portable.cpp)
+# The CPU kernels. Each folder named `sets` has one source file for each instruction set, and only
+# those files are compiled with the set's flags.
+add_library(splitcore_kernels OBJECT)
 function(add_instruction_set name)
-  target_sources(splitcore_kernels PRIVATE kernels/sets/${name}.cpp)
-  set_source_files_properties(kernels/sets/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  file(GLOB files CONFIGURE_DEPENDS */sets/${name}.cpp */kernels/sets/${name}.cpp)
+  target_sources(splitcore_kernels PRIVATE ${files})
+  set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
+
+add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -13,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
   add_instruction_set(amx ${avx512} -mamx-tile -mamx-bf16 -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # g++ 12's early scheduling makes the register tiles spill.
+  # With g++ 12's early instruction scheduling, the kernels' accumulators spill to the stack.
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_instruction_set(neon ${neon})
   add_instruction_set(neon_dot ${neon} -march=armv8.2-a+dotprod)
@@ -22,9 +26,10 @@ endif()
 target_include_directories(splitcore_kernels PRIVATE .)
 target_compile_options(splitcore_kernels PRIVATE -ffp-contract=fast)
 
-file(GLOB sources CONFIGURE_DEPENDS
-     api/*.cpp core/*.cpp cpu/*.cpp cuda/*.cpp geometry/*.cpp plan/*.cpp runtime/*.cpp)
-add_library(splitcore STATIC ${sources} kernels/dispatch.cpp $<TARGET_OBJECTS:splitcore_kernels>)
+# Everything else is compiled once, for any CPU.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(FILTER sources EXCLUDE REGEX "/sets/|no_cuda_backend")
+add_library(splitcore STATIC ${sources} $<TARGET_OBJECTS:splitcore_kernels>)
 add_library(splitcore::splitcore ALIAS splitcore)
 target_compile_features(splitcore PUBLIC cxx_std_20)
 target_compile_definitions(splitcore PRIVATE SPLITCORE_VERSION="${PROJECT_VERSION}")
@@ -36,9 +41,9 @@ target_link_libraries(splitcore PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CM
 set_target_properties(splitcore splitcore_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(cuda_built)
-  add_subdirectory(cuda/kernels)
+  include(cuda.cmake)
   target_sources(splitcore PRIVATE $<TARGET_OBJECTS:splitcore_cuda>)
   target_link_libraries(splitcore PRIVATE CUDA::cudart_static)
 else()
-  target_sources(splitcore PRIVATE cuda/kernels/absent.cpp)
+  target_sources(splitcore PRIVATE dispatch/no_cuda_backend.cpp)
 endif()

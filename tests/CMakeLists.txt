@@ -3,7 +3,7 @@ if(CMAKE_CROSSCOMPILING)
   set(BUILD_GMOCK OFF CACHE BOOL "")
   set(INSTALL_GTEST OFF CACHE BOOL "")
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
-  set(test_sources api/attention_test.cpp api/split_test.cpp kernels/wrappers_test.cpp)
+  set(test_sources attention/attention_test.cpp split/split_test.cpp simd/wrappers_test.cpp)
 else()
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
@@ -14,7 +14,7 @@ target_include_directories(splitcore_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(splitcore_tests PRIVATE splitcore::splitcore GTest::gtest_main)
 # g++ 12 takes the integer in a std::variant for the pointer of its vector.
 target_compile_options(splitcore_tests PRIVATE -Wno-free-nonheap-object)
-add_subdirectory(kernels)
+add_subdirectory(simd)
 
 if(CMAKE_CROSSCOMPILING)
   include(emulated_arm.cmake)
@@ -28,7 +28,7 @@ include(GoogleTest)
 gtest_discover_tests(splitcore_tests DISCOVERY_MODE PRE_TEST)
 
 # It replaces operator new, so it is a program of its own.
-add_executable(no_allocation_test no_allocation_test.cpp)
+add_executable(no_allocation_test attention/no_allocation.cpp)
 target_link_libraries(no_allocation_test PRIVATE splitcore::splitcore GTest::gtest_main)
 gtest_discover_tests(no_allocation_test DISCOVERY_MODE PRE_TEST)
 

@@ -1,10 +1,10 @@
 # Runs each Arm set under qemu, on the plainest CPU that has it.
 
 # NEON is the machine code that users get. The rest is built for a short compile.
-set(sets ${PROJECT_SOURCE_DIR}/src/kernels/sets)
-set_property(SOURCE ${sets}/neon.cpp ${sets}/neon_dot.cpp ${sets}/neon_bf16.cpp
-             TARGET_DIRECTORY splitcore_kernels APPEND PROPERTY COMPILE_OPTIONS -O3)
-set_property(SOURCE ${sets}/portable.cpp
+file(GLOB_RECURSE neon ${PROJECT_SOURCE_DIR}/src/neon*.cpp)
+set_property(SOURCE ${neon} TARGET_DIRECTORY splitcore_kernels APPEND PROPERTY COMPILE_OPTIONS -O3)
+file(GLOB_RECURSE portable ${PROJECT_SOURCE_DIR}/src/portable.cpp)
+set_property(SOURCE ${portable}
              TARGET_DIRECTORY splitcore_kernels PROPERTY COMPILE_DEFINITIONS SPLITCORE_COMPACT)
 
 function(expect_sets cpu sets)

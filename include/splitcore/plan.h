@@ -12,10 +12,7 @@
 
 namespace splitcore {
 
-namespace detail {
-class MachinePlan;
-struct PlanState;
-}  // namespace detail
+class AttentionPlan;
 
 /// All that decides how the work is shared.
 struct Problem {
@@ -73,10 +70,7 @@ class Plan {
   std::string to_json() const;
 
  private:
-  friend class detail::MachinePlan;
-  explicit Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}
-
-  std::shared_ptr<const detail::PlanState> state_;
+  std::shared_ptr<const AttentionPlan> plan_;
 };
 
 }  // namespace splitcore

@@ -6,5 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The binding uses the library's internal headers too.
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(_native PRIVATE SPLITCORE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE splitcore::splitcore)
 install(TARGETS _native LIBRARY DESTINATION splitcore)

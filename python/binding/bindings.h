@@ -1,12 +1,18 @@
+// Each of these adds one file's functions and classes to the module. splitcore/_native.pyi gives
+// their Python types, and a test compares it with the module.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 namespace splitcore::binding {
 
+void bind_arrays(nanobind::module_& module);
+void bind_ascend(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
+void bind_attention_options(nanobind::module_& module);
+void bind_bands(nanobind::module_& module);
 void bind_caches(nanobind::module_& module);
-void bind_planners(nanobind::module_& module);
+void bind_inspect(nanobind::module_& module);
 void bind_split(nanobind::module_& module);
 
 }  // namespace splitcore::binding

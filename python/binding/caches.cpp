@@ -1,69 +1,76 @@
+// The entry points of quantize, dequantize and write_kv.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "arguments.h"
 #include "bindings.h"
+#include "borrowed_views.h"
+#include "cache/quantize.h"
+#include "cache/write_kv.h"
 #include "native_call.h"
-#include "splitcore/detail/extras.h"
 
 namespace splitcore::binding {
 namespace {
 
-QuantizeOptions quantize_options(const nb::dict& fields) {
-  return {format_named(fields["format"], "format"), per_named(fields["per"]),
-          block_axis_named(fields["block_axis"]), layout_named(fields["layout"])};
+using namespace nb::literals;
+
+// Returns (data, scale, x's width).
+nb::tuple quantize(nb::handle x, nb::handle format, nb::handle per, nb::handle block_axis,
+                   nb::handle layout, nb::handle allocate, nb::handle like) {
+  BorrowedViews views;
+  const TensorView source = views.view(x, "x");
+  const PendingQuantize call(source, {format_named(format, "format"), per_named(per),
+                                      block_axis_named(block_axis), layout_named(layout)});
+  const QuantizedShapes& shapes = call.shapes();
+  const Results results(allocate, like, views);
+  const Results::Result data = results.make(shapes.data, shapes.data_dtype, "data");
+  const Results::Result scale = results.make(shapes.scale, shapes.scale_dtype, "scale");
+  {
+    const NativeCall native;
+    call.run(data.view, scale.view, nullptr);
+  }
+  return nb::make_tuple(data.memory, scale.memory, source.shape[source.shape.rank() - 1]);
 }
 
-nb::tuple shapes_for(nb::handle x, const nb::dict& fields) {
-  Loans loans;
-  const QuantizedShapes shapes = quantized_shapes(loans.view(x, "x"), quantize_options(fields));
-  return nb::make_tuple(to_tuple(shapes.data), name_of(shapes.data_dtype), to_tuple(shapes.scale),
-                        name_of(shapes.scale_dtype));
+nb::object dequantize(nb::handle codes, nb::handle allocate, nb::handle like) {
+  BorrowedViews views;
+  const Operand operand = views.operand(codes, "data");
+  const PendingDequantize call(operand);
+  Results::Result out =
+      Results(allocate, like, views).make(call.output_shape(), DType::kFloat32, "out");
+  {
+    const NativeCall native;
+    call.run(out.view, nullptr);
+  }
+  return std::move(out.memory);
 }
 
-void quantize_loans(nb::handle x, nb::handle data, nb::handle scale, const nb::dict& fields) {
-  Loans loans;
-  const TensorView source = loans.view(x, "x");
-  const MutableTensorView codes = loans.mutable_view(data, "data");
-  const MutableTensorView scales = loans.mutable_view(scale, "scale");
-  const QuantizeOptions options = quantize_options(fields);
+nb::tuple shape_of_values(nb::handle codes) {
+  return to_tuple(value_shape(BorrowedViews().operand(codes, "data")));
+}
+
+void write_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
+              const std::vector<int64_t>& starts, const std::optional<std::vector<int64_t>>& lens,
+              nb::handle page_table, nb::handle layout, bool last_write_wins) {
+  BorrowedViews views;
+  const KvCache cache{views.mutable_operand(k_cache, "k_cache"),
+                      views.mutable_operand(v_cache, "v_cache"),
+                      views.optional_view(page_table, "page_table")};
+  const NewTokens tokens{views.view(k, "k"), views.view(v, "v"), starts, lens,
+                         layout_named(layout)};
   const NativeCall native;
-  quantize(source, codes, scales, options);
-}
-
-void dequantize_loans(nb::handle loan, nb::handle out) {
-  Loans loans;
-  const Operand operand = loans.operand(loan, "data");
-  const MutableTensorView values = loans.mutable_view(out, "out");
-  const NativeCall native;
-  dequantize(operand, values);
-}
-
-void write_kv_loans(const nb::dict& fields, bool last_write_wins) {
-  Loans loans;
-  const KvCache cache{loans.mutable_operand(fields["k_cache"], "k_cache"),
-                      loans.mutable_operand(fields["v_cache"], "v_cache"),
-                      loans.optional_view(fields["page_table"], "page_table")};
-  const auto starts = nb::cast<std::vector<int64_t>>(fields["starts"]);
-  const auto lens = nb::cast<std::optional<std::vector<int64_t>>>(fields["lens"]);
-  const NewTokens tokens{loans.view(fields["k"], "k"), loans.view(fields["v"], "v"), starts, lens,
-                         layout_named(fields["layout"])};
-  const auto shared_slots =
-      last_write_wins ? detail::SharedSlots::kLastWriteWins : detail::SharedSlots::kRefuse;
-  const NativeCall native;
-  detail::write_kv(cache, tokens, shared_slots);
+  splitcore::write_kv(cache, tokens,
+                      last_write_wins ? RepeatedSlots::kLastWriteWins : RepeatedSlots::kRefuse);
 }
 
 }  // namespace
 
 void bind_caches(nb::module_& module) {
-  module.def("quantized_shapes", &shapes_for);
-  module.def("quantize", &quantize_loans);
-  module.def("value_shape",
-             [](nb::handle loan) { return to_tuple(value_shape(Loans().operand(loan, "data"))); });
-  module.def("dequantize", &dequantize_loans);
-  module.def("write_kv", &write_kv_loans);
+  module.def("quantize", &quantize, "x"_a, "format"_a.none(), "per"_a.none(), "block_axis"_a.none(),
+             "layout"_a.none(), "allocate"_a, "like"_a);
+  module.def("dequantize", &dequantize, "codes"_a, "allocate"_a, "like"_a);
+  module.def("value_shape", &shape_of_values, "codes"_a);
+  module.def("write_kv", &write_kv, "k_cache"_a, "v_cache"_a, "k"_a, "v"_a, "starts"_a,
+             "lens"_a.none(), "page_table"_a.none(), "layout"_a.none(), "last_write_wins"_a);
 }
 
 }  // namespace splitcore::binding

@@ -22,26 +22,25 @@ enum Code : uint8_t {
 
 struct KnownDType {
   DType dtype;
-  std::string_view name;
   nb::dlpack::dtype dlpack;  // No lanes where DLPack has no such type.
 };
 
 constexpr auto kDTypes = std::to_array<KnownDType>({
-    {DType::kFloat32, "float32", {kFloat, 32, 1}},
-    {DType::kBFloat16, "bfloat16", {kBFloat, 16, 1}},
-    {DType::kFloat16, "float16", {kFloat, 16, 1}},
-    {DType::kFloat64, "float64", {kFloat, 64, 1}},
-    {DType::kBool, "bool", {kBool, 8, 1}},
-    {DType::kInt32, "int32", {kInt, 32, 1}},
-    {DType::kInt64, "int64", {kInt, 64, 1}},
-    {DType::kUInt8, "uint8", {kUInt, 8, 1}},
-    {DType::kInt8, "int8", {kInt, 8, 1}},
-    {DType::kFloat8E4M3, "float8_e4m3fn", {kE4M3, 8, 1}},
-    {DType::kFloat8E5M2, "float8_e5m2", {kE5M2, 8, 1}},
-    {DType::kFloat8E8M0, "float8_e8m0fnu", {kE8M0, 8, 1}},
-    {DType::kFloat4E2M1Pair, "float4_e2m1fn_x2", {kE2M1, 4, 2}},
-    {DType::kFloat4E2M1, "float4_e2m1fn", {}},
-    {DType::kInt4, "int4", {}},
+    {DType::kFloat32, {kFloat, 32, 1}},
+    {DType::kBFloat16, {kBFloat, 16, 1}},
+    {DType::kFloat16, {kFloat, 16, 1}},
+    {DType::kFloat64, {kFloat, 64, 1}},
+    {DType::kBool, {kBool, 8, 1}},
+    {DType::kInt32, {kInt, 32, 1}},
+    {DType::kInt64, {kInt, 64, 1}},
+    {DType::kUInt8, {kUInt, 8, 1}},
+    {DType::kInt8, {kInt, 8, 1}},
+    {DType::kFloat8E4M3, {kE4M3, 8, 1}},
+    {DType::kFloat8E5M2, {kE5M2, 8, 1}},
+    {DType::kFloat8E8M0, {kE8M0, 8, 1}},
+    {DType::kFloat4E2M1Pair, {kE2M1, 4, 2}},
+    {DType::kFloat4E2M1, {}},
+    {DType::kInt4, {}},
 });
 
 // `names` are in the order of the enumeration.
@@ -56,19 +55,20 @@ Enum choose(nb::handle text, std::string_view argument,
   for (const std::string_view name : names) {
     choices.append(choices.empty() ? "'" : ", '").append(name).append("'");
   }
-  refuse<Error>(argument, " is ", nb::repr(text).c_str(), "; expected one of ", choices);
+  fail(argument, " is ", nb::repr(text).c_str(), "; expected one of ", choices);
 }
 
 [[noreturn]] void refuse_dtype(std::string_view name, std::string_view argument) {
-  refuse<TypeError>(argument, " has dtype ", name,
-                    ", which no argument takes; expected float32, float16 or bfloat16 for "
-                    "values, bool for masks, and int32 or int64 for pages");
+  fail<TypeError>(argument, " has dtype ", name,
+                  ", which no argument takes; expected float32, float16 or bfloat16 for "
+                  "values, bool for masks, and int32 or int64 for pages");
 }
 
 }  // namespace
 
 DType dtype_named(std::string_view text, std::string_view argument) {
-  const auto* const known = std::ranges::find(kDTypes, text, &KnownDType::name);
+  const auto* const known = std::ranges::find(
+      kDTypes, text, [](const KnownDType& entry) { return traits(entry.dtype).name; });
   if (known == kDTypes.end()) refuse_dtype(text, argument);
   return known->dtype;
 }
@@ -104,10 +104,6 @@ std::string dlpack_name(nb::dlpack::dtype dtype) {
   if (dtype.code < kFamilies) name.append(std::to_string(dtype.bits));
   if (dtype.lanes != 1) name.append("_x").append(std::to_string(dtype.lanes));
   return name;
-}
-
-std::string_view name_of(DType dtype) {
-  return std::ranges::find(kDTypes, dtype, &KnownDType::dtype)->name;
 }
 
 nb::dlpack::dtype dlpack_dtype(DType dtype) {

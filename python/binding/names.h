@@ -7,23 +7,17 @@
 #include <string>
 #include <string_view>
 
+#include "core/check.h"
+#include "core/dtype.h"
 #include "splitcore/splitcore.h"
 
 namespace splitcore::binding {
 
 namespace nb = nanobind;
 
-template <class Exception, class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::string message;
-  (message.append(parts), ...);
-  throw Exception(message);
-}
-
 // `argument` is for the error message.
 DType dtype_named(std::string_view text, std::string_view argument);
 DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view argument);
-std::string_view name_of(DType dtype);
 nb::dlpack::dtype dlpack_dtype(DType dtype);
 // "complex64", as NumPy spells it.
 std::string dlpack_name(nb::dlpack::dtype dtype);

@@ -34,7 +34,7 @@ bool signal_handler_raised() noexcept {
 void translate_interruption(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const detail::Interrupted&) {
+  } catch (const Interrupted&) {
     return;
   }
 }
@@ -48,7 +48,7 @@ void install_host_hooks() {
   pthread_atfork(nullptr, nullptr, /*child=*/[] { main_thread = PyThread_get_thread_ident(); });
 }
 
-detail::Host python_host() {
+Host python_host() {
   return {pytorch_threads(),
           PyThread_get_thread_ident() == main_thread ? signal_handler_raised : nullptr};
 }

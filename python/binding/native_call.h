@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "splitcore/detail/host.h"
+#include "runtime/host.h"
 
 namespace splitcore::binding {
 
@@ -11,7 +11,7 @@ void install_host_hooks();
 
 // This Python process as the library's host: PyTorch's thread count, if PyTorch is loaded, and on
 // the main thread a check for signals. It needs the GIL.
-detail::Host python_host();
+Host python_host();
 
 // The scope of a call into the library: Python is the host, and the GIL is released.
 class NativeCall {
@@ -22,12 +22,12 @@ class NativeCall {
   NativeCall& operator=(const NativeCall&) = delete;
 
  private:
-  detail::HostScope host_;
+  HostScope host_;
   PyThreadState* thread_;
 };
 
 // The scope of a call that is too short to release the GIL, but reads the thread count.
-struct ShortCall : detail::HostScope {
+struct ShortCall : HostScope {
   ShortCall() : HostScope(python_host()) {}
 };
 

@@ -26,33 +26,18 @@ const NumPyArray* as_numpy(nb::handle object) {
   return reinterpret_cast<const NumPyArray*>(object.ptr());
 }
 
-std::string output_name(size_t index) { return "out[" + std::to_string(index) + "]"; }
-
-void check_torch_output(nb::handle piece, TorchRules torch, nb::dlpack::dtype dtype,
-                        const auto& name) {
+// True for a tensor that can be written with no further check.
+bool is_plain_tensor(nb::handle tensor, nb::dlpack::dtype dtype) {
   static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
   static const nb::handle kIsConj = PyUnicode_InternFromString("is_conj");
   static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-  if (PyObject_TypeCheck(piece.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) ==
-      0) {
-    refuse<TypeError>(name(), " is a ", nb::inst_name(piece).c_str(),
-                      "; expected a tensor, as x is");
-  }
-  if (piece.attr(kIsNeg)().is(Py_True)) {
-    refuse<Error>(name(), " is a lazily negated view; expected a plain tensor");
-  }
-  const bool complex = dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex);
-  if (complex && piece.attr(kIsConj)().is(Py_True)) {
-    refuse<Error>(name(), " is a lazily conjugated view; expected a plain tensor");
-  }
-  if (torch.grad_enabled && nb::getattr(piece, kRequiresGrad).is(Py_True)) {
-    refuse<Error>(name(),
-                  " requires gradients, which splitcore does not compute; expected a "
-                  "detached tensor, or a call under torch.no_grad()");
-  }
+  const bool is_complex = dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex);
+  return tensor.attr(kIsNeg)().is(Py_False) && nb::getattr(tensor, kRequiresGrad).is(Py_False) &&
+         (!is_complex || tensor.attr(kIsConj)().is(Py_False));
 }
 
-// A view of freed storage has its offset for an address. No offset is as high as most addresses.
+// A view of freed storage has its offset for an address, and no offset is as high as most
+// addresses.
 bool views_freed_storage(nb::handle tensor, const MutableRawView& view) {
   constexpr uint64_t kMaxOffsetBytes = uint64_t{1} << 40;
   const auto address = reinterpret_cast<uintptr_t>(view.data);
@@ -73,65 +58,74 @@ std::span<const int64_t> RawViews::keep(const auto* values, int count, int64_t f
 }
 
 MutableRawView RawViews::view_of(const nb::dlpack::dltensor& tensor, const auto& name) {
-  // A name takes longer to make than a narrow piece does to copy.
   const bool on_cpu = tensor.device.device_type == nb::device::cpu::value;
   const Device device = on_cpu ? Device::kCpu : device_of(tensor, name());
   const int64_t bits = int64_t{tensor.dtype.bits} * tensor.dtype.lanes;
   if (bits % 8 != 0) {
-    refuse<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected whole bytes");
+    fail<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected whole bytes");
   }
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, bits / 8,
           keep(tensor.shape, tensor.ndim), keep(tensor.strides, tensor.ndim, bits / 8), device};
 }
 
-RawViews::RawViews(nb::handle x, int64_t element_bytes, const nb::tuple& out) : loans_(0) {
+// NOLINTNEXTLINE(*-member-init): `first_dims_` is raw memory.
+RawViews::RawViews(nb::handle x) {
+  if (const NumPyArray* const array = as_numpy(x)) {
+    static const nb::handle kItemSize = PyUnicode_InternFromString("itemsize");
+    numpy_dtype_ = nb::borrow(array->dtype);
+    input_ = {array->data, nb::cast<int64_t>(numpy_dtype_.attr(kItemSize)),
+              keep(array->shape, array->rank), keep(array->strides_bytes, array->rank)};
+    return;
+  }
+  const nb::dlpack::dltensor tensor = views_.borrow(x, "x");
+  const MutableRawView view = view_of(tensor, [] { return "x"; });
+  dlpack_dtype_ = tensor.dtype;
+  input_ = {view.data, view.element_bytes, view.shape, view.strides_bytes, view.device};
+}
+
+void RawViews::add_outputs(const nb::tuple& out, const TorchOutputs* torch) {
   outputs_.reserve(out.size());
-  const auto view = [&](const NumPyArray& array) {
-    return MutableRawView{array.data, element_bytes, keep(array.shape, array.rank),
-                          keep(array.strides_bytes, array.rank)};
-  };
-  const NumPyArray* const input = as_numpy(x);
-  if (input == nullptr)
-    refuse<TypeError>("x is a ", nb::inst_name(x).c_str(), "; expected an array");
-  const MutableRawView source = view(*input);
-  input_ = {source.data, element_bytes, source.shape, source.strides_bytes};
-  const nb::object dtype = nb::borrow(input->dtype);
+  if (!numpy_dtype_.is_valid()) views_.reserve(out.size() + 1);
   for (const nb::handle piece : out) {
-    const auto name = [&] { return output_name(outputs_.size()); };
-    const NumPyArray* const array = as_numpy(piece);
-    if (array == nullptr) {
-      refuse<TypeError>(name(), " is a ", nb::inst_name(piece).c_str(),
-                        "; expected a NumPy array, as x is");
-    }
-    if (array->dtype != dtype.ptr() && !dtype.equal(nb::handle(array->dtype))) {
-      refuse<TypeError>(name(), " has dtype ", nb::str(nb::handle(array->dtype)).c_str(),
-                        "; expected ", nb::str(dtype).c_str());
-    }
-    if ((array->flags & kNumPyWritable) == 0) {
-      refuse<Error>(name(), " is read-only; expected a writable array");
-    }
-    outputs_.push_back(view(*array));
+    outputs_.push_back(numpy_dtype_.is_valid() ? numpy_output(piece) : dlpack_output(piece, torch));
   }
 }
 
-RawViews::RawViews(nb::handle x, const nb::tuple& out, const std::optional<TorchRules>& torch)
-    : loans_(out.size() + 1) {
-  outputs_.reserve(out.size());
-  const nb::dlpack::dltensor input = loans_.borrow(x, "x");
-  const MutableRawView source = view_of(input, [] { return "x"; });
-  input_ = {source.data, source.element_bytes, source.shape, source.strides_bytes, source.device};
-  for (const nb::handle piece : out) {
-    const auto name = [&] { return output_name(outputs_.size()); };
-    if (torch) check_torch_output(piece, *torch, input.dtype, name);
-    const nb::dlpack::dltensor tensor = loans_.borrow(piece, "an entry of out");
-    if (tensor.dtype != input.dtype) {
-      refuse<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected ",
-                        dlpack_name(input.dtype));
-    }
-    MutableRawView view = view_of(tensor, name);
-    if (torch && views_freed_storage(piece, view)) view.data = nullptr;
-    outputs_.push_back(view);
+MutableRawView RawViews::numpy_output(nb::handle piece) {
+  const NumPyArray* const array = as_numpy(piece);
+  if (array == nullptr) {
+    fail<TypeError>(next_output_name(), " is a ", nb::inst_name(piece).c_str(),
+                    "; expected a NumPy array, as x is");
   }
+  if (array->dtype != numpy_dtype_.ptr() && !numpy_dtype_.equal(nb::handle(array->dtype))) {
+    fail<TypeError>(next_output_name(), " has dtype ", nb::str(nb::handle(array->dtype)).c_str(),
+                    "; expected ", nb::str(numpy_dtype_).c_str());
+  }
+  if ((array->flags & kNumPyWritable) == 0) {
+    fail(next_output_name(), " is read-only; expected a writable array");
+  }
+  return {array->data, input_.element_bytes, keep(array->shape, array->rank),
+          keep(array->strides_bytes, array->rank)};
+}
+
+MutableRawView RawViews::dlpack_output(nb::handle piece, const TorchOutputs* torch) {
+  const auto name = [this] { return next_output_name(); };
+  if (torch != nullptr) {
+    auto* const tensor_type = reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr());
+    if (PyObject_TypeCheck(piece.ptr(), tensor_type) == 0) {
+      fail<TypeError>(name(), " is a ", nb::inst_name(piece).c_str(),
+                      "; expected a tensor, as x is");
+    }
+    if (!is_plain_tensor(piece, dlpack_dtype_)) torch->check(piece, name().c_str());
+  }
+  const nb::dlpack::dltensor tensor = views_.borrow(piece, "an entry of out");
+  if (tensor.dtype != dlpack_dtype_) {
+    fail<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected ",
+                    dlpack_name(dlpack_dtype_));
+  }
+  const MutableRawView view = view_of(tensor, name);
+  if (torch != nullptr && views_freed_storage(piece, view)) torch->check(piece, name().c_str());
+  return view;
 }
 
 }  // namespace splitcore::binding

@@ -1,3 +1,4 @@
+// The entry points of split.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,6 +8,8 @@
 
 namespace splitcore::binding {
 namespace {
+
+using namespace nb::literals;
 
 // Plain integers are read here, since there may be thousands; `_numbers` judges the rest.
 int64_t integer(nb::handle value, const char* name) {
@@ -28,14 +31,35 @@ std::optional<int64_t> optional_integer(nb::handle value, const char* name) {
   return integer(value, name);
 }
 
-SplitPlan make_plan(const nb::tuple& shape, int64_t element_bytes, const nb::tuple& sizes,
-                    nb::handle pieces, nb::handle axis, nb::handle workers) {
-  const ShortCall native;
-  return {integers(shape, "an entry of shape"),
-          element_bytes,
-          {integers(sizes, "an entry of sizes"), optional_integer(pieces, "pieces"),
-           integer(axis, "axis")},
-          optional_integer(workers, "workers")};
+// A plan, with the shape that it was made for.
+struct ShapedPlan {
+  nb::list piece_shapes() const {
+    std::vector<int64_t> dims = shape;
+    nb::list shapes;
+    for (const int64_t size : plan.sizes()) {
+      dims[plan.axis()] = size;
+      shapes.append(to_tuple(dims));
+    }
+    return shapes;
+  }
+
+  std::vector<int64_t> shape;
+  SplitPlan plan;
+};
+
+ShapedPlan make_plan(std::vector<int64_t> shape, int64_t element_bytes, const nb::tuple& sizes,
+                     nb::handle pieces, nb::handle axis, std::optional<int64_t> workers) {
+  SplitPlan plan(shape, element_bytes,
+                 {integers(sizes, "an entry of sizes"), optional_integer(pieces, "pieces"),
+                  integer(axis, "axis")},
+                 workers);
+  return {std::move(shape), std::move(plan)};
+}
+
+ShapedPlan plan_split(const nb::tuple& shape, int64_t element_bytes, const nb::tuple& sizes,
+                      nb::handle pieces, nb::handle axis, nb::handle workers) {
+  return make_plan(integers(shape, "an entry of shape"), element_bytes, sizes, pieces, axis,
+                   integer(workers, "workers"));
 }
 
 // Such a split runs on the calling thread, and is too short for releasing the GIL to pay.
@@ -46,60 +70,67 @@ bool is_tiny(const RawView& x) {
   return x.device == Device::kCpu && bytes <= kTinyBytes;
 }
 
-void run(const SplitPlan& plan, const RawViews& views, uintptr_t stream = 0) {
-  std::optional<NativeCall> native;
-  if (!is_tiny(views.input())) native.emplace();
-  plan.run(views.input(), views.outputs(), nullptr, as_stream(stream));
+int host_thread_count() {
+  const ShortCall native;
+  return get_num_threads();
 }
 
-nb::list piece_shapes(const SplitPlan& plan, const nb::tuple& shape) {
-  nb::list dims(shape);
-  nb::list shapes;
-  for (const int64_t size : plan.sizes()) {
-    dims[plan.axis()] = size;
-    shapes.append(nb::tuple(dims));
+// Splits x by `plan`, or if that is null by `sizes`, `pieces` and `axis`. If `out` is None, the
+// outputs are the tuple that `allocate(x, shapes)` returns. Returns the outputs.
+nb::tuple split(nb::handle x, const ShapedPlan* plan, const nb::tuple& sizes, nb::handle pieces,
+                nb::handle axis, nb::handle out, nb::handle allocate, const TorchOutputs* torch,
+                uintptr_t stream) {
+  RawViews views(x);
+  const RawView& input = views.input();
+  const bool tiny = is_tiny(input);
+  std::optional<ShapedPlan> own_plan;
+  if (plan == nullptr) {
+    // Asking PyTorch for its thread count would be a large part of a tiny split.
+    const int workers = tiny ? 1 : host_thread_count();
+    plan = &own_plan.emplace(make_plan({input.shape.begin(), input.shape.end()},
+                                       input.element_bytes, sizes, pieces, axis, workers));
   }
-  return shapes;
+  auto outputs =
+      nb::cast<nb::tuple>(out.is_none() ? allocate(x, plan->piece_shapes()) : nb::borrow(out));
+  views.add_outputs(outputs, out.is_none() ? nullptr : torch);
+  {
+    std::optional<NativeCall> native;
+    if (!tiny) native.emplace();
+    plan->plan.run(input, views.outputs(), nullptr, as_stream(stream));
+  }
+  return outputs;
 }
 
-// The shape, the element size and the dtype's name.
+// Returns (shape, element size, the dtype's name) of an exporter of DLPack.
 nb::tuple describe_dlpack(nb::handle x) {
-  Loans loans;
-  const nb::dlpack::dltensor tensor = loans.borrow(x, "x");
-  const std::vector<int64_t> shape(tensor.shape, tensor.shape + tensor.ndim);
-  return nb::make_tuple(nb::tuple(nb::cast(shape)), tensor.dtype.bits * tensor.dtype.lanes / 8,
-                        dlpack_name(tensor.dtype));
+  BorrowedViews views;
+  const nb::dlpack::dltensor tensor = views.borrow(x, "x");
+  return nb::make_tuple(to_tuple(std::span(tensor.shape, tensor.ndim)),
+                        tensor.dtype.bits * tensor.dtype.lanes / 8, dlpack_name(tensor.dtype));
 }
 
 // Contiguous bytes as a DLPack exporter of `like`'s dtype.
 auto export_like(const nb::ndarray<uint8_t, nb::c_contig>& bytes, const std::vector<size_t>& shape,
                  nb::handle like) {
   return nb::ndarray<nb::array_api>(bytes.data(), shape.size(), shape.data(), nb::cast(bytes),
-                                    nullptr, Loans().borrow(like, "x").dtype,
+                                    nullptr, BorrowedViews().borrow(like, "x").dtype,
                                     nb::device::cpu::value);
 }
 
 }  // namespace
 
 void bind_split(nb::module_& module) {
-  nb::class_<SplitPlan>(module, "SplitPlan")
-      .def("run_numpy", [](const SplitPlan& plan, nb::handle x, int64_t element_bytes,
-                           const nb::tuple& out) { run(plan, RawViews(x, element_bytes, out)); })
-      .def("run_dlpack",
-           [](const SplitPlan& plan, nb::handle x, const nb::tuple& out, uintptr_t stream) {
-             run(plan, RawViews(x, out, std::nullopt), stream);
-           })
-      .def("run_torch",
-           [](const SplitPlan& plan, nb::handle x, const nb::tuple& out, nb::handle tensor_type,
-              bool grad_enabled, uintptr_t stream) {
-             run(plan, RawViews(x, out, TorchRules{tensor_type, grad_enabled}), stream);
-           })
-      .def("piece_shapes", &piece_shapes)
-      .def("to_string", &SplitPlan::to_string);
-  module.def("plan_split", &make_plan, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none(), nb::arg().none());
-  module.def("describe_dlpack", &describe_dlpack);
-  module.def("export_like", &export_like);
+  nb::class_<ShapedPlan>(module, "SplitPlan")
+      .def("piece_shapes", &ShapedPlan::piece_shapes)
+      .def("to_string", [](const ShapedPlan& shaped) { return shaped.plan.to_string(); });
+  nb::class_<TorchOutputs>(module, "TorchOutputs")
+      .def(nb::init<nb::object, nb::object>(), "tensor_type"_a, "check"_a);
+  module.def("plan_split", &plan_split, "shape"_a, "element_bytes"_a, "sizes"_a, "pieces"_a.none(),
+             "axis"_a.none(), "workers"_a);
+  module.def("split", &split, "x"_a, "plan"_a.none(), "sizes"_a, "pieces"_a.none(), "axis"_a.none(),
+             "out"_a.none(), "allocate"_a, "torch"_a.none(), "stream"_a);
+  module.def("describe_dlpack", &describe_dlpack, "x"_a);
+  module.def("export_like", &export_like, "data"_a, "shape"_a, "like"_a);
 }
 
 }  // namespace splitcore::binding

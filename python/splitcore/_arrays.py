@@ -1,9 +1,9 @@
-"""Lends each library's arrays to the C++ side, and makes results of the same kind."""
+"""Hands each library's arrays to C++ without a copy, and makes results of the same kind."""
 
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
@@ -13,7 +13,7 @@ from splitcore._numbers import integers, reals
 from splitcore._tensor_checks import is_wrapper, raise_traced, refuse_tracing, tensor_checker
 
 Array = Any
-Lender = Callable[[Array, str], object]
+ArrayT = TypeVar("ArrayT")
 
 _HUGE_BYTES = 4 << 20
 _DLPACK_GPUS = (2, 13)  # CUDA memory, and its managed kind.
@@ -23,12 +23,14 @@ _AMBIGUOUS_NAMES = frozenset(("f8", "f16", "i4", "i8", "u4", "u8", "float", "int
 
 
 class ArrayKind:
-    """Any exporter of DLPack. Results go through its array API namespace, if it has one."""
+    """How to handle the arrays of one library. This base class serves any exporter of DLPack."""
 
-    # A quicker `lend`, if there is one, for a call that has already lent an array of this kind.
-    lend_next: Lender | None = None
+    def __init__(self) -> None:
+        # `borrow`, or a quicker form of it for a call that has already borrowed an array.
+        self.borrow_next: Callable[[Array, str], object] = self.borrow
 
-    def lend(self, array: Array, name: str) -> object:
+    def borrow(self, array: Array, name: str) -> object:
+        """Checks an input, and returns it in a form that C++ can view. `name` is the argument's."""
         if not hasattr(array, "__dlpack__"):
             raise TypeError(
                 f"{name} is a {type(array).__name__}; expected a NumPy array, a PyTorch tensor "
@@ -42,23 +44,26 @@ class ArrayKind:
             )
         return array
 
-    def lend_output(self, array: Array, name: str) -> object:
-        if not _native.is_writable(self.lend(array, name)):
+    def borrow_output(self, array: Array, name: str) -> object:
+        """`borrow`, for an array that will be written."""
+        if not _native.is_writable(self.borrow(array, name)):
             raise ValueError(f"{name} is read-only; expected a writable array")
         return array
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
     ) -> tuple[Array, object]:
-        """Memory for a result, and its loan. The dtype is by default that of `like`."""
+        """Returns a new result and its borrowed form. By default it has the dtype of `like`."""
         memory = np.empty(shape, dtype or _native.describe(like, "q")[1])
-        return memory, NUMPY.lend(memory, "out")
+        return memory, NUMPY.borrow(memory, "out")
 
     def publish(self, memory: Array, like: Array) -> Array:
         """The filled memory as the user should get it."""
         if not hasattr(like, "__array_namespace__"):
             return memory
-        return like.__array_namespace__().from_dlpack(_native.export(NUMPY.lend(memory, "out")))
+        return like.__array_namespace__().from_dlpack(
+            _native.export_result(NUMPY.borrow(memory, "out"))
+        )
 
     def is_on_gpu(self, array: Array) -> bool:
         return False
@@ -73,26 +78,26 @@ class ArrayKind:
 
 
 class NumPyKind(ArrayKind):
-    def lend(self, array: Array, name: str) -> object:
+    def borrow(self, array: Array, name: str) -> object:
         if not self._is_addressable(array):
             array = array.astype(array.dtype.newbyteorder("="))
         dtype = array.dtype
         if dtype.isbuiltin == 2:  # From ml_dtypes, which exports neither a buffer nor DLPack.
-            return array.view(f"u{dtype.itemsize}"), dtype.type.__name__
+            return _native.ArrayAs(array.view(f"u{dtype.itemsize}"), dtype.type.__name__)
         return array
 
-    def lend_output(self, array: Array, name: str) -> object:
+    def borrow_output(self, array: Array, name: str) -> object:
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only; expected a writable array")
         if not self._is_addressable(array):
             raise ValueError(f"{name} is misaligned or byte-swapped; expected a native array")
-        return self.lend(array, name)
+        return self.borrow(array, name)
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
     ) -> tuple[Array, object]:
         memory = np.empty(shape, dtype or like.dtype.type)
-        return memory, self.lend(memory, "out")
+        return memory, self.borrow(memory, "out")
 
     def publish(self, memory: Array, like: Array) -> Array:
         return memory
@@ -103,10 +108,10 @@ class NumPyKind(ArrayKind):
 
 
 class MaskedKind(NumPyKind):
-    def lend(self, array: Array, name: str) -> object:
+    def borrow(self, array: Array, name: str) -> object:
         if np.ma.is_masked(array):
             raise TypeError(f"{name} is a masked array; expected its mask as Mask(keep=...)")
-        return super().lend(np.asarray(array), name)
+        return super().borrow(np.asarray(array), name)
 
 
 class TorchKind(ArrayKind):
@@ -114,16 +119,18 @@ class TorchKind(ArrayKind):
         self._torch = torch
         # torch.autograd.graph.increment_version, less a wrapper that takes as long again.
         self.increment_versions = torch._C._increment_version
-        self.lend = tensor_checker()  # type: ignore[method-assign, assignment]
-        self.lend_next = tensor_checker(looks_for_tracers=False)
+        self.borrow = tensor_checker()  # type: ignore[method-assign, assignment]
+        self.borrow_next = tensor_checker(looks_for_tracers=False)
 
-    def lend_output(self, array: Array, name: str) -> object:
+    def borrow_output(self, array: Array, name: str) -> object:
         if array.is_neg():
             raise ValueError(f"{name} is a lazily negated view; expected a plain tensor")
-        loan = self.lend(array, name)
+        if array.is_conj():
+            raise ValueError(f"{name} is a lazily conjugated view; expected a plain tensor")
+        borrowed = self.borrow(array, name)
         # So that autograd notices if it had saved the old contents.
         self.increment_versions((array,))
-        return loan
+        return borrowed
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
@@ -133,8 +140,8 @@ class TorchKind(ArrayKind):
         else:  # PyTorch parses separate sizes fastest.
             memory = like.new_empty(*shape) if shape else like.new_empty(())
         # `nbytes` raises when torch.compile has made the shape dynamic.
-        if (size := memory.numel() * memory.itemsize) >= _HUGE_BYTES and memory.is_cpu:
-            _native.prefer_huge_pages(memory.data_ptr(), size)
+        if memory.numel() * memory.itemsize >= _HUGE_BYTES and memory.is_cpu:
+            _native.prefer_huge_pages(self.as_bytes(memory))
         return memory, memory
 
     def publish(self, memory: Array, like: Array) -> Array:
@@ -164,30 +171,30 @@ class TorchKind(ArrayKind):
 
 
 class OlderTorchKind(TorchKind):
-    """Before 2.10, PyTorch does not export 8-bit floats by DLPack, so they are lent as bytes."""
+    """Before 2.10, PyTorch does not export 8-bit floats by DLPack, so they are passed as bytes."""
 
     def __init__(self, torch: Any) -> None:
         super().__init__(torch)
         checked = tensor_checker()
-        self.lend = lambda array, name: self._as_loan(checked(array, name))  # type: ignore[method-assign]
-        self.lend_next = None
+        self.borrow = lambda array, name: self._as_exporter(checked(array, name))  # type: ignore[method-assign]
+        self.borrow_next = self.borrow
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
     ) -> tuple[Array, object]:
         memory, _ = super().allocate(like, shape, dtype)
-        return memory, self._as_loan(memory)
+        return memory, self._as_exporter(memory)
 
-    def _as_loan(self, tensor: Array) -> object:
+    def _as_exporter(self, tensor: Array) -> object:
         if not self.has_float_bytes(tensor):
             return tensor
-        return self.as_bytes(tensor), dtype_name(tensor.dtype, "dtype")
+        return _native.ArrayAs(self.as_bytes(tensor), dtype_name(tensor.dtype, "dtype"))
 
 
 class WrapperKind(ArrayKind):
     """A tensor that `is_wrapper`, which is always refused."""
 
-    def lend(self, array: Array, name: str) -> object:
+    def borrow(self, array: Array, name: str) -> object:
         refuse_tracing(name)
         raise TypeError(
             f"{name} is a {type(array).__name__}, a subclass with its own __torch_dispatch__; "
@@ -198,7 +205,7 @@ class WrapperKind(ArrayKind):
 class ProxyKind(ArrayKind):
     """What torch.fx.symbolic_trace passes in place of an array."""
 
-    def lend(self, array: Array, name: str) -> object:
+    def borrow(self, array: Array, name: str) -> object:
         raise_traced(name, "torch.fx")
 
 
@@ -220,32 +227,32 @@ def kind_of(array_type: type) -> ArrayKind:
     return OlderTorchKind(torch) if torch.__version__ < "2.10" else TorchKind(torch)
 
 
-def lend(array: Array, name: str) -> object:
-    return kind_of(array.__class__).lend(array, name)
+def borrow(array: Array, name: str) -> object:
+    return kind_of(array.__class__).borrow(array, name)
 
 
-def lend_output(array: Array, name: str) -> object:
-    return kind_of(array.__class__).lend_output(array, name)
+def borrow_output(array: Array, name: str) -> object:
+    return kind_of(array.__class__).borrow_output(array, name)
 
 
 def checked_tensor(tensor: Array, name: str) -> Array:
-    """For code that reads a PyTorch tensor's memory itself. It refuses whatever `lend` does."""
+    """For code that reads a PyTorch tensor's memory itself. It refuses whatever `borrow` does."""
     kind = kind_of(tensor.__class__)
-    return (tensor_checker() if isinstance(kind, TorchKind) else kind.lend)(tensor, name)
+    return (tensor_checker() if isinstance(kind, TorchKind) else kind.borrow)(tensor, name)
 
 
 def is_on_gpu(array: Any) -> bool:
     return kind_of(array.__class__).is_on_gpu(array)
 
 
-def lend_page_table(table: Any, like: Array) -> object:
+def borrow_page_table(table: Any, like: Array) -> object:
     """Nested lists will do as well."""
     if isinstance(table, list | tuple):
         rows = [integers(row, "page_table") for row in table]
         if len({len(row) for row in rows}) > 1:
             raise ValueError("page_table has rows of different lengths; expected [batch, pages]")
         table = kind_of(like.__class__).beside(like, np.array(rows, np.int64))
-    return lend(table, "page_table")
+    return borrow(table, "page_table")
 
 
 def as_floats(values: Any, name: str, like: Array) -> Array:

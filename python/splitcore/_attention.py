@@ -1,19 +1,71 @@
+"""The functions `attention` and `merge`."""
+
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from splitcore import _native
-from splitcore._arrays import Array, kind_of, lend
-from splitcore._call import Lengths, evaluate
+from splitcore._arrays import Array, ArrayT, borrow, kind_of
+from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borrow_options
 from splitcore._graphs import outside_graphs
-from splitcore._mask import Mask, lend_mask
+from splitcore._mask import Mask, borrow_mask
 from splitcore._quantized import Layout, Quantized
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class AttentionKeywords(RunKeywords, total=False):
+    """The keywords of `attention` other than `return_lse`, for its overloads."""
+
+    mask: Mask | None
+    batch_invariant: bool
+
+
+@overload
+def attention(
+    q: Quantized,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: "Unpack[AttentionKeywords]",
+) -> Any: ...
+@overload
+def attention(
+    q: Quantized,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[True],
+    **keywords: "Unpack[AttentionKeywords]",
+) -> tuple[Any, Any]: ...
+@overload
+def attention(
+    q: ArrayT,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: "Unpack[AttentionKeywords]",
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[True],
+    **keywords: "Unpack[AttentionKeywords]",
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_lse: bool, **keywords: "Unpack[AttentionKeywords]"
+) -> Any: ...
 @outside_graphs
 def attention(
-    q: Array | Quantized,
-    k: Array | Quantized,
-    v: Array | Quantized,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     *,
     layout: Layout = "bhsd",
     scale: float | None = None,
@@ -27,10 +79,10 @@ def attention(
     q_starts: Lengths | None = None,
     kv_starts: Lengths | None = None,
     page_table: Array | None = None,
-    shared_prefix: tuple[Array | Quantized, Array | Quantized] | None = None,
-    qk_extra: tuple[Array | Quantized, Array | Quantized] | None = None,
+    shared_prefix: tuple[Operand, Operand] | None = None,
+    qk_extra: tuple[Operand, Operand] | None = None,
     batch_invariant: bool = False,
-    compute: Literal["exact", "int8"] = "exact",
+    compute: Compute = "exact",
     return_lse: bool = False,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -60,41 +112,43 @@ def attention(
     Returns:
         An array of q's kind, or (out, lse). A row that sees no key is 0, with lse -inf.
     """
-    options: dict[str, Any] = {} if compute == "exact" else {"compute": compute}
-    # Small calls mostly have no options, and would notice the microsecond.
-    if not (scale is bias is softcap is alibi_slopes is sinks is None):
-        options.update(
-            scale=scale, bias=bias, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks
-        )
-    if not (q_lens is kv_lens is q_starts is kv_starts is None):
-        options.update(q_lens=q_lens, kv_lens=kv_lens, q_starts=q_starts, kv_starts=kv_starts)
-    if not (page_table is shared_prefix is qk_extra is None):
-        options.update(page_table=page_table, shared_prefix=shared_prefix, qk_extra=qk_extra)
-
-    def run(call: _native.Call) -> None:
-        call.attend(None if mask is None else lend_mask(mask), bool(batch_invariant))
-
-    return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
+    options = borrow_options(
+        q,
+        scale,
+        bias,
+        softcap,
+        alibi_slopes,
+        sinks,
+        q_lens,
+        kv_lens,
+        q_starts,
+        kv_starts,
+        page_table,
+        shared_prefix,
+        qk_extra,
+        compute,
+    )
+    borrowed_mask = None if mask is None else borrow_mask(mask)
+    return attend(
+        q, k, v, layout, options, borrowed_mask, return_lse, out, out_dtype, bool(batch_invariant)
+    )
 
 
 @outside_graphs
-def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:
+def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, ArrayT]:
     """Joins results of `attention` over disjoint sets of keys into (out, lse) over all of them."""
     outs, lses = list(outs), list(lses)
     if not outs or len(outs) != len(lses):
         raise ValueError(
             f"outs has {len(outs)} entries and lses {len(lses)}; expected as many, and at least 1"
         )
-    first = outs[0]
+    first: Array = outs[0]
     kind = kind_of(first.__class__)
-    shape = _native.describe(lend(first, "outs[0]"), "outs[0]")[0]
-    out, out_loan = kind.allocate(first, shape, None)
-    lse, lse_loan = kind.allocate(first, shape[:-1], "float32")
-    _native.merge(
-        [lend(part, f"outs[{index}]") for index, part in enumerate(outs)],
-        [lend(part, f"lses[{index}]") for index, part in enumerate(lses)],
-        out_loan,
-        lse_loan,
+    out, lse = _native.merge(
+        [borrow(part, f"outs[{index}]") for index, part in enumerate(outs)],
+        [borrow(part, f"lses[{index}]") for index, part in enumerate(lses)],
+        kind.allocate,
+        first,
         kind.stream(first),
     )
     return kind.publish(out, first), kind.publish(lse, first)

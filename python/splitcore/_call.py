@@ -1,128 +1,149 @@
 """What `attention` and `Plan.run` share: from the user's arguments to the user's result."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
 
 from splitcore import _native
 from splitcore._arrays import (
     Array,
-    Lender,
     as_floats,
+    borrow,
+    borrow_output,
+    borrow_page_table,
     dtype_name,
     is_on_gpu,
     kind_of,
-    lend,
-    lend_output,
-    lend_page_table,
 )
 from splitcore._numbers import integers, real
-from splitcore._quantized import Layout, Quantized, lend_operand
+from splitcore._quantized import Layout, Quantized, borrow_operand, data_of
 
 Lengths = Sequence[int] | Array
+Operand = Array | Quantized
+Compute = Literal["exact", "int8"]
 
 
-def _lend_pair(pair: Any, name: str) -> list[object]:
+class RunKeywords(TypedDict, total=False):
+    """The keywords of `Plan.run` other than `return_lse`, for its overloads."""
+
+    layout: Layout
+    scale: float | None
+    bias: Array | None
+    softcap: float | None
+    alibi_slopes: Array | None
+    sinks: Array | None
+    q_lens: Lengths | None
+    kv_lens: Lengths | None
+    q_starts: Lengths | None
+    kv_starts: Lengths | None
+    page_table: Array | None
+    shared_prefix: tuple[Operand, Operand] | None
+    qk_extra: tuple[Operand, Operand] | None
+    compute: Compute
+    out: Array | None
+    out_dtype: Any
+
+
+def borrow_options(
+    q: Operand,
+    scale: float | None = None,
+    bias: Array | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    q_lens: Lengths | None = None,
+    kv_lens: Lengths | None = None,
+    q_starts: Lengths | None = None,
+    kv_starts: Lengths | None = None,
+    page_table: Array | None = None,
+    shared_prefix: tuple[Operand, Operand] | None = None,
+    qk_extra: tuple[Operand, Operand] | None = None,
+    compute: Compute = "exact",
+) -> _native.Options | None:
+    """The options in the form that C++ takes, or None if all have their defaults.
+
+    Lists of numbers become arrays on q's device.
+    """
+    if (
+        scale is bias is softcap is alibi_slopes is sinks is None
+        and q_lens is kv_lens is q_starts is kv_starts is None
+        and page_table is shared_prefix is qk_extra is None
+        and compute == "exact"
+    ):
+        return None
+    like = data_of(q)
+    return _native.Options(
+        None if scale is None else real(scale, "scale"),
+        None if bias is None else borrow(bias, "bias"),
+        None if softcap is None else real(softcap, "softcap"),
+        None if alibi_slopes is None else _borrow_floats(alibi_slopes, "alibi_slopes", like),
+        None if sinks is None else _borrow_floats(sinks, "sinks", like),
+        None if q_lens is None else _borrow_lengths(q_lens, "q_lens", like),
+        None if kv_lens is None else _borrow_lengths(kv_lens, "kv_lens", like),
+        None if q_starts is None else _borrow_lengths(q_starts, "q_starts", like),
+        None if kv_starts is None else _borrow_lengths(kv_starts, "kv_starts", like),
+        None if page_table is None else borrow_page_table(page_table, like),
+        None if shared_prefix is None else _borrow_pair(shared_prefix, "shared_prefix"),
+        None if qk_extra is None else _borrow_pair(qk_extra, "qk_extra"),
+        compute,
+    )
+
+
+def _borrow_floats(values: Any, name: str, like: Array) -> object:
+    return borrow(as_floats(values, name, like), name)
+
+
+def _borrow_lengths(lengths: Lengths, name: str, like: Array) -> object:
+    """In a GPU call, a tensor on the GPU stays there, because reading it would wait for the GPU."""
+    if type(lengths) is not list and is_on_gpu(lengths) and is_on_gpu(like):
+        return borrow(lengths, name)
+    return integers(lengths, name)
+
+
+def _borrow_pair(pair: Any, name: str) -> tuple[object, object]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} is a {type(pair).__name__}; expected a pair of arrays")
-    return [lend_operand(part, f"{name}[{index}]") for index, part in enumerate(pair)]
+    return borrow_operand(pair[0], f"{name}[0]"), borrow_operand(pair[1], f"{name}[1]")
 
 
-_LENGTHS = ("q_lens", "kv_lens", "q_starts", "kv_starts")
-
-# How each optional keyword reaches the attribute of its name on a `_native.Call`. Those that may
-# make an array of a list also take q's data, whose device it goes to.
-_ADAPTERS: dict[str, Callable[[Any, str, Array], object]] = {
-    **dict.fromkeys(("scale", "softcap"), lambda value, name, _: real(value, name)),
-    **dict.fromkeys(_LENGTHS, lambda values, name, _: integers(values, name)),
-    **dict.fromkeys(
-        ("alibi_slopes", "sinks"),
-        lambda values, name, like: lend(as_floats(values, name, like), name),
-    ),
-    **dict.fromkeys(("shared_prefix", "qk_extra"), lambda pair, name, _: _lend_pair(pair, name)),
-    "bias": lambda bias, name, _: lend(bias, name),
-    "page_table": lambda table, _, like: lend_page_table(table, like),
-    "compute": lambda compute, _name, _: compute,
-}
-
-
-def new_call(
-    borrow: Lender,
-    q: Array | Quantized,
-    k: Array | Quantized,
-    v: Array | Quantized,
-    layout: str,
-    options: dict[str, Any],
-    borrow_next: Lender | None = None,
-) -> _native.Call:
-    borrow_next = borrow_next or borrow
-    call = _native.Call(borrow(q, "q"), borrow_next(k, "k"), borrow_next(v, "v"), layout)
-    on_gpu = call.is_on_gpu()
-    if not (options or on_gpu):  # Returning early keeps a small call fast.
-        return call
-    like = q.data if isinstance(q, Quantized) else q
-    if on_gpu:
-        call.stream = kind_of(like.__class__).stream(like)
-    for name, value in options.items():
-        if value is None:
-            continue
-        if on_gpu and name in _LENGTHS and is_on_gpu(value):
-            setattr(call, f"gpu_{name}", lend(value, name))  # Reading them would wait for the GPU.
-        else:
-            setattr(call, name, _ADAPTERS[name](value, name, like))
-    return call
-
-
-def evaluate(
-    run: Callable[[_native.Call], None],
-    q: Array | Quantized,
-    k: Array | Quantized,
-    v: Array | Quantized,
-    options: dict[str, Any],
+def attend(
+    q: Operand,
+    k: Operand,
+    v: Operand,
     layout: Layout,
+    options: _native.Options | None,
+    mask: _native.Mask | None,
     return_lse: bool,
     out: Array | None,
     out_dtype: Any,
+    batch_invariant: bool = False,
+    plan: _native.Plan | None = None,
+    workspace: object = None,
 ) -> Any:
-    is_quantized = isinstance(q, Quantized)
-    like: Array = q.data if is_quantized else q
+    """Makes the native call, with or without a plan, and returns results of q's kind."""
+    like = data_of(q)
     kind = kind_of(like.__class__)
-    if q.__class__ is k.__class__ is v.__class__ and not is_quantized:
-        call = new_call(kind.lend, q, k, v, layout, options, kind.lend_next)
+    if like.__class__ is q.__class__ is k.__class__ is v.__class__:  # The usual case is quicker.
+        q, k, v = kind.borrow(q, "q"), kind.borrow_next(k, "k"), kind.borrow_next(v, "v")
     else:
-        call = new_call(lend_operand, q, k, v, layout, options)
-    shape = call.output_shape()
-
-    dtype = None
-    if out_dtype is not None or is_quantized:
-        dtype = _result_dtype(call.float_dtype(), out_dtype, out)
+        q, k, v = borrow_operand(q, "q"), borrow_operand(k, "k"), borrow_operand(v, "v")
+    # The arguments go by position, since matching this many keywords takes longer.
+    new_out, lse = _native.attention(
+        q,
+        k,
+        v,
+        layout,
+        options,
+        mask,
+        batch_invariant,
+        plan,
+        workspace,
+        None if out is None else borrow_output(out, "out"),
+        None if out_dtype is None else dtype_name(out_dtype, "out_dtype"),
+        bool(return_lse),
+        kind.allocate,
+        like,
+        kind.stream(like),
+    )
     if out is None:
-        memory, out_loan = kind.allocate(like, shape, dtype)
-    else:
-        out_loan = lend_output(out, "out")
-    lse, lse_loan = kind.allocate(like, shape[:-1], "float32") if return_lse else (None, None)
-    call.set_outputs(out_loan, lse_loan)
-    run(call)
-    if out is None:
-        out = kind.publish(memory, like)
-    return (out, kind.publish(lse, like)) if return_lse else out
-
-
-def check_option_names(options: dict[str, Any]) -> None:
-    for name in options.keys() - _ADAPTERS.keys():
-        raise TypeError(
-            f"{name} was given to run; expected only keywords of attention that a plan does not fix"
-        )
-
-
-def _result_dtype(input_dtype: str | None, out_dtype: Any, out: Array | None) -> str:
-    """`input_dtype` is None if q, k and v are all quantised."""
-    if out_dtype is None:
-        return input_dtype or "float32"
-    wanted = dtype_name(out_dtype, "out_dtype")
-    if out is not None:
-        allowed = {_native.describe(lend(out, "out"), "out")[1]}
-    else:
-        allowed = {"float32", *([input_dtype] if input_dtype else ["float16", "bfloat16"])}
-    if wanted not in allowed:
-        raise TypeError(f"out_dtype is {wanted}; expected {' or '.join(sorted(allowed))}")
-    return wanted
+        out = kind.publish(new_out, like)
+    return out if lse is None else (out, kind.publish(lse, like))

@@ -2,7 +2,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from splitcore._arrays import Array, lend
+from splitcore import _native
+from splitcore._arrays import Array, borrow
 from splitcore._numbers import integer, integers
 
 Align = Literal["bottom_right", "top_left"]
@@ -35,7 +36,7 @@ class Mask:
             raise ValueError(f"align is {self.align!r}; expected 'bottom_right' or 'top_left'")
         for field in ("left", "right", "offset", "prefix"):
             value = getattr(self, field)
-            # A default needs no conversion, which a small call would notice.
+            # Defaults are skipped, which saves time when a mask is made for each call.
             if value is not getattr(Mask, field):
                 name = f"mask.{field}"
                 is_one = not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
@@ -55,28 +56,18 @@ class Mask:
         return cls(left=left, right=right, align=align)
 
 
-def lend_mask(mask: Mask | None) -> dict[str, object] | None:
-    if mask is None:
-        return None
+def borrow_mask(mask: Mask) -> _native.Mask:
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type(mask).__name__}; expected a splitcore.Mask "
             "(give a boolean array as Mask(keep=...), and an additive one as bias=...)"
         )
-    tree, keep = lend_mask_tensors(mask)
-    return {
-        "left": mask.left,
-        "right": mask.right,
-        "offset": mask.offset,
-        "prefix": mask.prefix,
-        "top_left": mask.align == "top_left",
-        "tree": tree,
-        "keep": keep,
-    }
-
-
-def lend_mask_tensors(mask: Mask) -> tuple[object, object]:
-    return (
-        None if mask.tree is None else lend(mask.tree, "mask.tree"),
-        None if mask.keep is None else lend(mask.keep, "mask.keep"),
+    return _native.Mask(
+        mask.left,
+        mask.right,
+        mask.align == "top_left",
+        mask.offset,
+        mask.prefix,
+        None if mask.tree is None else borrow(mask.tree, "mask.tree"),
+        None if mask.keep is None else borrow(mask.keep, "mask.keep"),
     )

@@ -1,16 +1,19 @@
+"""Plans: a problem's work, shared between workers once and then run many times."""
+
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from splitcore import _native
-from splitcore._arrays import Array, dtype_name, kind_of, lend_output
-from splitcore._call import Lengths, check_option_names, evaluate
+from splitcore._arrays import Array, ArrayT, borrow_output, dtype_name, is_on_gpu, kind_of
+from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borrow_options
 from splitcore._graphs import outside_graphs
-from splitcore._mask import Mask, lend_mask, lend_mask_tensors
+from splitcore._mask import Mask, borrow_mask
 from splitcore._numbers import integer, integers
-from splitcore._quantized import Format, Layout, Quantized
+from splitcore._quantized import Format, Layout, Quantized, data_of
 
-_NO_MASK = Mask()
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Plan:
@@ -19,45 +22,127 @@ class Plan:
     A copy, or an unpickled plan, is planned again from the same arguments and worker count.
     """
 
-    __slots__ = ("_arguments", "_mask", "_plan")
+    __slots__ = ("_arguments", "_mask_with_tensors", "_plan")
 
-    def __init__(
-        self, native: _native.Plan, mask: Mask | None, arguments: dict[str, Any] | None = None, /
-    ) -> None:
+    def __init__(self, native: _native.Plan, arguments: dict[str, Any], /) -> None:
         self._plan = native
-        self._mask = mask or _NO_MASK
         self._arguments = arguments
+        mask = arguments["mask"]
+        has_tensors = mask is not None and (mask.tree is not None or mask.keep is not None)
+        self._mask_with_tensors = mask if has_tensors else None
 
+    @overload
+    def run(
+        self,
+        q: Quantized,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: Literal[False] = False,
+        **keywords: "Unpack[RunKeywords]",
+    ) -> Any: ...
+    @overload
+    def run(
+        self,
+        q: Quantized,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: Literal[True],
+        **keywords: "Unpack[RunKeywords]",
+    ) -> tuple[Any, Any]: ...
+    @overload
+    def run(
+        self,
+        q: ArrayT,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: Literal[False] = False,
+        **keywords: "Unpack[RunKeywords]",
+    ) -> ArrayT: ...
+    @overload
+    def run(
+        self,
+        q: ArrayT,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: Literal[True],
+        **keywords: "Unpack[RunKeywords]",
+    ) -> tuple[ArrayT, ArrayT]: ...
+    @overload
+    def run(
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: bool,
+        **keywords: "Unpack[RunKeywords]",
+    ) -> Any: ...
     @outside_graphs
     def run(
         self,
-        q: Array | Quantized,
-        k: Array | Quantized,
-        v: Array | Quantized,
+        q: Operand,
+        k: Operand,
+        v: Operand,
         workspace: Array | None = None,
         *,
         layout: Layout = "bhsd",
+        scale: float | None = None,
+        bias: Array | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Array | None = None,
+        sinks: Array | None = None,
+        q_lens: Lengths | None = None,
+        kv_lens: Lengths | None = None,
+        q_starts: Lengths | None = None,
+        kv_starts: Lengths | None = None,
+        page_table: Array | None = None,
+        shared_prefix: tuple[Operand, Operand] | None = None,
+        qk_extra: tuple[Operand, Operand] | None = None,
+        compute: Compute = "exact",
         return_lse: bool = False,
         out: Array | None = None,
         out_dtype: Any = None,
-        **options: Any,
     ) -> Any:
-        """Runs the plan, with those keywords of `attention` that it did not fix.
+        """Runs the plan. The keywords are those of `attention`, less the two that the plan fixed.
 
-        `kv_lens` may be shorter than the planned ones. `workspace` is a contiguous uint8 array of
-        at least `workspace_bytes`.
+        `q_lens` must be the planned ones, and `kv_lens` may be shorter than the planned ones.
+        `workspace` is a contiguous uint8 array of at least `workspace_bytes`.
         """
-        check_option_names(options)
-        loan = None if workspace is None else lend_output(workspace, "workspace")
-
-        def run(call: _native.Call) -> None:
-            scratch = loan
-            if scratch is None and call.is_on_gpu():  # PyTorch's cache may hold all free memory.
-                like = q.data if isinstance(q, Quantized) else q
-                scratch = kind_of(like.__class__).allocate(like, [self.workspace_bytes], "uint8")[1]
-            call.run(self._plan, *lend_mask_tensors(self._mask), scratch)
-
-        return evaluate(run, q, k, v, options, layout, return_lse, out, out_dtype)
+        options = borrow_options(
+            q,
+            scale,
+            bias,
+            softcap,
+            alibi_slopes,
+            sinks,
+            q_lens,
+            kv_lens,
+            q_starts,
+            kv_starts,
+            page_table,
+            shared_prefix,
+            qk_extra,
+            compute,
+        )
+        mask = None if self._mask_with_tensors is None else borrow_mask(self._mask_with_tensors)
+        scratch = None
+        if workspace is not None:
+            scratch = borrow_output(workspace, "workspace")
+        elif is_on_gpu(like := data_of(q)):
+            # It comes from PyTorch's allocator, whose cache may hold all of the free memory.
+            scratch = kind_of(like.__class__).allocate(like, [self.workspace_bytes], "uint8")[1]
+        return attend(
+            q, k, v, layout, options, mask, return_lse, out, out_dtype, False, self._plan, scratch
+        )
 
     @property
     def worker_costs(self) -> list[int]:
@@ -74,8 +159,6 @@ class Plan:
         return description
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._arguments is None:
-            raise TypeError("this plan was cut for another machine; expected one made by `plan`")
         return _plan_again, (self._arguments,)
 
     def __repr__(self) -> str:
@@ -133,13 +216,14 @@ def plan(
         "device": named.string,
         "workers": None if workers is None else integer(workers, "workers"),
     }
-    fields = {
-        **arguments,
-        "mask": lend_mask(mask),
-        "cuda": device_type == "cuda",
-        "gpu": None if index is None else int(index),
-    }
-    return Plan(_native.make_plan(fields), mask, arguments)
+    problem = {name: value for name, value in arguments.items() if name not in ("mask", "device")}
+    native = _native.plan(
+        **problem,
+        mask=None if mask is None else borrow_mask(mask),
+        cuda=device_type == "cuda",
+        gpu=None if index is None else int(index),
+    )
+    return Plan(native, arguments)
 
 
 def _plan_again(arguments: dict[str, Any]) -> Plan:

@@ -3,7 +3,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from splitcore import _native
-from splitcore._arrays import Array, TorchKind, as_floats, kind_of, lend, lend_output
+from splitcore._arrays import Array, TorchKind, as_floats, borrow, borrow_output, kind_of
 from splitcore._graphs import outside_graphs
 from splitcore._numbers import integer
 
@@ -35,19 +35,18 @@ class Quantized:
             object.__setattr__(self, "offset", as_floats(self.offset, "offset", self.data))
         if self.width is not None:
             object.__setattr__(self, "width", integer(self.width, "width"))
-        _native.value_shape(lend_operand(self, "data"))
+        _native.value_shape(borrow_operand(self, "data"))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return _native.value_shape(lend_operand(self, "data"))
+        return _native.value_shape(borrow_operand(self, "data"))
 
     @outside_graphs
     def dequantize(self) -> Array:
         """The values, as float32."""
         kind = kind_of(self.data.__class__)
-        values, loan = kind.allocate(self.data, self.shape, "float32")
-        _native.dequantize(lend_operand(self, "data"), loan)
+        values = _native.dequantize(borrow_operand(self, "data"), kind.allocate, self.data)
         return kind.publish(values, self.data)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,13 +80,10 @@ def quantize(
     `per` says what shares a scale; the MX formats go by blocks of 32 along `block_axis` instead.
     A group that holds NaN or infinity gets a NaN scale.
     """
-    kind, source = kind_of(x.__class__), lend(x, "x")
-    options = {"format": format, "per": per, "block_axis": block_axis, "layout": layout}
-    data_shape, data_dtype, scale_shape, scale_dtype = _native.quantized_shapes(source, options)
-    data, data_loan = kind.allocate(x, data_shape, data_dtype)
-    scale, scale_loan = kind.allocate(x, scale_shape, scale_dtype)
-    _native.quantize(source, data_loan, scale_loan, options)
-    width = _native.describe(source, "x")[0][-1]
+    kind = kind_of(x.__class__)
+    data, scale, width = _native.quantize(
+        kind.borrow(x, "x"), format, per, block_axis, layout, kind.allocate, x
+    )
     return wrap_codes(kind.publish(data, x), kind.publish(scale, x), format, width, block_axis)
 
 
@@ -102,27 +98,32 @@ def wrap_codes(
     return wrapped
 
 
-def lend_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:
-    if not isinstance(operand, Quantized):
-        return lend_output(operand, name) if written else lend(operand, name)
+def data_of(operand: Array | Quantized) -> Array:
+    """The array that holds an operand's values or codes. Results are of its kind and device."""
+    return operand.data if isinstance(operand, Quantized) else operand
 
-    def lend_factors(factors: Array, part: str) -> object:
+
+def borrow_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:
+    if not isinstance(operand, Quantized):
+        return borrow_output(operand, name) if written else borrow(operand, name)
+
+    def borrow_factors(factors: Array, part: str) -> object:
         # Only factors with a row for each token are ever written.
         is_output = written and _row_count(factors) == _row_count(operand.data)
-        return (lend_output if is_output else lend)(factors, f"{name}.{part}")
+        return (borrow_output if is_output else borrow)(factors, f"{name}.{part}")
 
-    return {
-        "data": lend_operand(operand.data, name, written=written),
-        "scale": lend_factors(operand.scale, "scale"),
-        "offset": None if operand.offset is None else lend_factors(operand.offset, "offset"),
-        "format": operand.format,
-        "block_axis": operand.block_axis,
-        "width": operand.width,
-    }
+    return _native.Codes(
+        borrow_operand(operand.data, name, written=written),
+        borrow_factors(operand.scale, "scale"),
+        None if operand.offset is None else borrow_factors(operand.offset, "offset"),
+        operand.format,
+        operand.block_axis,
+        operand.width,
+    )
 
 
 def _shape_of(array: Array) -> list[int]:
-    return _native.describe(lend(array, "array"), "array")[0]
+    return list(_native.describe(borrow(array, "array"), "array")[0])
 
 
 def _row_count(array: Array) -> int:

@@ -1,3 +1,5 @@
+"""The function `split`, and its plans."""
+
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -7,10 +9,9 @@ import numpy as np
 from splitcore import _native
 from splitcore._arrays import Array, dtype_name
 from splitcore._graphs import outside_graphs
+from splitcore._native import MAX_SPLIT_PIECES
 from splitcore._numbers import check_readable, integer
 from splitcore._split_kinds import Pieces, check_plain_bytes, splitter_of
-
-_MAX_PIECES = 1 << 20
 
 
 @outside_graphs
@@ -27,10 +28,10 @@ def split(
     Give the `sizes` of the pieces, of which one may be -1 for the rest, or a number of equal
     `pieces`. `out` holds one contiguous array for each piece.
     """
-    splitter = splitter_of(x.__class__)
-    shape, element_bytes = splitter.describe(x)
-    plan = _native.plan_split(shape, element_bytes, size_entries(sizes, pieces), pieces, axis, None)
-    return splitter.run(plan, x, tuple(out) if type(out) is list else _outputs(out))
+    cuts = None, size_entries(sizes, pieces), pieces, axis
+    return splitter_of(x.__class__).split(
+        x, cuts, tuple(out) if type(out) is list else _outputs(out)
+    )
 
 
 class SplitPlan:
@@ -63,15 +64,14 @@ class SplitPlan:
     def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
         """Splits an array of the planned shape and dtype, with any strides."""
         splitter = splitter_of(x.__class__)
-        shape, _ = splitter.describe(x)
-        if shape != self._shape:
+        if (shape := splitter.shape(x)) != self._shape:
             raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
         if (dtype := _name_of(splitter.dtype(x))) != self._dtype:
             raise TypeError(f"x has dtype {dtype}; the plan expected {self._dtype}")
-        return splitter.run(self._plan, x, tuple(out) if type(out) is list else _outputs(out))
+        return splitter.split(x, (self._plan, (), None, None), _outputs(out))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        sizes = tuple(shape[self._axis] for shape in self._plan.piece_shapes(self._shape))
+        sizes = tuple(shape[self._axis] for shape in self._plan.piece_shapes())
         array = self._shape, self._dtype, self._element_bytes
         return SplitPlan, (*array, sizes, None, self._axis, self._workers)
 
@@ -108,7 +108,7 @@ def _name_of(dtype: Any) -> str:
 
 def size_entries(sizes: Any, pieces: object) -> tuple[object, ...]:
     """The C++ side checks the entries."""
-    if type(sizes) is list and pieces is None and len(sizes) <= _MAX_PIECES:
+    if type(sizes) is list and pieces is None and len(sizes) <= MAX_SPLIT_PIECES:
         return tuple(sizes)
     if (sizes is None) == (pieces is None):
         given = "missing" if sizes is None else "given"
@@ -117,8 +117,10 @@ def size_entries(sizes: Any, pieces: object) -> tuple[object, ...]:
         return ()
     if not isinstance(sizes, (list, tuple, range)):
         sizes = _sizes_array(sizes)
-    if len(sizes[: _MAX_PIECES + 1] if type(sizes) is range else sizes) > _MAX_PIECES:
-        raise ValueError(f"sizes has more than {_MAX_PIECES} entries; expected at most that many")
+    if len(sizes[: MAX_SPLIT_PIECES + 1] if type(sizes) is range else sizes) > MAX_SPLIT_PIECES:
+        raise ValueError(
+            f"sizes has more than {MAX_SPLIT_PIECES} entries; expected at most that many"
+        )
     return tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
 
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,14 +14,17 @@ from splitcore._arrays import (
     MaskedKind,
     NumPyKind,
     TorchKind,
+    borrow_output,
     kind_of,
-    lend_output,
 )
 from splitcore._tensor_checks import tensor_checker
 
 Shape = tuple[int, ...]
 Pieces = tuple[Array, ...]
+# Where to cut: a plan, or else None and the sizes, the number of pieces and the axis.
+Cuts = tuple[_native.SplitPlan | None, tuple[object, ...], object, object]
 
+# Pieces that average less than this are too small for huge pages.
 _SMALL_BYTES = 1 << 20
 
 
@@ -30,57 +33,64 @@ def check_plain_bytes(dtype: np.dtype[Any], name: str) -> None:
         raise TypeError(f"{name} has dtype {dtype}, which holds references; expected plain data")
 
 
+def _refuse_nested() -> NoReturn:
+    raise TypeError("x is a nested tensor; expected a dense one")
+
+
 class Splitter:
-    """For any exporter of DLPack. Results go through its array API namespace, if it has one."""
+    """Splits any exporter of DLPack. Results go through its array API namespace, if it has one."""
 
     def __init__(self, kind: ArrayKind) -> None:
         self._kind = kind
 
-    def describe(self, x: Array) -> tuple[Shape, int]:
-        """The shape and the element size, if x can be split."""
-        return _native.describe_dlpack(self._kind.lend(x, "x"))[:2]
+    def shape(self, x: Array) -> Shape:
+        return _native.describe_dlpack(self._kind.borrow(x, "x"))[0]
 
     def dtype(self, x: Array) -> Any:
-        return _native.describe_dlpack(x)[2]
+        """x's dtype, or the name of that."""
+        return _native.describe_dlpack(self._kind.borrow(x, "x"))[2]
 
-    def run(self, plan: _native.SplitPlan, x: Array, out: Pieces | None) -> Pieces:
+    def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
+        self._kind.borrow(x, "x")
+        for index, piece in enumerate(out or ()):
+            borrow_output(piece, f"out[{index}]")
+        _, element_bytes, dtype = _native.describe_dlpack(x)
+        memory: list[tuple[Array, Shape]] = []
+
+        def allocate(x: Array, shapes: list[Shape]) -> Pieces:
+            memory.extend((np.empty(math.prod(s) * element_bytes, np.uint8), s) for s in shapes)
+            return tuple(_native.export_like(data, shape, x) for data, shape in memory)
+
+        pieces = _native.split(x, *cuts, out, allocate, None, self._kind.stream(x))
         if out is not None:
-            for index, piece in enumerate(out):
-                lend_output(piece, f"out[{index}]")
-            plan.run_dlpack(x, out, self._kind.stream(x))
-            return out
-        shape, element_bytes, dtype = _native.describe_dlpack(x)
-        shapes = plan.piece_shapes(shape)
-        memory = [np.empty(math.prod(each) * element_bytes, np.uint8) for each in shapes]
-        pairs = list(zip(memory, shapes, strict=True))
-        exports = tuple(_native.export_like(data, each, x) for data, each in pairs)
-        plan.run_dlpack(x, exports, 0)
+            return pieces
         if hasattr(x, "__array_namespace__"):
-            return tuple(map(x.__array_namespace__().from_dlpack, exports))
-        return tuple(data.view(dtype).reshape(each) for data, each in pairs)
+            return tuple(map(x.__array_namespace__().from_dlpack, pieces))
+        return tuple(data.view(dtype).reshape(shape) for data, shape in memory)
 
 
 class NumPySplitter(Splitter):
-    def describe(self, x: Array) -> tuple[Shape, int]:
-        check_plain_bytes(x.dtype, "x")
-        return x.shape, x.itemsize
+    def shape(self, x: Array) -> Shape:
+        return tuple(x.shape)
 
     def dtype(self, x: Array) -> Any:
         return x.dtype
 
-    def run(self, plan: _native.SplitPlan, x: Array, out: Pieces | None) -> Pieces:
-        if out is None:
-            dtype = x.dtype
-            out = tuple([np.empty(shape, dtype) for shape in plan.piece_shapes(x.shape)])
-        plan.run_numpy(x, x.itemsize, out)
-        return out
+    def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
+        check_plain_bytes(x.dtype, "x")
+        return _native.split(x, *cuts, out, self._allocate, None, 0)
+
+    @staticmethod
+    def _allocate(x: Array, shapes: list[Shape]) -> Pieces:
+        dtype = x.dtype
+        return tuple([np.empty(shape, dtype) for shape in shapes])
 
 
 class MaskedSplitter(NumPySplitter):
-    def describe(self, x: Array) -> tuple[Shape, int]:
+    def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
         if np.ma.is_masked(x):
             raise TypeError("x is a masked array; expected its data and its mask, one at a time")
-        return super().describe(x)
+        return super().split(x, cuts, out)
 
 
 class TorchSplitter(Splitter):
@@ -88,50 +98,54 @@ class TorchSplitter(Splitter):
         super().__init__(kind)
         self._checked = tensor_checker()
         self._torch = torch
-        self._tensor_type = torch.Tensor
-        self._is_grad_enabled = torch.is_grad_enabled
+        self._outputs = _native.TorchOutputs(torch.Tensor, borrow_output)
         self._increment_versions = kind.increment_versions
         self._stand_in = cache(self._find_stand_in)
 
-    def describe(self, x: Array) -> tuple[Shape, int]:
-        try:
-            return x.shape, x.itemsize
-        except RuntimeError:  # No other tensor lacks a shape.
-            raise TypeError("x is a nested tensor; expected a dense one") from None
+    def shape(self, x: Array) -> Shape:
+        if x.is_nested:
+            _refuse_nested()
+        return tuple(x.shape)
 
     def dtype(self, x: Array) -> Any:
         return x.dtype
 
-    def run(self, plan: _native.SplitPlan, x: Array, out: Pieces | None) -> Pieces:
+    def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
+        if x.is_nested:
+            _refuse_nested()
         dtype = x.dtype
-        source = self._checked(x.resolve_conj() if dtype.is_complex else x, "x")
-        stand_in = self._stand_in(dtype)
-        pieces = self._allocate(plan, x) if out is None else out
+        x = self._checked(x.resolve_conj() if dtype.is_complex else x, "x")
+        if (stand_in := self._stand_in(dtype)) is not None:
+            return self._split_as(stand_in, x, cuts, out)
         stream = self._kind.stream(x) if x.is_cuda else 0
-        if stand_in is not None:
-            plan.run_dlpack(source.view(stand_in), self._viewed_as(stand_in, pieces, dtype), stream)
-        elif out is None:
-            plan.run_dlpack(source, pieces, stream)
-        else:
-            plan.run_torch(source, out, self._tensor_type, self._is_grad_enabled(), stream)
+        pieces = _native.split(x, *cuts, out, self._allocate, self._outputs, stream)
+        if out is not None:
             self._increment_versions(out)  # So that autograd notices if it had saved the contents.
         return pieces
 
-    def _allocate(self, plan: _native.SplitPlan, x: Array) -> Pieces:
-        shapes = plan.piece_shapes(x.shape)
+    def _allocate(self, x: Array, shapes: list[Shape]) -> Pieces:
         if x.nbytes < _SMALL_BYTES * len(shapes):
             return tuple([x.new_empty(*shape) for shape in shapes])
         return tuple([self._kind.allocate(x, shape, None)[0] for shape in shapes])
 
-    def _viewed_as(self, stand_in: Any, out: Pieces, dtype: Any) -> Pieces:
-        for index, piece in enumerate(out):
-            if (given := getattr(piece, "dtype", None)) is not dtype:
-                raise TypeError(f"out[{index}] has dtype {given}; expected {dtype}")
-            lend_output(piece, f"out[{index}]")
-        return tuple(piece.view(stand_in) for piece in out)
+    def _split_as(self, stand_in: Any, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
+        """Splits a dtype that DLPack cannot carry, through views of another dtype."""
+        for index, piece in enumerate(out or ()):
+            if (given := getattr(piece, "dtype", None)) is not x.dtype:
+                raise TypeError(f"out[{index}] has dtype {given}; expected {x.dtype}")
+            borrow_output(piece, f"out[{index}]")
+        pieces = list(out or ())
+
+        def allocate(_: Array, shapes: list[Shape]) -> Pieces:
+            pieces.extend(self._allocate(x, shapes))
+            return tuple(piece.view(stand_in) for piece in pieces)
+
+        views = None if out is None else tuple(piece.view(stand_in) for piece in out)
+        _native.split(x.view(stand_in), *cuts, views, allocate, None, self._kind.stream(x))
+        return tuple(pieces)
 
     def _find_stand_in(self, dtype: Any) -> Any:
-        """None if DLPack carries the dtype, and else integers of its size."""
+        """None if DLPack carries the dtype, and otherwise the integer dtype of the same size."""
         if str(dtype).startswith("torch.q"):
             raise TypeError(f"x has dtype {dtype}, which has scales; expected x.int_repr()")
         try:

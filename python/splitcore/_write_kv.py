@@ -1,9 +1,9 @@
 from splitcore import _native
-from splitcore._arrays import Array, lend, lend_page_table
+from splitcore._arrays import Array, borrow, borrow_page_table
 from splitcore._call import Lengths
 from splitcore._graphs import outside_graphs
 from splitcore._numbers import integers
-from splitcore._quantized import Layout, Quantized, lend_operand
+from splitcore._quantized import Layout, Quantized, borrow_operand
 
 
 @outside_graphs
@@ -37,14 +37,14 @@ def write_tokens(
     last_write_wins: bool,
 ) -> None:
     """`write_kv`. With `last_write_wins`, several tokens may go to one slot, and the last stays."""
-    fields = {
-        "k": lend(k, "k"),
-        "v": lend(v, "v"),
-        "starts": integers(starts, "starts"),
-        "lens": None if lens is None else integers(lens, "lens"),
-        "page_table": None if page_table is None else lend_page_table(page_table, None),
-        "layout": layout,
-        "k_cache": lend_operand(k_cache, "k_cache", written=True),
-        "v_cache": lend_operand(v_cache, "v_cache", written=True),
-    }
-    _native.write_kv(fields, last_write_wins)
+    _native.write_kv(
+        k=borrow(k, "k"),
+        v=borrow(v, "v"),
+        starts=integers(starts, "starts"),
+        lens=None if lens is None else integers(lens, "lens"),
+        page_table=None if page_table is None else borrow_page_table(page_table, None),
+        layout=layout,
+        k_cache=borrow_operand(k_cache, "k_cache", written=True),
+        v_cache=borrow_operand(v_cache, "v_cache", written=True),
+        last_write_wins=last_write_wins,
+    )

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <ostream>
 #include <sstream>
+#include <string>
 #include <string_view>
 
 #include "splitcore/error.h"
@@ -44,6 +45,15 @@ struct Name {
 
 inline std::ostream& operator<<(std::ostream& stream, const Name& name) {
   return stream << name.argument << (name.part.empty() ? "" : ".") << name.part;
+}
+
+// The name of a list's entry, such as "out[2]".
+inline std::string entry_name(std::string_view list, size_t index) {
+  return std::string(list).append("[").append(std::to_string(index)).append("]");
+}
+
+inline Dims without_last_axis(const Dims& shape) {
+  return Dims(std::span(shape.begin(), shape.end() - 1));
 }
 
 void check_between(const Name& name, int64_t value, int64_t lowest, int64_t highest);

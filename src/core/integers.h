@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/host_device.h"
 
@@ -27,6 +28,12 @@ SPLITCORE_HOST_DEVICE constexpr Integer ceil_div(Integer value, int64_t divisor)
 template <class Integer>
 SPLITCORE_HOST_DEVICE constexpr Integer round_up(Integer value, int64_t multiple) {
   return static_cast<Integer>(ceil_div(value, multiple) * multiple);
+}
+
+constexpr int64_t product(std::span<const int64_t> values) {
+  int64_t result = 1;
+  for (const int64_t value : values) result *= value;
+  return result;
 }
 
 // Half-open. Empty ranges may have end < begin.

@@ -10,6 +10,13 @@
 
 namespace splitcore {
 
+// One row of a `RowArray`. `outer` counts sequences, or the pages of a pool.
+struct RowIndex {
+  int64_t outer = 0;
+  int64_t head = 0;
+  int64_t slot = 0;
+};
+
 // A checked tensor as rows indexed by [batch, head, token], whatever its layout. An axis of size
 // 1 has stride 0, so it broadcasts.
 template <class Byte>
@@ -24,18 +31,21 @@ struct BasicRowArray {
   int64_t head_stride_bytes = 0;
   int64_t token_stride_bytes = 0;
   int64_t element_stride_bytes = 0;
-  // If not 0, a row lies in pieces of this many elements. Only a RowReader reads those.
-  int32_t piece_width = 0;
-  int64_t piece_stride_bytes = 0;
 
-  SPLITCORE_HOST_DEVICE Byte* row(int64_t sequence, int64_t head, int64_t token) const {
-    return data +
-           (sequence * batch_stride_bytes + head * head_stride_bytes + token * token_stride_bytes);
+  SPLITCORE_HOST_DEVICE int64_t offset_bytes(int64_t outer, int64_t head, int64_t token) const {
+    return outer * batch_stride_bytes + head * head_stride_bytes + token * token_stride_bytes;
+  }
+  SPLITCORE_HOST_DEVICE Byte* row(int64_t outer, int64_t head, int64_t token) const {
+    return data + offset_bytes(outer, head, token);
   }
 
-  bool has_dense_rows() const {
-    return element_stride_bytes == traits(dtype).bytes && piece_width == 0;
+  // The rows in order, with the token changing fastest.
+  int64_t row_count() const { return batch * heads * tokens; }
+  RowIndex row_index(int64_t row) const {
+    return {row / tokens / heads, row / tokens % heads, row % tokens};
   }
+
+  bool has_dense_rows() const { return element_stride_bytes == traits(dtype).bytes; }
   // Of a dense row.
   int64_t row_bytes() const {
     return holds_pairs(dtype) ? (width + 1) / 2 : width * traits(dtype).bytes;

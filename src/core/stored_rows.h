@@ -18,8 +18,6 @@ struct BasicStoredRows {
   std::optional<BasicRowArray<Byte>> scale = {};
   std::optional<BasicRowArray<Byte>> offset = {};
   std::optional<BlockAxis> mx_axis = {};
-  // Scales and offsets are indexed by sequence and position, and not by the slot of their codes.
-  bool scales_by_position = false;
 
   // The token index of a slot's scale.
   int64_t scale_token(int64_t slot) const {

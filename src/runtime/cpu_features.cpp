@@ -80,7 +80,6 @@ CpuFeatures cpu_features() {
   constexpr unsigned kAvx512BFloat16 = 1U << 5;
   constexpr unsigned kAmxBits = 1U << 22 | 1U << 24 | 1U << 25;  // BF16, TILE and INT8.
 
-  has.is_intel = cpuid(0).ebx == signature_INTEL_ebx;
   has.avx2 = has_all(saved, kYmmRegisters) && has_all(basic.ecx, bit_AVX | bit_FMA | bit_F16C) &&
              has_all(extended.ebx, bit_AVX2);
   has.avx512 = has.avx2 && has_all(saved, kZmmAndMaskRegisters) &&
@@ -95,6 +94,20 @@ CpuFeatures cpu_features() {
   has.neon_bf16 = has.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
 #endif
   return has;
+}
+
+CpuModel cpu_model() {
+  CpuModel cpu;
+#ifdef __x86_64__
+  const unsigned vendor = cpuid(0).ebx;
+  if (vendor == signature_AMD_ebx) cpu.vendor = Vendor::kAmd;
+  if (vendor == signature_INTEL_ebx) cpu.vendor = Vendor::kIntel;
+  // Both numbers have a base field and an extended field, which is 0 where it does not apply.
+  const auto signature = static_cast<int>(cpuid(1).eax);
+  cpu.family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+  cpu.model = (signature >> 4 & 0xF) + (signature >> 12 & 0xF0);
+#endif
+  return cpu;
 }
 
 }  // namespace splitcore

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 namespace splitcore {
 
 // What the CPU has and the system lets us use. Each implies the base set that it extends.
@@ -9,13 +11,23 @@ struct CpuFeatures {
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
   bool amx = false;  // For bfloat16 and int8, after `request_amx`.
-  bool is_intel = false;
 
   bool neon_dot = false;
   bool neon_bf16 = false;
 };
 
 CpuFeatures cpu_features();
+
+enum class Vendor : uint8_t { kOther, kAmd, kIntel };
+
+// An x86 CPU's identity, with the numbers that /proc/cpuinfo shows. Other CPUs have the defaults.
+struct CpuModel {
+  Vendor vendor = Vendor::kOther;
+  int family = 0;
+  int model = 0;
+};
+
+CpuModel cpu_model();
 
 // Lets every thread of the process use AMX, which enlarges their signal frames.
 bool request_amx();

@@ -11,8 +11,8 @@
 
 #include "core/check.h"
 #include "core/stated_limits.h"
+#include "runtime/host.h"
 #include "runtime/thread_count.h"
-#include "splitcore/detail/host.h"
 
 namespace splitcore {
 namespace {
@@ -41,7 +41,7 @@ std::atomic<int>& usable_cpus() {
 
 int team_size() {
   if (pool.is_lost) return 1;
-  return choose_team_size(get_num_threads(), detail::current_host().threads, usable_cpus());
+  return choose_team_size(get_num_threads(), current_host().threads, usable_cpus());
 }
 
 class OpenMpExecutor final : public Executor {
@@ -101,7 +101,7 @@ void set_num_threads(int64_t count) {
 
 int get_num_threads() {
   if (const int chosen = chosen_count; chosen > 0) return chosen;
-  if (const int host = detail::current_host().threads; host > 0) return std::min(host, kMaxWorkers);
+  if (const int host = current_host().threads; host > 0) return std::min(host, kMaxWorkers);
   static const int usual =
       choose_thread_count(std::getenv("OMP_NUM_THREADS"), omp_get_num_procs(), cpu_quota());
   return usual;

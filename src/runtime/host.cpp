@@ -1,8 +1,8 @@
-#include "splitcore/detail/host.h"
+#include "runtime/host.h"
 
 #include <utility>
 
-namespace splitcore::detail {
+namespace splitcore {
 namespace {
 
 thread_local Host current;
@@ -15,4 +15,4 @@ HostScope::~HostScope() { current = outer_; }
 
 const Host& current_host() { return current; }
 
-}  // namespace splitcore::detail
+}  // namespace splitcore

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "runtime/float_mode.h"
-#include "splitcore/detail/host.h"
+#include "runtime/host.h"
 
 namespace splitcore {
 
@@ -15,7 +15,7 @@ namespace splitcore {
 class StopCheck {
  public:
   explicit StopCheck(std::atomic<bool>& stopped)
-      : stopped_(stopped), should_stop_(detail::current_host().should_stop) {}
+      : stopped_(stopped), should_stop_(current_host().should_stop) {}
 
   bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
 

@@ -1,7 +1,7 @@
 # The kernels' own source, compiled for the CPU against the model's ptx.h and cuda_runtime.h. It is a
 # shared library so that its names stay apart from a real CUDA build's, and Python can load it.
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/kernels/*.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O1")
 # Most of the time goes to these, and they check their own addresses.
 set_source_files_properties(model/instructions.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")

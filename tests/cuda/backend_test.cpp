@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cuda/model/machine.h"
-#include "splitcore/detail/machine.h"
+#include "runtime/cuda/backend.h"
 #include "support/random_call.h"
 
 namespace splitcore {
@@ -15,8 +15,10 @@ using test::Tensor;
 
 class OnGpuModel : public testing::Test, public test::Machine {
  public:
-  OnGpuModel() { detail::use_cuda_backend(model_backend()); }
-  ~OnGpuModel() override { detail::use_cuda_backend(nullptr); }
+  OnGpuModel() {
+    cuda::splitcore_use_cuda_backend(static_cast<const cuda::Backend*>(model_backend()));
+  }
+  ~OnGpuModel() override { cuda::splitcore_use_cuda_backend(nullptr); }
 
   Device device() const override { return Device::kCuda; }
   CudaStream stream() const override { return stream_; }

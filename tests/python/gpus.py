@@ -64,20 +64,23 @@ class ModelTensor(ModelArray):
 
 class ModelKind(_arrays.ArrayKind):
     def __init__(self, gpu):
+        super().__init__()
         self.gpu = gpu
 
-    def lend(self, array, name):
+    def borrow(self, array, name):
         if not isinstance(array, ModelArray) or (dtype := array.array.dtype).isbuiltin != 2:
             return array
-        return ModelArray(array.array.view(f"u{dtype.itemsize}")), dtype.type.__name__
+        return _native.ArrayAs(
+            ModelArray(array.array.view(f"u{dtype.itemsize}")), dtype.type.__name__
+        )
 
-    lend_output = lend
+    borrow_output = borrow
 
     def allocate(self, like, shape, dtype):
         memory = np.empty(shape, dtype or like.array.dtype)
         memory.reshape(-1).view(np.uint8)[:] = 0xEE
         tensor = self.gpu.put_array(memory)
-        return tensor, self.lend(tensor, "out")
+        return tensor, self.borrow(tensor, "out")
 
     def publish(self, memory, like):
         return memory
@@ -102,6 +105,13 @@ def model_library():
     return library
 
 
+def use_cuda_backend(address):
+    """Calls the function of that name in src/runtime/cuda/backend.h."""
+    function = ctypes.CDLL(_native.__file__).splitcore_use_cuda_backend
+    function.restype = None
+    function(ctypes.c_void_p(address))
+
+
 class ModelGpu(Gpu):
     array_type = ModelArray
 
@@ -118,11 +128,11 @@ class ModelGpu(Gpu):
         for module in ("_arrays", "_attention", "_call", "_plan", "_quantized", "_split_kinds"):
             monkeypatch.setattr(f"splitcore.{module}.kind_of", kind_of)
         _split_kinds.splitter_of.cache_clear()
-        _native.use_cuda_backend(self.library.model_backend())
+        use_cuda_backend(self.library.model_backend())
 
     def close(self):
         self.synchronize()
-        _native.use_cuda_backend(0)
+        use_cuda_backend(None)
         for array in self._arrays:
             self.library.model_remove_memory(ctypes.c_void_p(array.ctypes.data))
 

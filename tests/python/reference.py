@@ -61,7 +61,7 @@ def _dense(array, sequence, rows, columns):
     return array[:, :, columns] if array.shape[2] != 1 else array
 
 
-def _visible(mask, sequence, queries, keys):
+def visible_pairs(mask, sequence, queries, keys):
     """[queries, keys], and each query's position. Python's integers cannot overflow."""
     i, j = np.arange(queries, dtype=object)[:, None], np.arange(keys)
     p = i + _pick(mask.offset, sequence) + (keys - queries if mask.align == "bottom_right" else 0)
@@ -115,7 +115,7 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
             values = np.concatenate([shared[1], values], 1)
         keys, values = keys.repeat(group, 0), values.repeat(group, 0)
         rows = q_first + np.arange(queries)
-        seen, p = _visible(mask, b, queries, shared_keys + own)
+        seen, p = visible_pairs(mask, b, queries, shared_keys + own)
         seen = np.broadcast_to(seen, (heads, *seen.shape))
         by_position = layout == "thd" or page_table is not None
         mask_rows, own_column = (rows - q_first, 0) if by_position else (rows, first)

@@ -1,17 +1,18 @@
-"""Every partitioner's plan for every machine runs on our kernels, and gives the right result."""
+"""Every partitioner's plan for every machine covers the problem, and has the right costs."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import splitcore as sc
 from ascend_reference import lengths, load_cases, random_fields, units_of, window
-from reference import assert_accurate
+from reference import visible_pairs
 from splitcore import _native
 from splitcore._ascend_fields import BATCH_FIELDS
 from splitcore._fields import read_fields
-from splitcore._tools.plan.machines import PARTITIONERS, MachinePlan
+from splitcore._tools.plan.machines import PARTITIONERS, describe_on_machine
 
 WIDTH = 8
 
@@ -20,25 +21,56 @@ def for_ascend(fields, partitioner):
     batch = read_fields({key: fields.get(key) for key in BATCH_FIELDS}, BATCH_FIELDS)
     problem = _native.ascend_problem(batch)
     plan = sc.plan(**problem | {"mask": sc.Mask(**problem["mask"])}, head_dim=WIDTH)
-    return MachinePlan(plan, {"name": "ascend", **fields}, partitioner)
+    return describe_on_machine(plan, {"name": "ascend", **fields}, partitioner)
 
 
 def costs_of(plan):
-    return [worker["cost"] for worker in plan.to_dict()["workers"]]
+    return [worker["cost"] for worker in plan["workers"]]
 
 
-def check_run(plan, rng, mask, kv_lens=None):
-    """Runs on padded arrays, into an output of NaN so that a forgotten row shows."""
-    problem = plan.to_dict()["problem"]
-    q_lens, kv_lens = problem["q_lens"], kv_lens or problem["kv_lens"]
-    batch, heads, shared = len(q_lens), problem["kv_heads"], problem["shared_prefix_len"]
-    q = rng.standard_normal((batch, problem["q_heads"], max(q_lens), WIDTH), np.float32)
-    k, v = rng.standard_normal((2, batch, heads, max(kv_lens), WIDTH), np.float32)
-    options = {"kv_lens": kv_lens}
-    if shared:
-        options["shared_prefix"] = tuple(rng.standard_normal((2, 1, heads, shared, WIDTH), "f"))
-    result = plan.on_cpu().run(q, k, v, out=np.full_like(q, np.nan), return_lse=True, **options)
-    assert_accurate(result, q, k, v, q_lens=q_lens, mask=mask, **options)
+def check_coverage(plan, mask, head_major=False):
+    """Each visible pair lies in exactly one item, and each row is written once or merged."""
+    problem = plan["problem"]
+    group, shared = problem["q_heads"] // problem["kv_heads"], problem["shared_prefix_len"]
+    lens = list(zip(problem["q_lens"], problem["kv_lens"], strict=True))
+    visits = [np.zeros((problem["kv_heads"], q * group, shared + k), int) for q, k in lens]
+    writes = [np.zeros(each.shape[:2], int) for each in visits]
+    parts = Counter()
+
+    def rows_of(block):
+        return slice(*block["kv_heads"]), slice(*block["rows"])
+
+    def name_of(block):
+        return block["sequence"], *block["kv_heads"], *block["rows"]
+
+    for item in (item for worker in plan["workers"] for item in worker["items"]):
+        rows = visits[item["sequence"]][rows_of(item)]
+        rows[..., slice(*item["keys"])] += 1
+        rows[..., slice(*item.get("skipped", (0, 0)))] -= 1
+        if item["split"]:
+            parts[name_of(item)] += 1
+        else:
+            writes[item["sequence"]][rows_of(item)] += 1
+    assert parts == {name_of(merge): merge["parts"] for merge in plan["merges"]}
+    for merge in plan["merges"]:
+        writes[merge["sequence"]][rows_of(merge)] += 1
+    for item in (item for worker in plan["pooled"]["workers"] for item in worker["items"]):
+        for row in range(*item["rows"]):
+            sequence, query = plan["pooled"]["queries"][row // group]
+            own_row = query * group + row % group
+            visits[sequence][slice(*item["kv_heads"]), own_row, slice(*item["keys"])] += 1
+
+    for sequence, (queries, keys) in enumerate(lens):
+        rows = np.arange(queries * group)
+        row_queries = rows % max(queries, 1) if head_major else rows // group
+        visible = visible_pairs(mask or sc.Mask(), sequence, queries, shared + keys)[0][row_queries]
+        assert (visits[sequence][:, visible] == 1).all()
+        assert (writes[sequence] == 1).all()
+
+
+def check_for_ascend(fields, partitioner):
+    head_major = fields["row_order"] == "head_major"
+    check_coverage(for_ascend(fields, partitioner), mask_of(fields), head_major)
 
 
 def mask_of(fields):
@@ -60,10 +92,10 @@ def test_our_largest_share_is_never_above_ascends():
     assert max(ratios) == pytest.approx(1.35, abs=0.01)
 
 
-def test_the_plan_that_runs_has_ascends_ends_and_merges():
+def test_the_plan_that_is_shown_has_ascends_ends_and_merges():
     for case in load_cases("planner"):
         fields, expected = case["input"], case["expected"]
-        plan = for_ascend(fields, "ascend").to_dict()
+        plan = for_ascend(fields, "ascend")
 
         def place(block, fields=fields):
             unit = block["sequence"] * fields["kv_heads"] + block["kv_heads"][0]
@@ -82,24 +114,24 @@ def test_the_plan_that_runs_has_ascends_ends_and_merges():
         assert merges == [record[:3] for record in expected["reductions"]]
 
 
-def test_ascends_plans_of_the_smaller_cases_run():
-    rng, orders = np.random.default_rng(0), []
+def test_ascends_plans_of_the_smaller_cases_cover_their_problems():
+    orders = []
     for case in load_cases("planner"):
         fields = case["input"]
         rows = fields["batch"] * fields["kv_heads"] * fields["group_size"]
         keys = max(lengths(fields, "kv")) + fields["prefix_len"]
         if rows * (max(lengths(fields, "q")) + WIDTH) * keys < 1e6:
-            check_run(for_ascend(fields, "ascend"), rng, mask_of(fields))
+            check_for_ascend(fields, "ascend")
             orders.append(fields["row_order"])
     assert min(orders.count("token_major"), orders.count("head_major")) > 20
 
 
 @pytest.mark.parametrize("partitioner", PARTITIONERS)
-def test_plans_for_an_ascend_run(partitioner, isa):
+def test_plans_for_an_ascend_cover_their_problems(partitioner):
     rng = np.random.default_rng(1)
     for _ in range(40):
         fields = random_fields(rng)
-        check_run(for_ascend(fields, partitioner), rng, mask_of(fields))
+        check_for_ascend(fields, partitioner)
 
 
 PROBLEMS = {
@@ -113,29 +145,27 @@ PROBLEMS = {
 
 @pytest.mark.parametrize("partitioner", PARTITIONERS)
 @pytest.mark.parametrize("machine", ["cpu", "h100"])
-def test_plans_for_the_cpu_and_an_h100_run(machine, partitioner):
-    rng = np.random.default_rng(2)
+def test_plans_for_the_cpu_and_an_h100_cover_their_problems(machine, partitioner):
     for problem, cores in itertools.product(PROBLEMS.values(), (3, 132)):
         base = sc.plan(**problem, q_heads=4, kv_heads=2, head_dim=WIDTH)
-        plan = MachinePlan(base, {"name": machine, "cores": cores}, partitioner)
+        plan = describe_on_machine(base, {"name": machine, "cores": cores}, partitioner)
         assert len(costs_of(plan)) <= cores
-        assert partitioner in ("ascend", "splitcore") or not plan.to_dict()["merges"]
-        check_run(plan, rng, problem.get("mask"))
-        check_run(plan, rng, problem.get("mask"), [keys * 2 // 3 for keys in problem["kv_lens"]])
+        assert partitioner in ("ascend", "splitcore") or not plan["merges"]
+        check_coverage(plan, problem.get("mask"))
 
 
 @pytest.mark.parametrize("partitioner", PARTITIONERS)
-def test_batch_invariant_plans_run(partitioner):
+def test_batch_invariant_plans_cover_their_problems(partitioner):
     problem = {"q_lens": [1, 40], "kv_lens": [5000, 40], "batch_invariant": True}
     base = sc.plan(**problem, q_heads=2, kv_heads=2, head_dim=WIDTH)
-    plan = MachinePlan(base, {"name": "cpu", "cores": 5}, partitioner)
-    check_run(plan, np.random.default_rng(3), None)
+    plan = describe_on_machine(base, {"name": "cpu", "cores": 5}, partitioner)
+    check_coverage(plan, None)
 
 
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 def test_ours_for_the_cpu_is_the_plan_that_the_library_makes(problem):
     plan = sc.plan(**problem, q_heads=8, kv_heads=4, head_dim=64, workers=6)
-    shown = MachinePlan(plan, {"name": "cpu", "cores": 6}, "splitcore").to_dict()
+    shown = describe_on_machine(plan, {"name": "cpu", "cores": 6}, "splitcore")
     assert shown.items() <= plan.to_dict().items()
 
 
@@ -144,7 +174,7 @@ def test_whole_heads_and_folding_deal_in_turn():
     fields |= {"tile_rows": 16, "tile_keys": 16, "row_order": "token_major"}
 
     def blocks(partitioner):
-        workers = for_ascend(fields, partitioner).to_dict()["workers"]
+        workers = for_ascend(fields, partitioner)["workers"]
         return [[(i["kv_heads"][0], i["rows"][0] // 16) for i in w["items"]] for w in workers]
 
     assert blocks("heads") == [[(head, block) for block in range(5)] for head in range(2)]
@@ -155,7 +185,10 @@ def test_whole_heads_and_folding_deal_in_turn():
 def test_the_h100_model_follows_the_published_peaks():
     def microseconds(**problem):
         base = sc.plan(**problem, q_heads=32, kv_heads=8, head_dim=128, dtype="bfloat16")
-        return max(costs_of(MachinePlan(base, {"name": "h100", "cores": 132}, "splitcore"))) / 1e3
+        return (
+            max(costs_of(describe_on_machine(base, {"name": "h100", "cores": 132}, "splitcore")))
+            / 1e3
+        )
 
     operations = 4 * 128 * 32 * 32768**2
     assert 1 <= microseconds(q_lens=[32768], kv_lens=[32768]) / (operations / 989.4e6) < 1.02

@@ -148,7 +148,7 @@ def test_bad_problems(changes, message):
         ({"keys": 9}, {"kv_lens": [9, 8]}, ValueError, "the plan expected at most 8"),
         ({}, {"q_lens": [4, 3]}, ValueError, "q_lens differs"),
         ({}, {"shared_prefix": qkv(1, 5)[1:]}, ValueError, "shared prefix is 5"),
-        ({}, {"mask": sc.Mask()}, TypeError, "mask was given to run"),
+        ({}, {"mask": sc.Mask()}, TypeError, "unexpected keyword argument 'mask'"),
         ({}, {"workspace": np.zeros(10, np.uint8)}, ValueError, "workspace has 10 bytes"),
         ({}, {"workspace": np.zeros(10**7, np.int16)}, TypeError, "workspace is not plain bytes"),
     ],

@@ -212,7 +212,7 @@ def test_views_of_freed_storage_are_refused():
         sc.split(view, [2])
     # Without DLPack's exchange API, PyTorch itself refuses to export the view.
     with (
-        pytest.raises(ValueError, match=r"out\[0\] has a null pointer")
+        pytest.raises(ValueError, match=r"out\[0\] is a view of freed storage")
         if hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
         else pytest.raises(TypeError, match="an entry of out does not export its memory")
     ):

@@ -7,14 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "kernels/dispatch.h"
+#include "runtime/instruction_set.h"
 
 namespace splitcore::test {
 
 #ifdef __x86_64__
-std::span<const KernelTable> modelled_kernels();
+std::span<const InstructionSet> modelled_sets();
 #else
-inline std::span<const KernelTable> modelled_kernels() { return {}; }
+inline std::span<const InstructionSet> modelled_sets() { return {}; }
 #endif
 
 // Runs a test on each set that this CPU has, and on those that the model stands in for.
@@ -22,8 +22,8 @@ class OnEachSet : public testing::TestWithParam<std::string> {
  public:
   static auto all() {
     std::vector<std::string> names;
-    for (const auto tables : {usable_kernels(), modelled_kernels()}) {
-      for (const KernelTable& table : tables) names.emplace_back(table.name);
+    for (const auto sets : {usable_sets(), modelled_sets()}) {
+      for (const InstructionSet& set : sets) names.emplace_back(set.name);
     }
     return testing::ValuesIn(names);
   }
@@ -36,14 +36,14 @@ class OnEachSet : public testing::TestWithParam<std::string> {
 
  private:
   void SetUp() override {
-    for (const KernelTable& table : modelled_kernels()) {
-      if (table.name == GetParam()) return use_kernels(table);
+    for (const InstructionSet& set : modelled_sets()) {
+      if (set.name == GetParam()) return use_set(set);
     }
-    use_kernels(GetParam());
+    use_set(GetParam());
   }
-  void TearDown() override { use_kernels(before_); }
+  void TearDown() override { use_set(before_); }
 
-  const KernelTable& before_ = active_kernels();
+  const InstructionSet& before_ = active_set();
 };
 
 }  // namespace splitcore::test

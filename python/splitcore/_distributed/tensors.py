@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from splitcore._arrays import Array, checked_tensor, dtype_name, lend
+from splitcore._arrays import Array, borrow, checked_tensor, dtype_name
 
 
 def as_tensor(array: Array, name: str) -> torch.Tensor:
@@ -17,7 +17,7 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         tensor: torch.Tensor = checked_tensor(array, name)
         return tensor.resolve_conj()
-    lend(array, name)  # It refuses masked elements.
+    borrow(array, name)  # It refuses masked elements.
     dtype = getattr(torch, array.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name} has dtype {array.dtype}; expected one that PyTorch has")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from splitcore._native import MAX_HEADS, MAX_WIDTH
 from splitcore._refusals import is_refusal
 from splitcore._torch.broadcast import Shape, allocate_result, attend, attend_4d, leading_shape
 from splitcore._torch.context import unfit_context
@@ -18,8 +19,6 @@ stock: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 _is_fused_kernel_enabled = torch._C._get_flash_sdp_enabled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MAX_WIDTH = 1024
-_MAX_HEADS = 1 << 20
 _MAX_SCALE = torch.finfo(torch.float32).max
 
 
@@ -139,10 +138,10 @@ def _is_mask_dtype(mask: Tensor, q: Tensor) -> bool:
 
 
 def _unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
-    if leading is None or not (0 < q.shape[-1] <= _MAX_WIDTH and 0 < v.shape[-1] <= _MAX_WIDTH):
+    if leading is None or not (0 < q.shape[-1] <= MAX_WIDTH and 0 < v.shape[-1] <= MAX_WIDTH):
         return "shape"
     for size in leading:
-        if not 0 < size <= _MAX_HEADS:
+        if not 0 < size <= MAX_HEADS:
             return "shape"
     return None
 

@@ -68,7 +68,7 @@ def split_plan(**fields: Any) -> dict[str, Any]:
 
 
 def _cuts(x: Array, **fields: Any) -> tuple[list[int], int]:
-    shape, _ = splitter_of(x.__class__).describe(x)
+    shape = splitter_of(x.__class__).shape(x)
     return _native.ascend_cuts(read_cuts({"shape": shape, **fields}, {}))
 
 

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/backend.h"
 #include "cuda_runtime.h"
+#include "runtime/cuda/backend.h"
 #include "threads.h"
 
 using Work = std::vector<std::function<void()>>;

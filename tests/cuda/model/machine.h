@@ -10,7 +10,7 @@ struct CUstream_st;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// For `detail::use_cuda_backend`.
+// For `splitcore_use_cuda_backend`.
 const void* model_backend();
 
 // Makes host memory count as that GPU's. Under AddressSanitizer, only kernels may then touch it.

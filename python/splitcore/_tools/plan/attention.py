@@ -13,7 +13,7 @@ from splitcore._ascend_fields import BATCH_FIELDS
 from splitcore._fields import Field, boolean, check_names, read_fields
 from splitcore._numbers import integer, integers
 from splitcore._tools.plan.input import MASK_KEYS, Request, as_object
-from splitcore._tools.plan.machines import PARTITIONERS, MachinePlan
+from splitcore._tools.plan.machines import PARTITIONERS, describe_on_machine
 from splitcore._tools.plan.report import Report, Shares, counted, span_text
 from splitcore._tools.plan.tile_map import lay_out_tiles
 from splitcore._tools.values import read_dtype
@@ -48,7 +48,7 @@ _PROBLEM_FIELDS = {
 
 def report(request: Request, partitioners: Sequence[str]) -> Report:
     plan = _read_plan(request)
-    described = [MachinePlan(plan, request.machine, name).to_dict() for name in partitioners]
+    described = [describe_on_machine(plan, request.machine, name) for name in partitioners]
     problem = described[0]["problem"]
     unit = "units" if request.machine["name"] == "ascend" else "ns"
     plans = [_shares(*pair) for pair in zip(partitioners, described, strict=True)]

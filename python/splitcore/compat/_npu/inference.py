@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitcore._arrays import borrow_output
 from splitcore._fields import check_names
 from splitcore._graphs import outside_graphs
 from splitcore.compat._npu.arguments import ArgumentsV1, ArgumentsV2
 from splitcore.compat._npu.checks import check_shape, check_tensor
-from splitcore.compat._npu.kernel_call import TENSORS, BoundCall, KernelCall
+from splitcore.compat._npu.kernel_call import KernelCall
 from splitcore.compat._npu.layouts import Storage, allocate
-from splitcore.compat._npu.repeats import RecentCalls
 from splitcore.compat._npu.translation import Results, translate
 
 
@@ -26,7 +26,6 @@ class InferenceOperator:
             return_annotation=tuple[Tensor, Tensor]
         )
         self._arguments = arguments
-        self._recent = RecentCalls()
 
     @outside_graphs
     def __call__(self, *tensors: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
@@ -66,14 +65,11 @@ class InferenceOperator:
 
     def _translate(
         self, tensors: tuple[Tensor, ...], keywords: dict[str, Any]
-    ) -> tuple[BoundCall, Results]:
-        def anew() -> tuple[KernelCall, Results]:
-            check_names(keywords, self.__signature__.parameters)
-            return translate(self._arguments(*tensors, **keywords).unified())
-
-        return self._recent.translate(tensors, keywords, anew)
+    ) -> tuple[KernelCall, Results]:
+        check_names(keywords, self.__signature__.parameters)
+        return translate(self._arguments(*tensors, **keywords).unified())
 
 
 def _check_output(name: str, tensor: Tensor, storage: Storage, dtype: torch.dtype) -> None:
     check_shape(name, check_tensor(name, tensor, [dtype]), storage.shape)
-    TENSORS.lend_output(tensor, name)
+    borrow_output(tensor, name)

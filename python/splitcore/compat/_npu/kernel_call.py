@@ -1,21 +1,24 @@
-"""`attention` with the private extras of `splitcore/detail/extras.h`."""
+"""A call of our attention, with the options that only Ascend's operators have."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from splitcore import _native
-from splitcore._arrays import kind_of, lend
-from splitcore._call import new_call
-from splitcore._mask import Mask, lend_mask
-from splitcore._quantized import Quantized, lend_operand
-
-TENSORS = kind_of(Tensor)
+from splitcore._arrays import borrow
+from splitcore._call import borrow_options
+from splitcore._mask import Mask, borrow_mask
+from splitcore._quantized import Quantized, borrow_operand, data_of
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Coded(Quantized):
-    """Its shapes may need the extras, so only the call checks them."""
+    """A `Quantized` that is not checked, because it may have one of the `cache_forms`."""
+
+    # True if the scales and offsets are [batch, heads, position in the sequence, width], wherever
+    # the codes lie.
+    by_position: bool = False
 
     def __post_init__(self) -> None:
         pass
@@ -23,7 +26,7 @@ class Coded(Quantized):
 
 @dataclass
 class KernelCall:
-    """The operands are "bshd", or "thd" if q has three axes."""
+    """The operands are in layout "bshd", or in "thd" if q has three axes."""
 
     q: Tensor | Coded
     k: Tensor | Coded
@@ -31,29 +34,23 @@ class KernelCall:
     mask: Mask | None = None
     # Keywords of `attention`.
     options: dict[str, Any] = field(default_factory=dict)
-    extras: dict[str, Any] = field(default_factory=dict)
+    # The fields of `ascend::Options`, in src/ascend/attention.h.
+    ascend_options: dict[str, Any] = field(default_factory=dict)
 
-    def bind(self) -> "BoundCall":
-        query = self.q.data if isinstance(self.q, Coded) else self.q
-        layout = "thd" if query.ndim == 3 else "bshd"
-        extras = {
-            name: lend(value, name) if isinstance(value, Tensor) else value
-            for name, value in self.extras.items()
+    def run(self, out: Tensor, lse: Tensor | None = None) -> None:
+        """The caller has checked that `out` and `lse` may be written."""
+        ascend_options: dict[str, Any] = {
+            name: borrow(value, name) if isinstance(value, Tensor) else value
+            for name, value in self.ascend_options.items()
         }
-        call = new_call(lend_operand, self.q, self.k, self.v, layout, self.options)
-        if extras:
-            setattr(call, "_extras", extras)  # noqa: B010  (the stub lists no options)
-        return BoundCall(call, layout, lend_mask(self.mask))
-
-
-class BoundCall(NamedTuple):
-    """It has borrowed its inputs."""
-
-    call: _native.Call
-    layout: str
-    mask: dict[str, object] | None
-
-    def run(self, out: object, lse: object = None) -> None:
-        """Each is a tensor that is free to be written, or (tensor, shape, strides) for a view."""
-        self.call.set_outputs(out, lse)
-        self.call.attend(self.mask, False)
+        _native.ascend_attention(
+            borrow_operand(self.q, "q"),
+            borrow_operand(self.k, "k"),
+            borrow_operand(self.v, "v"),
+            layout="thd" if data_of(self.q).ndim == 3 else "bshd",
+            options=borrow_options(self.q, **self.options),
+            mask=None if self.mask is None else borrow_mask(self.mask),
+            out=out,
+            lse=lse,
+            **ascend_options,
+        )

@@ -1,7 +1,6 @@
 """Ascend's layouts as views in the order [batch, tokens, heads, width], or packed without batch."""
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from splitcore._arrays import checked_tensor
 from splitcore.compat._npu.checks import AtLeast, check_shape
-from splitcore.compat._npu.kernel_call import TENSORS
 
 _PIECE_BYTES = 32
 
@@ -54,16 +52,13 @@ class Storage(NamedTuple):
         strides = [math.prod(sizes[later] for later in axes.partition(axis)[2]) for axis in order]
         return cls(tuple(sizes[axis] for axis in layout), view_shape, tuple(strides))
 
-
-@cache
-def _example_of(dtype: torch.dtype) -> Tensor:
-    """It is checked, so that a tracer's fake tensor is never kept for later calls."""
-    example: Tensor = checked_tensor(torch.empty(1, dtype=dtype, device="cpu"), "the result")
-    return example
+    def view_of(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided(self.view_shape, self.view_strides)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    memory: Tensor = TENSORS.allocate(_example_of(dtype), shape, None)[0]
+    """A new result. It is checked, because under a tracer it would be a fake tensor."""
+    memory: Tensor = checked_tensor(torch.empty(shape, dtype=dtype, device="cpu"), "the result")
     return memory
 
 

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from splitcore._quantized import Format
 from splitcore.compat._npu.arguments import Arguments
+from splitcore.compat._npu.cache_forms import MX_BLOCK
 from splitcore.compat._npu.checks import (
     HALF_DTYPES,
     AtLeast,
@@ -27,8 +28,7 @@ _INT8_SCALES = ("dequant_scale1", "quant_scale1", "dequant_scale2")
 _KV_SCALES = ("key_antiquant_scale", "value_antiquant_scale")
 _KV_OFFSETS = ("key_antiquant_offset", "value_antiquant_offset")
 _STACKED = ("antiquant_scale", "antiquant_offset")
-_MX_BLOCK = 32
-_MX_PAIR = 2 * _MX_BLOCK
+_MX_PAIR = 2 * MX_BLOCK
 _MODES_BY_POSITION = (1, 3, 6)
 _MODES_BY_PAGE = (4, 5)
 
@@ -81,7 +81,9 @@ def code_output(arguments: Arguments, operands: Operands, call: KernelCall) -> t
         scale = check_tensor(scale_name, scale, allowed)
         offset = torch.zeros_like(scale) if offset is None else _like(offset_name, offset, scale)
         for key, factors in (("out_scale", scale), ("out_offset", offset)):
-            call.extras[key] = _per_channel(scale_name, factors, *channels).float().expand(channels)
+            call.ascend_options[key] = (
+                _per_channel(scale_name, factors, *channels).float().expand(channels)
+            )
     dtype = arguments.out_dtype or dtypes[0]
     check_choice("out_dtype", dtype, dtypes)
     return dtype
@@ -141,7 +143,7 @@ def _factors(name: str, factors: Tensor, mode: int, codes: Tensor, operands: Ope
         3: [(batch, heads, keys)],
         4: [(len(codes), operands.block_size)],
         5: [(len(codes), heads, operands.block_size)],
-        6: [(1, batch, heads, keys, _width(codes) // _MX_BLOCK)],
+        6: [(1, batch, heads, keys, _width(codes) // MX_BLOCK)],
     }
     check_shape(name, factors, *shapes[mode])
     if mode in (1, 4):
@@ -200,8 +202,8 @@ def _code_caches(arguments: Arguments, operands: Operands, call: KernelCall) -> 
             refuse_given(f"with {name} in mode {mode}", **arguments.named("key_shared_prefix"))
         scale = _factors(name, scale, mode, codes, operands)
         offset = None if offset is None else _factors(name, offset, mode, codes, operands)
-        coded.append(Coded(_bytes(codes), scale, format=format, offset=offset))
-        call.extras[f"{'kv'[side]}_scales_by_position"] = _by_position(mode, operands)
+        by_position = _by_position(mode, operands)
+        coded.append(Coded(_bytes(codes), scale, by_position, format=format, offset=offset))
         if operands.prefix is not None:
             shared = check_tensor("the shared prefix", operands.prefix[side], [codes.dtype])
             prefix.append(Coded(_bytes(shared), scale, format=format, offset=offset))
@@ -230,7 +232,9 @@ def _code_all_int8(arguments: Arguments, operands: Operands, call: KernelCall) -
     call.q = Coded(operands.q, scores, format="int8")
     call.k = Coded(operands.k, torch.ones_like(scores), format="int8")
     call.v = Coded(operands.v, values, format="int8")
-    call.extras.update(weight_scale=float(weights), row_max=scores.new_empty(operands.q.shape[:-1]))
+    call.ascend_options.update(
+        weight_scale=float(weights), row_max=scores.new_empty(operands.q.shape[:-1])
+    )
 
 
 def _code_mxfp8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
@@ -270,7 +274,12 @@ def _code_mxfp8(arguments: Arguments, operands: Operands, call: KernelCall) -> N
         check_shape(restarting, v_scale, (sum(counts), kv_heads, *columns))
         by_sequence = pad_sequence(list(v_scale.split(counts)), batch_first=True)
         v_scale = by_sequence.permute(0, 2, 1, 4, 3).flatten(2, 3)
-        call.extras["v_scales_by_position"] = True
     call.q = Coded(operands.q.view(torch.uint8), q_scale.flatten(-2), format="mxfp8")
     call.k = Coded(operands.k.view(torch.uint8), k_scale.flatten(-2), format="mxfp8")
-    call.v = Coded(operands.v.view(torch.uint8), v_scale, format="mxfp8", block_axis="tokens")
+    call.v = Coded(
+        operands.v.view(torch.uint8),
+        v_scale,
+        not operands.paged,
+        format="mxfp8",
+        block_axis="tokens",
+    )

@@ -4,8 +4,7 @@ A device trusts a template. Here every call compares its bytes, and no verdict i
 because PyTorch cannot tell whether a tensor was written through `.data` or a raw pointer.
 """
 
-from functools import cache
-from typing import NoReturn, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -25,17 +24,13 @@ _PREFIX = "the prefix template: the triangle, and then rows of 1024 zeros and 10
 
 
 def check_triangle(mask: Tensor, leading_axes: int = 0, ignored: bool = False) -> None:
-    shapes = [(1,) * ones + (_SIDE, _SIDE) for ones in range(leading_axes + 1)]
-    check_shape("atten_mask, the triangle template,", mask, *shapes)
-    check_triangle_contents(mask, ignored)
-
-
-def check_triangle_contents(mask: Tensor, ignored: bool) -> None:
     """`ignored` says that the call makes no use of the mask, here or on a device.
 
-    Such a call is a decode step, which reading 4 MiB would slow down. It compares only the
-    first row, which is enough to refuse an inverted, transposed or constant template.
+    Only its first row is then compared, which is enough to refuse an inverted, transposed or
+    constant template.
     """
+    shapes = [(1,) * ones + (_SIDE, _SIDE) for ones in range(leading_axes + 1)]
+    check_shape("atten_mask, the triangle template,", mask, *shapes)
     _check_template(mask, 1 if ignored else _SIDE, _TRIANGLE)
 
 
@@ -51,16 +46,7 @@ def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
     up_to_diagonal = np.arange(keys - queries, keys) + 1
     zeros = np.maximum(up_to_diagonal, np.reshape(prefix, (-1, 1, 1))).clip(0, keys)
     expected = _zeros_then_ones(zeros, keys)
-    if not (given == expected).all():
-        _refuse(given, expected, "1 exactly where a key is past the diagonal and the prefix")
-
-
-@cache
-def _template(rows: int) -> bytearray:
-    """The first rows of the prefix template, which starts with the triangle."""
-    zeros = np.arange(rows) + 1
-    zeros[_SIDE:] = _SIDE // 2
-    return bytearray(_zeros_then_ones(zeros, _SIDE))
+    _compare(given, expected, "1 exactly where a key is past the diagonal and the prefix")
 
 
 def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
@@ -70,10 +56,10 @@ def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
 
 
 def _check_template(mask: Tensor, rows: int, description: str) -> None:
-    given, expected = _bytes_of(mask)[..., :rows, :], _template(rows)
-    # A bytearray compares itself with a buffer by one memcmp, which is faster than NumPy's ==.
-    if expected != np.ascontiguousarray(given).data:
-        _refuse(given, np.frombuffer(expected, np.uint8).reshape(rows, _SIDE), description)
+    """Compares the first `rows` with the prefix template, which starts with the triangle."""
+    zeros = np.arange(rows) + 1
+    zeros[_SIDE:] = _SIDE // 2
+    _compare(_bytes_of(mask)[..., :rows, :], _zeros_then_ones(zeros, _SIDE), description)
 
 
 def _bytes_of(mask: Tensor) -> Bytes:
@@ -81,7 +67,7 @@ def _bytes_of(mask: Tensor) -> Bytes:
     return cast(Bytes, np.from_dlpack(checked_tensor(mask, "atten_mask").view(torch.uint8)))
 
 
-def _refuse(given: Bytes, expected: Bytes, description: str) -> NoReturn:
-    wrong = given != expected
-    place = [int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape)]
-    raise ValueError(f"atten_mask is wrong at {place}; expected {description}")
+def _compare(given: Bytes, expected: Bytes, description: str) -> None:
+    if (wrong := given != expected).any():
+        place = [int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape)]
+        raise ValueError(f"atten_mask is wrong at {place}; expected {description}")

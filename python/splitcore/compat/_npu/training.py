@@ -102,7 +102,7 @@ def npu_fusion_attention(
             "kv_lens": batch.kv_lens,
         },
         {"bias_scale": scale, "row_max": row_max[:used], "row_sum": row_sum[:used]},
-    ).bind().run(rows[:used])
+    ).run(rows[:used])
 
     row_max.masked_fill_(row_sum == 0, _EMPTY_MAX)
     if not packed:

@@ -9,6 +9,7 @@ from torch import Tensor
 from splitcore._mask import Mask
 from splitcore._numbers import integer, real
 from splitcore.compat._npu.arguments import Arguments
+from splitcore.compat._npu.cache_forms import use_plain_forms
 from splitcore.compat._npu.checks import (
     AtLeast,
     check_choice,
@@ -17,7 +18,7 @@ from splitcore.compat._npu.checks import (
     refuse_given,
     warn_of_limit,
 )
-from splitcore.compat._npu.kernel_call import BoundCall, KernelCall
+from splitcore.compat._npu.kernel_call import KernelCall
 from splitcore.compat._npu.layouts import Storage
 from splitcore.compat._npu.limits import exceeded_limits
 from splitcore.compat._npu.masks import INF, MASK_DTYPES, TRIANGLE_MODES, plain_mask, tree_mask
@@ -34,15 +35,15 @@ class Results(NamedTuple):
     lse: Storage | None
     limits: list[str]
 
-    def fill(self, call: BoundCall, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    def fill(self, call: KernelCall, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """The tensors are contiguous, and free to be written."""
         for limit in self.limits:
             warn_of_limit(limit)
-        rows = out, self.out.view_shape, self.out.view_strides
+        rows = self.out.view_of(out)
         if self.lse is None:
             call.run(rows)
         else:
-            call.run(rows, (lse, self.lse.view_shape[:-1], self.lse.view_strides[:-1]))
+            call.run(rows, self.lse.view_of(lse)[..., 0])
             mark_empty_rows(lse)
         return out, lse
 
@@ -66,11 +67,9 @@ def translate(arguments: Arguments) -> tuple[KernelCall, Results]:
         "shared_prefix": operands.prefix,
         "qk_extra": operands.rope,
     }
-    extras = {"pieces": True} if operands.paged else {}
-    call = KernelCall(
-        operands.q, operands.k, operands.v, _mask(arguments, operands), options, extras
-    )
+    call = KernelCall(operands.q, operands.k, operands.v, _mask(arguments, operands), options)
     code_inputs(arguments, operands, call)
+    use_plain_forms(call)
     rows, lse_layout = operands.q.shape[:-1], "TND" if operands.packed else "BNSD"
     return call, Results(
         code_output(arguments, operands, call),

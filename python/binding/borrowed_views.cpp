@@ -1,0 +1,130 @@
+#include "borrowed_views.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+
+namespace splitcore::binding {
+
+// The start of DLPack 1.x's table of C functions. It views a PyTorch tensor in a quarter of the
+// time that a capsule takes.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* previous_api;
+  std::array<void (*)(), 3> owning_functions;
+  int (*view)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+namespace {
+
+// Null if there is no such table.
+const ExchangeApi* exchange_api_of(nb::handle exporter) {
+  // A failed lookup is slow, and NumPy's arrays would fail it.
+  if (PyObject_CheckBuffer(exporter.ptr()) != 0) return nullptr;
+  static const nb::handle kName = nb::str("__dlpack_c_exchange_api__").release();
+  const nb::object capsule = nb::getattr(exporter.type(), kName, nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
+  return api->major_version == 1 && api->view != nullptr ? api : nullptr;
+}
+
+[[noreturn]] void refuse_export(std::string_view name) {
+  fail<TypeError>(name, " does not export its memory; expected a dense array of numbers");
+}
+
+}  // namespace
+
+nb::tuple to_tuple(std::span<const int64_t> values) {
+  auto sizes = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
+  if (!sizes.is_valid()) throw nb::python_error();
+  for (Py_ssize_t axis = 0; axis < std::ssize(values); ++axis) {
+    PyTuple_SetItem(sizes.ptr(), axis, nb::int_(values[axis]).release().ptr());
+  }
+  return sizes;
+}
+
+Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name) {
+  const int type = tensor.device.device_type;
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return Device::kCpu;
+  if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value)
+    return Device::kCuda;
+  fail(name, " is on a device of DLPack type ", type, "; expected the CPU or an NVIDIA GPU");
+}
+
+nb::dlpack::dltensor BorrowedViews::borrow(nb::handle exporter, std::string_view name) {
+  nb::dlpack::dltensor tensor;
+  if (!exporter.type().is(last_type_)) {
+    last_type_ = exporter.type();
+    last_api_ = exchange_api_of(exporter);
+  }
+  if (last_api_ != nullptr) {
+    if (last_api_->view(exporter.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      refuse_export(name);
+    }
+    held_.push_back({nb::borrow(exporter), {}});
+    return tensor;
+  }
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(exporter, array, /*convert=*/false)) refuse_export(name);
+  tensor = {.data = const_cast<void*>(array.data()),
+            .device = {array.device_type(), array.device_id()},
+            .ndim = static_cast<int32_t>(array.ndim()),
+            .dtype = array.dtype(),
+            .shape = const_cast<int64_t*>(array.shape_ptr()),
+            .strides = const_cast<int64_t*>(array.stride_ptr())};
+  held_.push_back({{}, std::move(array)});
+  return tensor;
+}
+
+MutableTensorView BorrowedViews::mutable_view(nb::handle array, std::string_view name) {
+  const ArrayAs* const renamed =
+      nb::isinstance<ArrayAs>(array) ? nb::inst_ptr<ArrayAs>(array) : nullptr;
+  const nb::dlpack::dltensor tensor =
+      borrow(renamed != nullptr ? nb::handle(renamed->integers) : array, name);
+  if (tensor.ndim > Dims::kMaxRank) {
+    fail(name, " has ", tensor.ndim, " axes; expected at most ", Dims::kMaxRank);
+  }
+  const DType dtype = renamed != nullptr ? dtype_named(renamed->dtype.c_str(), name)
+                                         : dtype_from_dlpack(tensor.dtype, name);
+  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype,
+          Dims(std::span(tensor.shape, tensor.ndim)), Dims(std::span(tensor.strides, tensor.ndim)),
+          device_of(tensor, name)};
+}
+
+std::optional<TensorView> BorrowedViews::optional_view(nb::handle array, std::string_view name) {
+  if (array.is_none()) return std::nullopt;
+  return view(array, name);
+}
+
+std::optional<MutableTensorView> BorrowedViews::optional_mutable_view(nb::handle array,
+                                                                      std::string_view name) {
+  if (array.is_none()) return std::nullopt;
+  return mutable_view(array, name);
+}
+
+Operand BorrowedViews::operand(nb::handle operand, std::string_view name) {
+  if (!nb::isinstance<Codes>(operand)) return view(operand, name);
+  return mutable_operand(operand, name);
+}
+
+MutableOperand BorrowedViews::mutable_operand(nb::handle operand, std::string_view name) {
+  if (!nb::isinstance<Codes>(operand)) return mutable_view(operand, name);
+  const Codes& codes = *nb::inst_ptr<Codes>(operand);
+  return {mutable_view(codes.data, name),
+          {.format = codes.format,
+           .scale = mutable_view(codes.scale, "scale"),
+           .offset = optional_mutable_view(codes.offset, "offset"),
+           .block_axis = codes.block_axis,
+           .width = codes.width}};
+}
+
+Results::Result Results::make(const Dims& shape, std::optional<DType> dtype,
+                              std::string_view name) const {
+  const nb::object dtype_name = dtype ? nb::cast(traits(*dtype).name) : nb::none();
+  const auto made = nb::cast<nb::tuple>(allocate_(like_, to_tuple(shape), dtype_name));
+  return {made[0], views_.mutable_view(made[1], name)};
+}
+
+}  // namespace splitcore::binding

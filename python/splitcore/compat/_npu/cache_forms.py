@@ -1,0 +1,96 @@
+"""Copies the two forms of cache that only Ascend has into forms that `attention` takes.
+
+- An NZ pool is [pages, heads, pieces, slots, piece width], where a row is its pieces joined.
+- Scales by position are [batch, heads, position in the sequence, width], wherever the codes lie.
+
+Only the tokens in use are copied, however large the pool is.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from splitcore._arrays import checked_tensor
+from splitcore._quantized import data_of
+from splitcore.compat._npu.kernel_call import Coded, KernelCall
+
+MX_BLOCK = 32
+
+
+def use_plain_forms(call: KernelCall) -> None:
+    """Replaces the call's caches that have either form, and its page table with them."""
+    if not any(_is_by_position(x) or data_of(x).ndim == 5 for x in (call.k, call.v)):
+        return
+    lens, table = call.options["kv_lens"], call.options["page_table"]
+    if table is None:
+        call.k, call.v = (_with_packed_scales(x, lens) for x in (call.k, call.v))
+        return
+    pages = _PagesInUse(checked_tensor(table, "block_table"), lens, data_of(call.k))
+    call.k, call.v = pages.copy(call.k, "key"), pages.copy(call.v, "value")
+    call.options["page_table"] = pages.table
+    if (rope := call.options["qk_extra"]) is not None:
+        call.options["qk_extra"] = rope[0], pages.copy(rope[1], "key_rope")
+
+
+def _is_by_position(cache: Tensor | Coded) -> bool:
+    return isinstance(cache, Coded) and cache.by_position
+
+
+def _with_packed_scales(cache: Tensor | Coded, lens: list[int]) -> Tensor | Coded:
+    """For packed keys: lays the sequences' scales end to end, as their codes are."""
+    if not (isinstance(cache, Coded) and cache.by_position):
+        return cache
+    if cache.block_axis == "tokens":
+        # These MX blocks restart with each sequence, so each element gets a float scale instead.
+        scale = cache.scale.view(torch.float8_e8m0fnu).float().repeat_interleave(MX_BLOCK, dim=2)
+        cache = replace(cache, scale=scale, format="fp8_e4m3", block_axis="dim")
+
+    def packed(factors: Tensor) -> Tensor:
+        in_use = torch.arange(factors.shape[2]) < torch.tensor(lens, dtype=torch.int64)[:, None]
+        return factors.transpose(1, 2)[in_use]
+
+    offset = None if cache.offset is None else packed(cache.offset)
+    return replace(cache, scale=packed(cache.scale), offset=offset, by_position=False)
+
+
+class _PagesInUse:
+    """The pages that hold tokens, in the order of the page table.
+
+    A page that several sequences share is listed for each, because its scales may differ.
+    """
+
+    def __init__(self, table: Tensor, lens: list[int], pool: Tensor) -> None:
+        self._pool_pages, self._slots = len(pool), pool.shape[3 if pool.ndim == 5 else 1]
+        first_tokens = torch.arange(table.shape[1]) * self._slots
+        self._in_use = first_tokens < torch.tensor(lens, dtype=torch.int64)[:, None]
+        for sequence, index in (self._in_use & ((table < 0) | (table >= len(pool)))).nonzero():
+            raise ValueError(
+                f"page_table[{sequence}, {index}] is {table[sequence, index]}; "
+                f"expected one of the pool's {len(pool)} pages"
+            )
+        self._ids = table[self._in_use].long()
+        # The page table of the copies.
+        self.table = self._in_use.flatten().cumsum(0).view(table.shape) - 1
+
+    def copy(self, cache: Tensor | Coded, name: str) -> Tensor | Coded:
+        """These pages of a cache, as [pages, slots, heads, width]."""
+        if isinstance(cache, Coded):
+            scale, offset = (
+                None if factors is None else self._copy_factors(factors, cache.by_position)
+                for factors in (cache.scale, cache.offset)
+            )
+            data = self.copy(cache.data, name)
+            return replace(cache, data=data, scale=scale, offset=offset, by_position=False)
+        if len(cache) != self._pool_pages:
+            raise ValueError(f"{name} has {len(cache)} pages; expected key's {self._pool_pages}")
+        pages = cache[self._ids]
+        return pages.permute(0, 3, 1, 2, 4).flatten(3) if pages.ndim == 5 else pages
+
+    def _copy_factors(self, factors: Tensor, by_position: bool) -> Tensor:
+        if not by_position:  # Factors of four axes are a pool too. Others serve every page.
+            return factors[self._ids] if factors.ndim == 4 else factors
+        sequences, indices = self._in_use.nonzero(as_tuple=True)
+        # The unused slots of a sequence's last page may lie past the last position.
+        positions = indices[:, None] * self._slots + torch.arange(self._slots)
+        return factors[sequences[:, None], :, positions.clamp(max=factors.shape[2] - 1)]

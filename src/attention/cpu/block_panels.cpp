@@ -1,0 +1,113 @@
+#include "attention/cpu/block_panels.h"
+
+#include <algorithm>
+#include <array>
+
+namespace splitcore {
+namespace {
+
+// The index of the smallest panel that holds the rows, or else of the largest.
+size_t choose_panel(std::span<const PanelKernels> sizes, int rows) {
+  const auto holds_rows = [rows](const PanelKernels& size) { return size.rows >= rows; };
+  return std::find_if(sizes.begin(), sizes.end() - 1, holds_rows) - sizes.begin();
+}
+
+Coverage coverage_of(const RunContext& run, const Panel& panel) {
+  const std::span rows(panel.rows, panel.used_rows);
+  if (!run.is_cascade()) {
+    const Band& band = run.sequences[rows.front().sequence].band;
+    return band.coverage({rows.front().query, rows.back().query + 1});
+  }
+  // The plan put in the cascade pass only rows that see all of the shared prefix. But a run with
+  // shorter lengths may have moved their bands.
+  const KeySet prefix{{}, {0, run.call.shared_keys}};
+  const bool all_see_it = std::ranges::all_of(rows, [&](QueryRow row) {
+    const Band& band = run.sequences[row.sequence].band;
+    return band.coverage({row.query, row.query + 1}).by_all.contains(prefix.window);
+  });
+  return {prefix, all_see_it ? prefix : KeySet{}};
+}
+
+}  // namespace
+
+BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
+    : reader_(arena, *tiling.set->rows, tiling.panel_rows, tiling.shape.qk_width),
+      pitch_(Tiling::pitch(std::max(tiling.shape.qk_width, tiling.shape.v_width))) {
+  const int decode_panels_per_head = ceil_div(tiling.profile->blocks.most_decode_rows,
+                                              tiling.kernels().decode[kDecodePanels - 1].rows);
+  storage_ = arena.take<Panel>(
+      std::max(tiling.block_rows / tiling.panel_rows, tiling.block_heads * decode_panels_per_head));
+  // Each head of a decode block may have one spare row, if its last panel holds three in four.
+  const int64_t rows = tiling.block_rows + tiling.block_heads;
+  const int qk_width = tiling.padded(tiling.shape.qk_width);
+  queries_ = arena.take<float>(rows * qk_width);
+  accumulators_ = arena.take<float>(rows * tiling.padded(tiling.shape.v_width));
+  dot_queries_ = arena.take<float>(rows * (qk_width + 2 * kMaxLanes));
+  extra_queries_ = arena.take<float>(rows * qk_width);
+  staged_ = arena.take<float>(int64_t{tiling.panel_rows} * pitch_);
+}
+
+void BlockPanels::lay_out(const RunContext& run, const RowBlock& block, const Choices& choices) {
+  const int64_t v_width = run.tiling.padded(run.tiling.shape.v_width);
+  Panel* panel = storage_;
+  int64_t earlier_rows = 0;
+  for (int row = 0; row < block.total_rows(); ++panel) {
+    const int left_in_head = block.rows - row % block.rows;
+    const size_t size = choose_panel(choices.kernels, left_in_head);
+    panel->kernels = &choices.kernels[size];
+    const int used = std::min(left_in_head, panel->kernels->rows);
+    for (int index = 0; index < used; ++index) panel->rows[index] = run.row_of(block, row + index);
+    std::fill(panel->rows + used, panel->rows + panel->kernels->rows, panel->rows[used - 1]);
+    panel->used_rows = used;
+    panel->first_block_row = row;
+    panel->coverage = coverage_of(run, *panel);
+    panel->accumulator = accumulators_ + earlier_rows * v_width;
+    pack_queries(run, *panel, choices.pack_dot_queries[size], earlier_rows);
+    earlier_rows += panel->kernels->rows;
+    row += used;
+  }
+  panels_ = {storage_, panel};
+  per_head_ = std::ssize(panels_) / block.heads;
+  accumulator_floats_ = earlier_rows * v_width;
+}
+
+void BlockPanels::pack_queries(const RunContext& run, Panel& panel, PackQueries pack_dot_queries,
+                               int64_t earlier_rows) {
+  const AttentionCall& call = run.call;
+  const auto width = static_cast<int>(call.q.data.width);
+  const int padded = run.tiling.padded(width);
+  stage(run, call.q, panel);
+  panel.queries = panel.dot_queries = queries_ + earlier_rows * padded;
+  panel.kernels->pack_queries(staged_, pitch_, width, call.scale, panel.queries);
+  if (pack_dot_queries != nullptr) {
+    panel.dot_queries = dot_queries_ + earlier_rows * (padded + 2 * run.kernels.lanes);
+    pack_dot_queries(staged_, pitch_, width, call.scale, panel.dot_queries);
+  }
+  if (call.q_extra) {
+    const auto extra_width = static_cast<int>(call.q_extra->data.width);
+    stage(run, *call.q_extra, panel);
+    panel.extra_queries = extra_queries_ + earlier_rows * run.tiling.padded(extra_width);
+    panel.kernels->pack_queries(staged_, pitch_, extra_width, call.scale, panel.extra_queries);
+  }
+}
+
+void BlockPanels::stage(const RunContext& run, const StoredRows& queries, const Panel& panel) {
+  reader_.locate(queries, panel.kernels->rows,
+                 [&](int index) { return run.index_of(panel.rows[index]); });
+  reader_.read_values(0, staged_, pitch_);
+}
+
+void BlockPanels::reset() {
+  std::fill_n(accumulators_, accumulator_floats_, 0.0F);
+  for (Panel& panel : panels_) {
+    std::ranges::fill(panel.softmax.max, kMinusInfinity);
+    std::ranges::fill(panel.softmax.sum, 0.0F);
+  }
+}
+
+float* BlockPanels::unpack(const RunContext& run, const Panel& panel) {
+  panel.kernels->unpack_accumulator(panel.accumulator, run.tiling.shape.v_width, staged_, pitch_);
+  return staged_;
+}
+
+}  // namespace splitcore

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <span>
+
+#include "attention/cpu/run_context.h"
+#include "rows/row_reader.h"
+
+namespace splitcore {
+
+// The rows of one KV head that one kernel call takes, with their running state.
+struct Panel {
+  PanelSoftmax softmax;
+  const PanelKernels* kernels;
+  // [kernels->rows]. After the first `used_rows`, the last of those repeats to fill the panel.
+  QueryRow rows[kMaxPanelRows];
+  int used_rows;
+  int first_block_row;  // The index of rows[0] in its row block.
+  Coverage coverage;    // The keys that the band shows to these rows.
+  float* queries;       // Packed by `kernels->pack_queries`.
+  // The same queries, packed for an integer or bfloat16 kernel. Without one, this is `queries`.
+  float* dot_queries;
+  float* extra_queries;  // The queries of `qk_extra`.
+  float* accumulator;    // The sums of weight * value, in the kernels' own layout.
+
+  // The row in a lane of a per-row table. A panel with fewer rows than lanes repeats them.
+  QueryRow row_in_lane(int lane) const {
+    return rows[lane < kernels->rows ? lane : lane % kernels->rows];
+  }
+};
+
+// The panels of the current row block, and the memory of their queries and accumulators.
+class BlockPanels {
+ public:
+  // The panel sizes that a driver offers, smallest first.
+  struct Choices {
+    std::span<const PanelKernels> kernels;
+    // For each size, null or the function that packs `Panel::dot_queries`.
+    std::span<const PackQueries> pack_dot_queries;
+  };
+
+  BlockPanels(Arena& arena, const Tiling& tiling);
+
+  // Cuts a block into panels, and packs their queries.
+  void lay_out(const RunContext& run, const RowBlock& block, const Choices& choices);
+  // Clears the softmax states and the accumulators, as before the first key.
+  void reset();
+
+  std::span<Panel> all() const { return panels_; }
+  // `head` counts from the block's first.
+  std::span<Panel> of_head(int64_t head) const {
+    return panels_.subspan(head * per_head_, per_head_);
+  }
+  // Every panel's accumulator, end to end.
+  std::span<const float> accumulators() const {
+    return {accumulators_, accumulators_ + accumulator_floats_};
+  }
+
+  // Copies a panel's accumulator to a buffer of [rows][pitch()], which the next call overwrites.
+  float* unpack(const RunContext& run, const Panel& panel);
+  int pitch() const { return pitch_; }
+
+ private:
+  void stage(const RunContext& run, const StoredRows& queries, const Panel& panel);
+  // `earlier_rows` counts the rows of the panels before this one.
+  void pack_queries(const RunContext& run, Panel& panel, PackQueries pack_dot_queries,
+                    int64_t earlier_rows);
+
+  RowReader reader_;
+  Panel* storage_;
+  float* queries_;
+  float* dot_queries_;
+  float* extra_queries_;
+  float* accumulators_;
+  int pitch_;
+  float* staged_;  // [panel rows][pitch]: queries before packing, or an unpacked accumulator.
+
+  std::span<Panel> panels_;
+  int64_t per_head_ = 0;
+  int64_t accumulator_floats_ = 0;
+};
+
+}  // namespace splitcore

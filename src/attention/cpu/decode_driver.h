@@ -1,0 +1,40 @@
+#pragma once
+
+#include "attention/cpu/driver.h"
+
+namespace splitcore {
+
+// Runs a block that has only a few rows for each KV head, as in decoding.
+//
+// Each key then takes little arithmetic, and reading memory sets the speed. So the kernels read K
+// and V where they are stored, in strips short enough for V to stay in L1, and the block's heads
+// are taken in the order in which they lie in memory.
+class DecodeDriver final : public Driver {
+ public:
+  // Lays out the block's panels in `scratch`. `block_tiles` counts all of the block's tiles.
+  DecodeDriver(const RunContext& run, const RowBlock& block, int64_t block_tiles,
+               DriverScratch& scratch);
+
+  void accumulate(const KeySet& keys, StopCheck& stop) override;
+  void accumulate(const KeySet& keys, StopCheck& stop, RepairPass& pass) override;
+
+ private:
+  template <class Pass>
+  void accumulate_spans(const KeySet& keys, StopCheck& stop, Pass& pass);
+  template <class Pass>
+  void attend_strip(const KvSpan& strip, Pass& pass);
+  template <class Pass>
+  void attend_panel(Panel& panel, Pass& pass);
+
+  KvCursor::Order walking_order() const;
+  Reading reading_of(const StoredRows& rows) const;
+  void set_sources(const KvRows& source, bool cleans_values);
+  void list_prefetches(const KvSpan& current, const KvSpan& next);
+
+  const RunContext& run_;
+  const RowBlock& block_;
+  DriverScratch& scratch_;
+  int strip_keys_;
+};
+
+}  // namespace splitcore

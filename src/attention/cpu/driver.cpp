@@ -1,0 +1,62 @@
+#include "attention/cpu/driver.h"
+
+#include <algorithm>
+
+#include "attention/call/hooks.h"
+
+namespace splitcore {
+
+// The buffer of `keys` is wide enough for V too, because `values` may share it.
+DriverScratch::DriverScratch(Arena& arena, const Tiling& tiling)
+    : panels(arena, tiling),
+      keys(arena, tiling, std::max(tiling.shape.qk_width, tiling.shape.v_width)),
+      values(arena, tiling, tiling.shape.v_width),
+      scores(arena.take<float>(int64_t{tiling.most_strip_keys() + kScoreSlackKeys} *
+                               tiling.panel_rows)),
+      cursor(arena, tiling),
+      prefetch(arena, *tiling.set->rows),
+      mask(arena, tiling),
+      extra_keys(arena, tiling, tiling.shape.qk_width) {}
+
+void DriverScratch::start_pass(bool stages_values_first) {
+  panels.reset();
+  // A head's only panel is done with K before it needs V, and one buffer for both stays in L1.
+  const bool one_buffer = panels.of_head(0).size() == 1 && !stages_values_first;
+  values.share_buffer(one_buffer ? &keys : nullptr);
+}
+
+void DriverScratch::add_extra_products(const Panel& panel, Range panel_keys) {
+  const OperandStrip::View k = extra_keys.view(panel_keys);
+  panel.kernels->score[k.encoding](panel.extra_queries, k.rows, {}, /*add=*/true, scores);
+}
+
+// The soft cap, and then ALiBi.
+void DriverScratch::apply_score_terms(const RunContext& run, const Panel& panel,
+                                      Range panel_keys) const {
+  const auto count = static_cast<int>(panel_keys.size());
+  if (const auto& cap = run.call.softcap) {
+    run.kernels.vectors.soft_cap(*cap, count * panel.kernels->rows, scores);
+  }
+  if (const auto& slopes = run.call.alibi_slopes) {
+    PanelSlopes alibi;
+    for (int lane = 0; lane < std::max(panel.kernels->rows, run.kernels.lanes); ++lane) {
+      const QueryRow row = panel.row_in_lane(lane);
+      alibi.slope[lane] =
+          read_scalar(run.row_kernels, slopes->dtype, slopes->row(row.sequence, row.head, 0));
+      alibi.position[lane] = static_cast<float>(run.sequences[row.sequence].band.position() +
+                                                static_cast<double>(row.query - panel_keys.begin));
+    }
+    panel.kernels->subtract_distances(alibi, count, scores);
+  }
+}
+
+void DriverScratch::offer_weights_to_hooks(const RunContext& run, const Panel& panel,
+                                           Range panel_keys) const {
+  const int rows = panel.kernels->rows;
+  for (int index = 0; index < rows; ++index) {
+    run.call.hooks->adjust_weights(run.index_of(panel.rows[index]), panel.softmax.max[index],
+                                   scores + index, panel_keys.size(), rows);
+  }
+}
+
+}  // namespace splitcore

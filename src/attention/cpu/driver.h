@@ -1,0 +1,87 @@
+// What the prefill and decode drivers have in common.
+//
+// A driver takes one row block through its keys. It decides the order, what to prefetch, how K and
+// V reach the kernels, and which kernels take the two matrix products. Everything between those
+// products is the same for both drivers, and is here.
+#pragma once
+
+#include "attention/cpu/operand_strip.h"
+#include "attention/cpu/prefetch_list.h"
+#include "attention/cpu/repair_pass.h"
+#include "attention/cpu/strip_mask.h"
+#include "runtime/stop_check.h"
+
+namespace splitcore {
+
+class Driver {
+ public:
+  // Runs the online softmax over `keys`, starting from an empty state. It leaves each row's state
+  // and accumulator in the block's panels. If `stop` says so, it returns before the end.
+  virtual void accumulate(const KeySet& keys, StopCheck& stop) = 0;
+  // The same, as a repair pass.
+  virtual void accumulate(const KeySet& keys, StopCheck& stop, RepairPass& pass) = 0;
+
+ protected:
+  ~Driver() = default;
+};
+
+// The first pass over a segment, and nearly always the only one. It has the functions of
+// `RepairPass`, but they do nothing, so a driver's loop compiles without them.
+struct FastPass {
+  static constexpr bool kCleansValues = false;
+
+  void clean_values(OperandStrip& /*values*/) {}
+  void note_scores(const Panel& /*panel*/, Range /*keys*/, const float* /*scores*/) {}
+  void adjust_weights(const Panel& /*panel*/, Range /*keys*/, float* /*weights*/) {}
+};
+
+// One thread's scratch memory for a driver, with the stages that both drivers run on it.
+struct DriverScratch {
+  DriverScratch(Arena& arena, const Tiling& tiling);
+
+  // Empties the panels' states. With `stages_values_first`, V is staged before K is done with.
+  void start_pass(bool stages_values_first);
+
+  void locate_strip(const KvSpan& strip) {
+    keys.locate(strip);
+    values.locate(strip);
+    if (strip.source->k_extra) extra_keys.locate(strip);
+  }
+  void select_head(int64_t head) {
+    keys.select_head(head);
+    values.select_head(head);
+    extra_keys.select_head(head);
+  }
+
+  // Turns a panel's products with K, in `scores`, into its weights: adds the products of
+  // `qk_extra`, applies the score terms and masks, and runs the softmax. `visibility` is what
+  // `mask.classify` has just returned for this panel and these keys.
+  template <class Pass>
+  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys,
+                         Visibility visibility, Pass& pass) {
+    const AttentionCall& call = run.call;
+    if (call.q_extra) add_extra_products(panel, panel_keys);
+    if (call.softcap || call.alibi_slopes) apply_score_terms(run, panel, panel_keys);
+    if (visibility == Visibility::kPartial) mask.apply(run, panel, panel_keys, scores);
+    pass.note_scores(panel, panel_keys, scores);
+    panel.kernels->softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
+    if (call.hooks != nullptr) offer_weights_to_hooks(run, panel, panel_keys);
+    pass.adjust_weights(panel, panel_keys, scores);
+  }
+
+  BlockPanels panels;
+  OperandStrip keys;
+  OperandStrip values;
+  float* scores;  // [strip keys][panel rows]: one panel's scores, and then its weights.
+  KvCursor cursor;
+  PrefetchList prefetch;
+  StripMask mask;
+  OperandStrip extra_keys;
+
+ private:
+  void add_extra_products(const Panel& panel, Range panel_keys);
+  void apply_score_terms(const RunContext& run, const Panel& panel, Range panel_keys) const;
+  void offer_weights_to_hooks(const RunContext& run, const Panel& panel, Range panel_keys) const;
+};
+
+}  // namespace splitcore

@@ -1,0 +1,137 @@
+#include "attention/cpu/item_runner.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "attention/cpu/decode_driver.h"
+#include "attention/cpu/output.h"
+#include "attention/cpu/prefill_driver.h"
+
+namespace splitcore {
+
+ItemRunner::MergedRows::MergedRows(Arena& arena, int count, int width)
+    : rows(arena.take<MergedRow>(count)), sums(arena.take<double>(int64_t{count} * width)) {}
+
+ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows)
+    : scratch_(arena, tiling),
+      repair_(arena, tiling),
+      dot_strip_(arena, tiling),
+      width_(tiling.padded(tiling.shape.v_width)),
+      part_rows_(arena, merged_rows, width_),
+      block_rows_(arena, merged_rows, width_),
+      merged_values_(arena.take<float>(width_)) {}
+
+// A run's lengths are never above the planned ones, so an item never has more tiles than planned.
+int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
+  const bool merges = item.parts || item.tiles.size() > tiling.segment_tiles(item.block.is_decode);
+  return merges ? item.block.total_rows() : 0;
+}
+
+// Leaves the result over `keys` in the panels. Returns true if that took a repair pass.
+bool ItemRunner::accumulate_segment(const Job& job, const KeySet& keys) {
+  const auto needs_repair = [&] {
+    const std::span<const float> sums = scratch_.panels.accumulators();
+    return !job.stop.stopped() &&
+           !job.run.kernels.vectors.all_finite(sums.data(), std::ssize(sums));
+  };
+  job.driver.accumulate(keys, job.stop);
+  if (!needs_repair()) return false;
+
+  const int rows = job.item.block.total_rows();
+  repair_.start(rows);
+  job.driver.accumulate(keys, job.stop, repair_);
+  if (needs_repair() && repair_.start_again_for_overflow(job.run, scratch_.panels, rows)) {
+    job.driver.accumulate(keys, job.stop, repair_);
+  }
+  return true;
+}
+
+template <class Take>
+void ItemRunner::attend_segment(const Job& job, Range tiles, const Take& take) {
+  const int tile_keys = job.run.tiling.tile_keys(job.item.block.is_decode);
+  const bool repaired = accumulate_segment(job, job.visible.in_tiles(tiles, tile_keys));
+  if (job.stop.stopped()) return;
+  BlockPanels& panels = scratch_.panels;
+  for (const Panel& panel : panels.all()) {
+    float* sums = panels.unpack(job.run, panel);
+    for (int index = 0; index < panel.used_rows; ++index, sums += panels.pitch()) {
+      const SoftmaxState state{panel.softmax.max[index], panel.softmax.sum[index]};
+      RowResult result{state, sums, state.normaliser()};
+      const int row = panel.first_block_row + index;
+      if (repaired) repair_.restore(row, result);
+      take(row, panel.rows[index], result);
+    }
+  }
+}
+
+template <class Attend, class Take>
+void ItemRunner::merge_pieces(const Job& job, const MergedRows& merged, const Attend& attend_pieces,
+                              const Take& take) {
+  const RowBlock& block = job.item.block;
+  for (int64_t row = 0; row < block.total_rows(); ++row) {
+    std::construct_at(merged.rows + row, job.run.kernels.vectors, merged.sums + row * width_,
+                      width_);
+  }
+  attend_pieces(
+      [&](int row, QueryRow /*place*/, const RowResult& piece) { merged.rows[row].add(piece); });
+  if (job.stop.stopped()) return;  // A merge of only some pieces would look like a result.
+  for (int row = 0; row < block.total_rows(); ++row) {
+    take(row, job.run.row_of(block, row), merged.rows[row].result(merged_values_));
+  }
+}
+
+template <class Take>
+void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
+  const int64_t segment_tiles = job.run.tiling.segment_tiles(job.item.block.is_decode);
+  if (tiles.size() <= segment_tiles) {
+    attend_segment(job, tiles, take);
+    return;
+  }
+  const auto attend_segments = [&](const auto& add) {
+    for (int64_t first = tiles.begin; first < tiles.end; first += segment_tiles) {
+      attend_segment(job, intersect({first, first + segment_tiles}, tiles), add);
+    }
+  };
+  merge_pieces(job, part_rows_, attend_segments, take);
+}
+
+void ItemRunner::attend_item(const Job& job, Range tiles) {
+  const Item& item = job.item;
+  const auto deliver = [&](int row, QueryRow place, const RowResult& result) {
+    if (item.first_partial_row == Item::kWholeBlock) {
+      finish_row(job.run, place, result);
+    } else {
+      job.run.parts.put(job.run.row_kernels, item.first_partial_row + row, result);
+    }
+  };
+  if (!item.parts) {
+    attend_part(job, tiles, deliver);
+    return;
+  }
+  const FixedParts parts = *item.parts;
+  const auto attend_parts = [&](const auto& add) {
+    for (int64_t part = 0; parts.tiles_before(part) < tiles.end; ++part) {
+      const Range planned{parts.tiles_before(part), parts.tiles_before(part + 1)};
+      attend_part(job, intersect(planned, tiles), add);
+    }
+  };
+  merge_pieces(job, block_rows_, attend_parts, deliver);
+}
+
+void ItemRunner::run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop) {
+  const RowBlock& block = item.block;
+  const KeySet visible = run.keys_of(block);
+  const int64_t block_tiles = visible.tile_count(run.tiling.tile_keys(block.is_decode));
+  const Range tiles = tiles_in_run(item.tiles, item.block_tiles, block_tiles, cut_rule);
+  if (tiles.empty() && item.first_partial_row != Item::kWholeBlock) {
+    std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), SoftmaxState{});
+  } else if (block.is_decode) {
+    DecodeDriver driver(run, block, block_tiles, scratch_);
+    attend_item({run, item, visible, driver, stop}, tiles);
+  } else {
+    PrefillDriver driver(run, block, scratch_, dot_strip_);
+    attend_item({run, item, visible, driver, stop}, tiles);
+  }
+}
+
+}  // namespace splitcore

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "attention/cpu/dot_strip.h"
+#include "attention/cpu/driver.h"
+
+namespace splitcore {
+
+// Runs items on one thread, in that thread's scratch memory. It chooses the driver for each item,
+// and delivers the item's rows to the output, or to the workspace if the block is split.
+//
+// The kernels sum in float32, whose error grows with the number of terms. So a long item is cut
+// into segments, whose results are merged in float64. A whole batch-invariant block is first cut
+// into its fixed parts. They are merged here exactly as they would be after running on several
+// workers, but take no room in the workspace.
+class ItemRunner {
+ public:
+  // `merged_rows` is the greatest `rows_to_merge` of the items that it will run.
+  ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows);
+
+  // The item's rows if it has several segments or parts, and otherwise 0.
+  static int rows_to_merge(const Tiling& tiling, const Item& item);
+
+  void run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop);
+
+ private:
+  // Room for a `MergedRow` for each of a block's rows.
+  struct MergedRows {
+    MergedRows(Arena& arena, int count, int width);
+
+    MergedRow* rows;
+    double* sums;
+  };
+
+  // The item that is being run.
+  struct Job {
+    const RunContext& run;
+    const Item& item;
+    KeySet visible;  // The keys that the block's tiles count.
+    Driver& driver;
+    StopCheck& stop;
+  };
+
+  void attend_item(const Job& job, Range tiles);
+  // Each of these calls take(block row, QueryRow, RowResult) with every row's result over `tiles`.
+  // Once the call has been told to stop, they give no results.
+  template <class Take>
+  void attend_part(const Job& job, Range tiles, const Take& take);
+  template <class Take>
+  void attend_segment(const Job& job, Range tiles, const Take& take);
+  // Merges the results that `attend_pieces(add)` gives to `add` in key order, and passes the merged
+  // rows to `take`.
+  template <class Attend, class Take>
+  void merge_pieces(const Job& job, const MergedRows& merged, const Attend& attend_pieces,
+                    const Take& take);
+  bool accumulate_segment(const Job& job, const KeySet& keys);
+
+  DriverScratch scratch_;
+  RepairPass repair_;
+  DotStrip dot_strip_;
+  int width_;  // V's width, in whole vectors.
+  MergedRows part_rows_;
+  MergedRows block_rows_;
+  float* merged_values_;  // One merged row, rounded to float32.
+};
+
+}  // namespace splitcore

@@ -1,0 +1,52 @@
+#include "attention/cpu/large_values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace splitcore {
+namespace {
+
+// No weight is above 1, so a segment's weights then add up to at most a half.
+constexpr float kScale = 0.5F / (Tiling::kSegmentStrips * kMaxStripKeys);
+
+}  // namespace
+
+LargeValues::LargeValues(Arena& arena, const Tiling& tiling)
+    : width_(tiling.shape.v_width), overflowed_(arena.take<bool>(tiling.block_rows)) {}
+
+bool LargeValues::find(const RunContext& run, BlockPanels& panels) {
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  bool found = false;
+  for (const Panel& panel : panels.all()) {
+    const float* accumulator = panels.unpack(run, panel);
+    for (int row = 0; row < panel.used_rows; ++row, accumulator += panels.pitch()) {
+      // A NaN score makes the totals NaN too, and that is the right result.
+      const bool overflowed = is_finite(panel.softmax.sum[row]) &&
+                              !std::all_of(accumulator, accumulator + width_, is_finite);
+      overflowed_[panel.first_block_row + row] = overflowed;
+      found = found || overflowed;
+    }
+  }
+  return found;
+}
+
+void LargeValues::scale_down(const Panel& panel, int64_t keys, float* weights) const {
+  for (int row = 0; row < panel.used_rows; ++row) {
+    if (!overflowed_[panel.first_block_row + row]) continue;
+    for (int64_t key = 0; key < keys; ++key) weights[key * panel.kernels->rows + row] *= kScale;
+  }
+}
+
+void LargeValues::restore(int block_row, RowResult& result) const {
+  if (!overflowed_[block_row]) return;
+  // A mean of finite values is finite, even where rounding would take it just past the largest.
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  const float factor = result.factor / kScale;
+  for (float& value : std::span(result.values, width_)) {
+    if (std::isfinite(value)) value = std::clamp(value * factor, -kLargest, kLargest);
+  }
+  result.factor = 1;
+}
+
+}  // namespace splitcore

@@ -1,0 +1,30 @@
+#include "attention/cpu/merged_row.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace splitcore {
+
+void MergedRow::add(const RowResult& part) {
+  if (part.state.empty()) return;
+  // Adding to -0 keeps every value, the sign of a zero included.
+  if (sum_ == 0) std::fill_n(sums_, width_, -0.0);
+  const float top = std::max(max_, part.state.max);
+  const auto rescale = [top](double max) { return max == top ? 1 : std::exp(max - top); };
+  const double own = sum_ == 0 ? 0 : rescale(max_);
+  const double weight = part.state.sum * rescale(part.state.max);
+  kernels_->add_to_doubles(sums_, own, part.values, part.factor, weight, width_);
+  max_ = top;
+  sum_ = sum_ * own + weight;
+}
+
+RowResult MergedRow::result(float* values) const {
+  if (sum_ == 0) {
+    std::fill_n(values, width_, 0.0F);
+  } else {
+    kernels_->round_doubles(sums_, 1 / sum_, width_, values);
+  }
+  return {{max_, static_cast<float>(sum_)}, values};
+}
+
+}  // namespace splitcore

@@ -1,0 +1,45 @@
+// A query row's results over separate sets of keys, and how they are joined.
+#pragma once
+
+#include "attention/geometry/softmax_state.h"
+#include "attention/kernels/kernel_table.h"
+
+namespace splitcore {
+
+// A row's result over some of its keys. The weighted mean of V is `values` times `factor`, rounded
+// to float32. Whoever is handed a result may overwrite its values.
+struct RowResult {
+  SoftmaxState state;
+  float* values;  // Readable up to a whole vector.
+  float factor = 1;
+};
+
+// Writes the result's weighted mean of V. `means` may be the result's own values.
+inline void write_means(const RowKernels& kernels, const RowResult& result, int width,
+                        float* means) {
+  kernels.store[kFloat32Row](result.values, result.factor, width,
+                             reinterpret_cast<std::byte*>(means), sizeof(float));
+}
+
+// Joins a row's results in the order given. It sums in float64, so no number of results adds to the
+// rounding error and no finite values overflow. A single result comes out with the same bits.
+class MergedRow {
+ public:
+  // `sums` is its memory: `width` elements, which is a whole number of vectors.
+  MergedRow(const VectorKernels& kernels, double* sums, int width)
+      : kernels_(&kernels), sums_(sums), width_(width) {}
+
+  // The values of an empty result are not read.
+  void add(const RowResult& part);
+  // The result over all keys so far, with its values written to `values`.
+  RowResult result(float* values) const;
+
+ private:
+  const VectorKernels* kernels_;
+  double* sums_;  // Of exp(score - max) * v. Not initialised while the sum is 0.
+  int width_;
+  float max_ = kMinusInfinity;
+  double sum_ = 0;
+};
+
+}  // namespace splitcore

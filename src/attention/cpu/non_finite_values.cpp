@@ -1,0 +1,55 @@
+#include "attention/cpu/non_finite_values.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "attention/geometry/softmax_state.h"
+
+namespace splitcore {
+
+NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
+    : kernels_(tiling.kernels().vectors), width_(tiling.padded(tiling.shape.v_width)) {
+  const int keys = tiling.most_strip_keys();
+  keys_ = arena.take<int64_t>(keys);
+  extracted_ = arena.take<float>(keys * width_);
+  credited_ = arena.take<float>(tiling.block_rows * width_);
+}
+
+void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows * width_, 0.0F); }
+
+void NonFiniteValues::extract(OperandStrip& values) {
+  count_ = 0;
+  float* row = values.staged();
+  float* const scales = values.scales();
+  const Range keys = values.keys();
+  for (int64_t key = keys.begin; key < keys.end; ++key, row += values.pitch()) {
+    const float scale = scales != nullptr ? scales[key - keys.begin] : 1;
+    if (std::isfinite(scale) && kernels_.all_finite(row, width_)) continue;
+    float* const extracted = extracted_ + count_ * width_;
+    for (int64_t column = 0; column < width_; ++column) {
+      const float value = row[column] * scale;
+      extracted[column] = std::isfinite(value) ? 0 : value;
+      if (!std::isfinite(value)) row[column] = 0;
+    }
+    if (!std::isfinite(scale)) scales[key - keys.begin] = 0;
+    keys_[count_++] = key;
+  }
+}
+
+void NonFiniteValues::credit(const Panel& panel, Range keys, const float* scores) {
+  for (int index = 0; index < count_; ++index) {
+    const int64_t key = keys_[index];
+    if (!keys.contains({key, key + 1})) continue;
+    for (int row = 0; row < panel.used_rows; ++row) {
+      if (scores[(key - keys.begin) * panel.kernels->rows + row] == kMinusInfinity) continue;
+      kernels_.blend(credited_ + (panel.first_block_row + row) * width_, 1,
+                     extracted_ + index * width_, 1, static_cast<int>(width_));
+    }
+  }
+}
+
+void NonFiniteValues::add_to(int block_row, float* accumulator) const {
+  kernels_.blend(accumulator, 1, credited_ + block_row * width_, 1, static_cast<int>(width_));
+}
+
+}  // namespace splitcore

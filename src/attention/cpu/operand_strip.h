@@ -1,0 +1,94 @@
+#pragma once
+
+#include "attention/cpu/kv_cursor.h"
+#include "rows/row_reader.h"
+
+namespace splitcore {
+
+// How a driver's kernels take the rows of one operand.
+struct Reading {
+  // True if they read the rows where they are stored. Otherwise the rows are staged: copied to a
+  // buffer as float32.
+  bool in_place = false;
+  // True if they take bare codes, and each key's scale multiplies its scores or weights afterwards.
+  bool scales_apart = false;
+};
+
+// The current strip of K, of V or of the keys of `qk_extra`, for one head at a time. Rows and
+// scales are converted only when a panel first asks for them, so a strip that a mask hides costs
+// nothing.
+class OperandStrip {
+ public:
+  // What a kernel needs for some of the strip's keys.
+  struct View {
+    RowList rows;
+    Encoding encoding;
+    const float* scales;  // One for each key with `Reading::scales_apart`, and otherwise null.
+  };
+
+  OperandStrip(Arena& arena, const Tiling& tiling, int most_width);
+
+  // Stages rows in the other strip's buffer, or with null in its own again.
+  void share_buffer(const OperandStrip* other) {
+    staged_ = (other != nullptr ? other : this)->buffer_;
+  }
+
+  // These three choose the operand, then the strip, then the head. `source` is borrowed.
+  void set_source(const StoredRows& source, Reading reading);
+  void locate(const KvSpan& strip) {
+    keys_ = strip.keys();
+    reader_.locate(*source_, strip.slots);
+  }
+  void select_head(int64_t head) {
+    head_ = head;
+    scales_ = nullptr;
+    is_staged_ = false;
+  }
+
+  View view(Range keys) {
+    const int64_t first = keys.begin - keys_.begin;
+    const float* const key_scales = reading_.scales_apart ? scales() + first : nullptr;
+    if (reading_.in_place) {
+      return {reader_.stored(head_).slice(first, keys.size()), encoding_, key_scales};
+    }
+    const RowList rows{reinterpret_cast<const std::byte*>(staged() + first * pitch_),
+                       static_cast<int>(keys.size()), width_, pitch_ * int64_t{sizeof(float)}};
+    return {rows, kFloat32Row, key_scales};
+  }
+
+  // The whole strip as float32 [keys][pitch]. The caller may change it.
+  float* staged() {
+    if (!is_staged_) stage();
+    return staged_;
+  }
+  // The whole strip's scales if they are kept apart, and otherwise null. The caller may change
+  // them.
+  float* scales() {
+    if (scales_ == nullptr && reading_.scales_apart) scales_ = reader_.read_row_scales(head_);
+    return scales_;
+  }
+
+  Range keys() const { return keys_; }
+  int width() const { return width_; }
+  int pitch() const { return pitch_; }
+
+ private:
+  void stage();
+
+  RowReader reader_;
+  float* buffer_;
+  float* staged_;
+
+  const StoredRows* source_ = nullptr;
+  Reading reading_;
+  Encoding encoding_ = kFloat32Row;
+  int width_ = 0;
+  int pitch_ = 0;
+
+  Range keys_;
+  int64_t head_ = 0;
+  float* scales_ = nullptr;
+  bool is_staged_ = false;
+};
+
+}  // namespace splitcore

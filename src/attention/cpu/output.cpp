@@ -1,0 +1,85 @@
+#include "attention/cpu/output.h"
+
+#include <array>
+
+#include "attention/call/hooks.h"
+#include "core/stated_limits.h"
+#include "rows/encoding.h"
+#include "rows/row_reader.h"
+
+namespace splitcore {
+namespace {
+
+// Writes values * factor to one row of the output, and that row's lse.
+void write_row(const RunContext& run, RowIndex at, SoftmaxState state, const float* values,
+               float factor) {
+  const AttentionCall& call = run.call;
+  const MutableRowArray& out = call.out;
+  run.row_kernels.store[encoding_of(out.dtype)](values, factor, static_cast<int>(out.width),
+                                                out.row(at.outer, at.head, at.slot),
+                                                out.element_stride_bytes);
+  if (call.lse) *reinterpret_cast<float*>(call.lse->row(at.outer, at.head, at.slot)) = state.lse();
+  if (call.hooks != nullptr) call.hooks->record_row(at, state);
+}
+
+// Adds the head's sink to the row's denominator.
+void add_sink(const RunContext& run, const RowArray& sinks, int64_t head, RowResult& result) {
+  // The means are rounded first, so that a row has the same bits whether or not it was merged.
+  write_means(run.row_kernels, result, run.parts.pitch, result.values);
+  const float sink = read_scalar(run.row_kernels, sinks.dtype, sinks.row(0, head, 0));
+  const float keys_sum = result.state.sum;
+  const float rescale = result.state.merge(SoftmaxState::from_lse(sink)).own;
+  result.factor = result.state.empty() ? 0 : keys_sum * rescale / result.state.sum;
+}
+
+}  // namespace
+
+void finish_row(const RunContext& run, QueryRow row, RowResult result) {
+  const Sequence& sequence = run.sequences[row.sequence];
+  if (sequence.in_cascade()) {
+    const int64_t cascade_row = sequence.cascade_row(row, run.call.out.heads);
+    if (run.is_cascade()) {
+      run.cascade_rows.put(run.row_kernels, cascade_row, result);
+      return;
+    }
+    std::array<double, kMaxWidth> sums;
+    MergedRow merged(run.kernels.vectors, sums.data(), run.parts.pitch);
+    merged.add(run.cascade_rows.at(cascade_row));
+    merged.add(result);
+    result = merged.result(result.values);
+  }
+  if (run.call.sinks) add_sink(run, *run.call.sinks, row.head, result);
+  write_row(run, run.index_of(row), result.state, result.values, result.factor);
+}
+
+void merge_and_finish(const RunContext& run, const Merge& merge, Range rows) {
+  std::array<double, kMaxWidth> sums;
+  for (auto row = static_cast<int>(rows.begin); row < rows.end; ++row) {
+    const int64_t first = merge.first_partial_row + row;
+    MergedRow merged(run.kernels.vectors, sums.data(), run.parts.pitch);
+    for (int64_t part = 0; part < merge.parts; ++part) {
+      merged.add(run.parts.at(first + part * merge.block.total_rows()));
+    }
+    finish_row(run, run.row_of(merge.block, row), merged.result(run.parts.at(first).values));
+  }
+}
+
+void write_padding(const RunContext& run, int task, int tasks) {
+  static constexpr std::array<float, kMaxWidth> kZeros{};
+  const AttentionCall& call = run.call;
+  if (call.varlen) return;
+  for (int64_t index = 0; index < call.batch; ++index) {
+    const Sequence& sequence = run.sequences[index];
+    const int64_t used = sequence.band.queries();
+    const int64_t unused = call.out.tokens - used;
+    if (unused == 0) continue;
+    const Range rows = even_piece(call.out.heads * unused, tasks, task);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t gap = row % unused;
+      const int64_t slot = gap < sequence.q_start ? gap : gap + used;
+      write_row(run, {index, row / unused, slot}, {}, kZeros.data(), 0);
+    }
+  }
+}
+
+}  // namespace splitcore

@@ -1,0 +1,77 @@
+#include "attention/cpu/prefetch_list.h"
+
+namespace splitcore {
+namespace {
+
+// True if V is the first columns of K, as in MLA. Prefetching K then brings V too.
+bool values_lie_in_keys(const KvRows& rows) {
+  return rows.v.data.data == rows.k.data.data && rows.v.data.width <= rows.k.data.width;
+}
+
+// True if each token has scales of its own. Other scales are few, and stay in the cache.
+bool has_per_token_scales(const StoredRows& rows) {
+  return rows.scale && !rows.varies_by_column() && rows.mx_axis != BlockAxis::kTokens &&
+         (rows.scale->token_stride_bytes != 0 || rows.scale->batch_stride_bytes != 0);
+}
+
+}  // namespace
+
+PrefetchList::PrefetchList(Arena& arena, const RowKernels& kernels)
+    : kernels_(kernels), chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
+
+void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls) {
+  count_ = taken_ = 0;
+  for (const KvSpan& span : spans) {
+    if (span.empty()) continue;
+    add_operand(span.source->k, span);
+    if (span.source->k_extra) add_operand(*span.source->k_extra, span);
+  }
+  for (const KvSpan& span : spans) {
+    if (!span.empty() && !values_lie_in_keys(*span.source)) add_operand(span.source->v, span);
+  }
+  if (count_ % 2 != 0) add_chunks(chunks_[count_ - 1], 1, 0);  // The two halves must be equal.
+  chunks_per_call_ = ceil_div(count_, kernel_calls);
+}
+
+void PrefetchList::add_operand(const StoredRows& rows, const KvSpan& span) {
+  add_array(rows.data, span);
+  if (has_per_token_scales(rows)) add_array(*rows.scale, span);
+}
+
+void PrefetchList::add_array(const RowArray& array, const KvSpan& span) {
+  if (array.width > 1 && !array.has_dense_rows()) return;
+  const int64_t heads_together = heads_adjoin(array) ? span.heads.size() : 1;
+  const int64_t bytes = (heads_together - 1) * array.head_stride_bytes + array.row_bytes();
+  span.slots.for_each([&](SlotRun run) {
+    for (int64_t head = span.heads.begin; head < span.heads.end; head += heads_together) {
+      add_rows(array.row(run.outer, head, run.first_slot), bytes, run.count,
+               array.token_stride_bytes);
+    }
+  });
+}
+
+inline void PrefetchList::add_rows(const std::byte* first, int64_t bytes, int64_t rows,
+                                   int64_t stride) {
+  if (stride == bytes) bytes *= std::exchange(rows, 1);
+  const auto address = reinterpret_cast<intptr_t>(first);
+  // A row that starts inside a cache line may touch one line more than its size needs.
+  const int64_t chunks = ceil_div(bytes + address % kCacheLineBytes, kPrefetchChunkBytes);
+  if (count_ + rows * chunks > kCapacity) return;
+  if (chunks == 1) {
+    add_chunks(address, rows, stride);
+    return;
+  }
+  // A row's last chunk is moved back to end in the row's last line, so nothing after it is fetched.
+  const int64_t last = std::max<int64_t>(bytes - 1 - kPrefetchChunkBytes + kCacheLineBytes, 0);
+  for (int64_t row = 0; row < rows; ++row) {
+    add_chunks(address + row * stride, chunks, kPrefetchChunkBytes);
+    chunks_[count_ - 1] = address + row * stride + last;
+  }
+}
+
+inline void PrefetchList::add_chunks(int64_t address, int64_t count, int64_t stride) {
+  kernels_.fill_progression(chunks_ + count_, static_cast<int>(count), address, stride);
+  count_ += count;
+}
+
+}  // namespace splitcore

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <utility>
+
+#include "attention/cpu/kv_cursor.h"
+
+namespace splitcore {
+
+// True if one token's heads lie side by side in memory, as they do in layout "bshd".
+inline bool heads_adjoin(const RowArray& array) {
+  return array.head_stride_bytes >= 0 && array.head_stride_bytes <= 2 * array.row_bytes();
+}
+
+// The addresses of memory that will be needed soon, shared out between the next kernel calls.
+class PrefetchList {
+ public:
+  PrefetchList(Arena& arena, const RowKernels& kernels);
+
+  // Lists the spans' keys and then their values, to be taken by `kernel_calls` calls.
+  void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls);
+
+  // The next call's share. Its chunks come from the two halves of the list in turn.
+  Lookahead take() {
+    const int64_t first = std::exchange(taken_, std::min(taken_ + chunks_per_call_, count_));
+    const auto at = [this](int64_t turn) { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; };
+    return {at(first), at(first + 1), static_cast<int>(taken_ - first)};
+  }
+
+ private:
+  // Prefetching more than 1 MiB would push the current keys out of L2, so the rest is dropped.
+  static constexpr int64_t kCapacity = (1 << 20) / kPrefetchChunkBytes;
+
+  void add_operand(const StoredRows& rows, const KvSpan& span);
+  void add_array(const RowArray& array, const KvSpan& span);
+  // Adds `rows` stretches of `bytes` each, which lie `stride` bytes apart.
+  void add_rows(const std::byte* first, int64_t bytes, int64_t rows, int64_t stride);
+  void add_chunks(int64_t address, int64_t count, int64_t stride);
+
+  const RowKernels& kernels_;
+  int64_t* chunks_;
+  int64_t count_ = 0;
+  int64_t taken_ = 0;
+  int64_t chunks_per_call_ = 0;
+};
+
+}  // namespace splitcore

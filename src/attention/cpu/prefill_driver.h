@@ -1,0 +1,41 @@
+#pragma once
+
+#include "attention/cpu/dot_strip.h"
+#include "attention/cpu/driver.h"
+
+namespace splitcore {
+
+// Runs a block of many rows of one KV head, as in prefill.
+//
+// Arithmetic then sets the speed. So each strip of K and V is converted once, to float32 or to the
+// packed form of the dot-product kernels, and all of the block's panels use that copy.
+class PrefillDriver final : public Driver {
+ public:
+  // Lays out the block's panels in `scratch`.
+  PrefillDriver(const RunContext& run, const RowBlock& block, DriverScratch& scratch,
+                DotStrip& dot_strip);
+
+  void accumulate(const KeySet& keys, StopCheck& stop) override;
+  void accumulate(const KeySet& keys, StopCheck& stop, RepairPass& pass) override;
+
+ private:
+  template <class Pass>
+  void accumulate_strips(const KeySet& keys, StopCheck& stop, Pass& pass);
+  template <class Pass>
+  void attend_strip(const KvSpan& strip, Pass& pass);
+  // Each of these takes one panel through the current strip: scores, weights, and weights times V.
+  template <class Pass>
+  void attend_panel_in_floats(Panel& panel, Range keys, Pass& pass);
+  template <class Pass>
+  void attend_panel_in_dots(Panel& panel, Range keys, Pass& pass);
+
+  void set_sources(const KvRows& source);
+
+  const RunContext& run_;
+  const RowBlock& block_;
+  DriverScratch& scratch_;
+  DotStrip& dot_strip_;
+  const DotKernels* dot_kernels_;  // Null if the block's products are taken in float32.
+};
+
+}  // namespace splitcore

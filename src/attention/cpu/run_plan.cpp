@@ -1,0 +1,193 @@
+#include "attention/cpu/run_plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+#include <optional>
+
+#include "attention/cpu/item_runner.h"
+#include "attention/cpu/output.h"
+#include "runtime/executor.h"
+#include "runtime/thread_buffer.h"
+
+namespace splitcore {
+namespace {
+
+// The index of a worker's next item. Each has a cache line to itself.
+struct alignas(kCacheLineBytes) NextItem {
+  std::atomic<int64_t> index;
+};
+
+// It is at least 1, because a call without items still needs a task to write its padding.
+int most_workers(const Passes& passes) {
+  return static_cast<int>(
+      std::max({passes.cascade.worker_items.size(), passes.main.worker_items.size(), size_t{1}}));
+}
+
+PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
+  const int pitch = tiling.padded(tiling.shape.v_width);
+  return {arena.take<SoftmaxState>(rows), arena.take<float>(rows * pitch), pitch};
+}
+
+// The memory that a call's tasks share, and the scratch memory of the first `tasks_with_scratch`.
+// Any other tasks use their own threads' buffers, so that what the calling thread keeps between
+// calls does not grow with the thread count.
+struct Workspace {
+  Workspace(Arena& arena, const CpuPlan& plan, const Passes& passes, int64_t batch,
+            int tasks_with_scratch)
+      : sequences(arena.take<Sequence>(batch)),
+        next_items(arena.take<NextItem>(most_workers(passes))),
+        parts(take_rows(arena, plan.tiling,
+                        std::max(passes.cascade.partial_rows, passes.main.partial_rows))),
+        cascade_rows(take_rows(arena, plan.tiling,
+                               std::ssize(passes.cascade_queries) * plan.tiling.shape.kv_heads *
+                                   plan.tiling.shape.group)),
+        merged_rows(plan.merged_rows),
+        tasks_with_scratch(tasks_with_scratch),
+        scratch_bytes(plan.scratch_bytes),
+        scratch_memory(arena.take<std::byte>(tasks_with_scratch * scratch_bytes)) {}
+
+  static size_t bytes(const CpuPlan& plan, const Passes& passes, int64_t batch,
+                      int tasks_with_scratch) {
+    Arena counter;
+    const Workspace measured(counter, plan, passes, batch, tasks_with_scratch);
+    return counter.buffer_bytes();
+  }
+
+  // A task's scratch memory, or null if there is none to be had. If it is the thread's own buffer,
+  // `own` holds that.
+  std::byte* scratch_for(int task, std::optional<ThreadBuffer>& own) const {
+    if (task < tasks_with_scratch) return scratch_memory + task * scratch_bytes;
+    try {
+      return own.emplace(scratch_bytes, ThreadBuffer::Use::kTask).data();
+    } catch (const std::bad_alloc&) {
+      return nullptr;
+    }
+  }
+
+  Sequence* sequences;
+  NextItem* next_items;  // One for each worker.
+  PartialRows parts;
+  PartialRows cascade_rows;
+  int merged_rows;
+  int tasks_with_scratch;
+  int64_t scratch_bytes;
+  std::byte* scratch_memory;
+};
+
+// Prefetches the call, which the calling thread has just written. Its cache lines then cross to
+// this core all at once, and not one by one as they are needed.
+void prefetch_call(const AttentionCall& call) {
+  for (size_t offset = 0; offset < sizeof call; offset += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(&call) + offset);
+  }
+}
+
+// Runs the items of this task's own workers, and then any items that other tasks have not yet
+// started. That makes up for slow cores and wrong cost estimates. An item's bits do not depend on
+// which task runs it.
+void run_items(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
+               int task, int tasks, StopCheck& stop) {
+  std::optional<ThreadBuffer> own_memory;
+  std::byte* const memory = workspace.scratch_for(task, own_memory);
+  if (memory == nullptr) return;  // The first task always has memory, and takes over these items.
+  Arena scratch(memory);
+  ItemRunner runner(scratch, run.tiling, workspace.merged_rows);
+  const int64_t workers = std::ssize(schedule.worker_items);
+  const int64_t first_worker = even_piece(workers, tasks, task).begin;
+  for (int64_t turn = 0; turn < workers; ++turn) {
+    const int64_t worker = (first_worker + turn) % workers;
+    const int64_t end = schedule.worker_items[worker].end;
+    std::atomic<int64_t>& next = workspace.next_items[worker].index;
+    while (next.load(std::memory_order_relaxed) < end && !stop.stopped()) {
+      const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
+      if (item < end) runner.run(run, schedule.items[item], schedule.cut_rule, stop);
+    }
+  }
+}
+
+void run_merges(const RunContext& run, const Schedule& schedule, int task, int tasks) {
+  const Range mergers = even_piece(std::ssize(schedule.merger_slices), tasks, task);
+  const int64_t end = schedule.merger_slices[mergers.end - 1].end;
+  for (int64_t slice = schedule.merger_slices[mergers.begin].begin; slice < end; ++slice) {
+    merge_and_finish(run, schedule.merges[schedule.slices[slice].merge],
+                     schedule.slices[slice].rows);
+  }
+}
+
+// Whether one task could keep the others waiting for long enough to delay Ctrl-C.
+bool is_long_pass(const Schedule& schedule) {
+  constexpr int64_t kLongShareNs = 100'000'000;
+  return std::ranges::any_of(schedule.worker_costs, [](int64_t ns) { return ns > kLongShareNs; });
+}
+
+// Runs all of a pass's items in one parallel region, and then its merges in a second.
+void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
+              Executor& executor) {
+  const int64_t workers = std::ssize(schedule.worker_items);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    std::construct_at(workspace.next_items + worker)
+        ->index.store(schedule.worker_items[worker].begin, std::memory_order_relaxed);
+  }
+  const int tasks = task_count(executor, std::max<int64_t>(workers, 1));
+  // Every task reads `stopped` at every tile, so this has a cache line to itself.
+  struct alignas(kCacheLineBytes) {
+    std::atomic<bool> stopped = false;
+    std::atomic<int> tasks_at_work = 0;  // Counted only in a long pass.
+  } status;
+  const bool is_long = is_long_pass(schedule);
+  run_tasks(executor, tasks, [run, workspace, tasks, is_long, &schedule, &status](int task) {
+    prefetch_call(run.call);
+    if (!run.is_cascade()) write_padding(run, task, tasks);
+    StopCheck stop(status.stopped);
+    if (is_long) ++status.tasks_at_work;
+    run_items(run, schedule, workspace, task, tasks, stop);
+    if (is_long && --status.tasks_at_work > 0) stop.poll_while(status.tasks_at_work);
+  });
+  if (status.stopped) throw Interrupted();
+  const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));
+  run_tasks(executor, merge_tasks, [&](int task) { run_merges(run, schedule, task, merge_tasks); });
+}
+
+}  // namespace
+
+CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, int64_t batch) : tiling(tiling) {
+  for (const Schedule* schedule : {&passes.cascade, &passes.main}) {
+    for (const Item& item : schedule->items) {
+      merged_rows = std::max(merged_rows, ItemRunner::rows_to_merge(tiling, item));
+    }
+  }
+  Arena counter;
+  const ItemRunner measured(counter, tiling, merged_rows);
+  scratch_bytes = static_cast<int64_t>(counter.buffer_bytes());
+  workspace_bytes = Workspace::bytes(*this, passes, batch, most_workers(passes));
+  own_workspace_bytes = Workspace::bytes(*this, passes, batch, 1);
+}
+
+void run_on_cpu(const CpuPlan& plan, const Passes& passes, const AttentionCall& call,
+                std::span<std::byte> memory, Executor& executor) {
+  std::optional<ThreadBuffer> own_memory;
+  if (memory.empty()) own_memory.emplace(plan.own_workspace_bytes);
+  Arena arena(own_memory ? own_memory->data() : memory.data());
+  const Workspace workspace(arena, plan, passes, call.batch, own_memory ? 1 : most_workers(passes));
+  place_sequences(call, passes, [&](int64_t index, const Sequence& sequence) {
+    std::construct_at(workspace.sequences + index, sequence);
+  });
+
+  const RunContext main{call,
+                        plan.tiling,
+                        plan.tiling.kernels(),
+                        *plan.tiling.set->rows,
+                        std::span(workspace.sequences, call.batch),
+                        workspace.parts,
+                        workspace.cascade_rows};
+  if (!passes.cascade_queries.empty()) {
+    RunContext cascade = main;
+    cascade.cascade_queries = passes.cascade_queries.data();
+    run_pass(cascade, passes.cascade, workspace, executor);
+  }
+  run_pass(main, passes.main, workspace, executor);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,102 @@
+#include "attention/cpu/tiling.h"
+
+#include <bit>
+
+#include "core/dtype.h"
+
+namespace splitcore {
+namespace {
+
+constexpr int kMaxBlockHeads = 32;
+
+// The elements of one key's K and V, and the bytes that they take.
+struct KeySize {
+  explicit KeySize(const Tiling& tiling)
+      : elements(tiling.padded(tiling.shape.qk_width) + tiling.padded(tiling.shape.v_width)),
+        float_bytes(elements * int{sizeof(float)}),
+        stored_bytes(tiling.shape.kv_format
+                         ? elements
+                         : elements * static_cast<int>(traits(tiling.shape.dtype).bytes)) {}
+
+  int elements;
+  int float_bytes;
+  int stored_bytes;
+};
+
+// The largest power of two of keys that fits in `bytes`, from `least` to kMaxStripKeys.
+int keys_that_fit(double bytes, int key_bytes, int least) {
+  const auto fitting = static_cast<int>(std::bit_floor(static_cast<uint64_t>(bytes / key_bytes)));
+  return std::clamp(fitting, least, kMaxStripKeys);
+}
+
+// The most rows that keep a thread's scratch memory under 4 MiB. A row has three forms of its
+// query, two sums of V in float32 and two in float64. The strips take the rest, and take more when
+// V is wide.
+int most_block_rows(int qk_width, int v_width) {
+  const size_t strip_bytes = (1280 << 10) + size_t{256} * v_width;
+  const size_t row_bytes =
+      3 * sizeof(float) * qk_width + 2 * (sizeof(float) + sizeof(double)) * v_width;
+  return static_cast<int>(((4 << 20) - strip_bytes) / row_bytes);
+}
+
+// With several KV heads, the rows of one head may lie a power of two apart, and L1 holds few such
+// rows. Strips are then shorter. They are shortest for a single panel of four rows: each of its
+// passes over V reads half a cache line, and has little arithmetic to hide a miss behind.
+int keys_per_decode_strip(const HeadShape& shape, double strip_bytes, int key_bytes) {
+  if (shape.kv_heads == 1 || shape.group > 8) return keys_that_fit(strip_bytes, key_bytes, 32);
+  const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
+  return keys_that_fit(strip_bytes / (one_panel_of_four ? 4 : 2), key_bytes, 16);
+}
+
+}  // namespace
+
+Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSizes& caches,
+               const CpuProfile& profile)
+    : set(&set),
+      profile(&profile),
+      shape(shape),
+      panel_rows(set.attention->prefill[kPrefillPanels - 1].rows) {
+  // Larger caches gain little, and would take a thread's scratch memory past 4 MiB.
+  const int l1 = std::clamp(caches.l1_bytes, 32 << 10, 64 << 10);
+  const int l2 = std::clamp(caches.l2_bytes, 256 << 10, 1 << 20);
+  const BlockSizes& sizes = profile.blocks;
+  const KeySize key(*this);
+  const auto fitting_rows = static_cast<int>(l2 * sizes.row_block_of_l2 / key.float_bytes);
+  const int most_rows = most_block_rows(padded(shape.qk_width), padded(shape.v_width));
+  block_rows = std::min(std::clamp(fitting_rows, 96, 512), most_rows) / panel_rows * panel_rows;
+  block_heads = std::min(block_rows / 8, kMaxBlockHeads);
+  prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
+  decode_strip_keys = keys_per_decode_strip(shape, l1 * sizes.decode_strip_of_l1, key.stored_bytes);
+  decode_tile_keys =
+      keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strip_keys);
+}
+
+MachineModel Tiling::machine_model(int workers) const {
+  const CostTerms& costs = profile->costs;
+  const KeySize key(*this);
+  return {
+      .workers = workers,
+      .decode_rows = profile->blocks.most_decode_rows,
+      .panel_rows = panel_rows,
+      .block_rows = block_rows,
+      .block_heads = block_heads,
+      .prefill = {.keys = prefill_tile_keys,
+                  .row_multiple = kernels().lanes,
+                  .pair_ns = key.elements * costs.prefill_multiply_add + costs.prefill_score,
+                  .key_ns = key.elements * costs.prefill_element},
+      .decode = {.keys = decode_tile_keys,
+                 .pair_ns = key.elements * costs.decode_multiply_add + costs.decode_score,
+                 .key_ns = key.stored_bytes * costs.decode_byte},
+      .masked_pair_ns = costs.masked_score,
+      // The numbers here are estimates for any CPU. Those costs are too small a part of any
+      // workload to be fitted.
+      .item_ns = 150,
+      .item_row_ns = costs.item_row + key.elements * costs.item_element,
+      .merge_ns = 1000,
+      .merge_row_ns = 20 + 0.3 * shape.v_width,
+      .min_share_ns = 8000,
+      .merges_own_parts = true,
+  };
+}
+
+}  // namespace splitcore

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+
+#include "attention/kernels/kernel_table.h"
+#include "attention/plan/head_shape.h"
+#include "attention/plan/machine_model.h"
+#include "runtime/cache_sizes.h"
+#include "runtime/cpu_profile.h"
+
+namespace splitcore {
+
+// The block sizes with which one instruction set runs one head shape. They follow from a
+// `CpuProfile` and the sizes of the caches, and keep a thread's scratch memory under 4 MiB.
+struct Tiling {
+  // The most strips in a segment, whose results are summed in float32. Equal terms are the worst
+  // case, and then have a relative error of a few millionths.
+  static constexpr int kSegmentStrips = 256;
+
+  Tiling(const InstructionSet& set, const HeadShape& shape,
+         const CacheSizes& caches = cache_sizes())
+      : Tiling(set, shape, caches, profile_of_this_cpu(set.unit)) {}
+  // It borrows `set` and `profile`.
+  Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSizes& caches,
+         const CpuProfile& profile);
+
+  // These sizes and their costs, for the planner.
+  MachineModel machine_model(int workers) const;
+
+  const AttentionKernels& kernels() const { return *set->attention; }
+  int tile_keys(bool is_decode) const { return is_decode ? decode_tile_keys : prefill_tile_keys; }
+  // How many keys the decode driver looks up at once, when it takes one head at a time.
+  int decode_keys_per_lookup() const {
+    return profile->prefetch.decode_tiles_per_lookup * decode_tile_keys;
+  }
+  int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup(), prefill_tile_keys); }
+  int most_strip_keys() const { return std::max(decode_strip_keys, prefill_tile_keys); }
+  // How many tiles make a segment.
+  int segment_tiles(bool is_decode) const {
+    return is_decode ? kSegmentStrips * decode_strip_keys / decode_tile_keys : kSegmentStrips;
+  }
+  // A width, rounded up to whole vectors.
+  int padded(int width) const { return round_up(width, kernels().lanes); }
+  // The floats from one staged row to the next. It is an odd number of cache lines, so that the
+  // rows of a column fall in different sets of L1.
+  static constexpr int pitch(int width) {
+    constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
+    return round_up(width, kLineFloats) | kLineFloats;
+  }
+
+  const InstructionSet* set;
+  const CpuProfile* profile;
+  HeadShape shape;
+  int panel_rows;         // The rows of the largest prefill panel.
+  int block_rows;         // The most rows in a block, over all of its heads.
+  int block_heads;        // The most KV heads in a decode block.
+  int prefill_tile_keys;  // A prefill tile is one strip.
+  int decode_tile_keys;
+  int decode_strip_keys;
+};
+
+}  // namespace splitcore

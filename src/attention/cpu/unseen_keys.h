@@ -1,0 +1,29 @@
+// Keeps hidden keys from changing the result of compute="int8".
+//
+// In that mode the keys of a strip share K's mean and V's scales, so a huge value in one key costs
+// the others their precision. A key that no row of the block sees must therefore be left out.
+#pragma once
+
+#include "attention/cpu/driver.h"
+
+namespace splitcore {
+
+// Whether a strip can hold such keys. The band alone leaves none, because strips follow the band.
+bool may_have_unseen_keys(const RunContext& run);
+
+// How the products of one strip are taken.
+enum class StripProducts : uint8_t {
+  kNone,  // Not at all, because no row sees any of its keys.
+  kDots,
+  kFloats,
+};
+
+// Prepares the current strip for the int8 kernels, and says whether they can take it.
+//
+// It overwrites the staged rows of the keys that no panel sees: K with the mean of the other keys,
+// and V with zeros. Keys that only a very negative bias hides cannot be overwritten, because a row
+// whose keys all have such a bias still attends to them. A strip that mixes those with plainly
+// visible keys is taken in floats.
+StripProducts blank_unseen_keys(const RunContext& run, DriverScratch& scratch);
+
+}  // namespace splitcore

@@ -1,0 +1,144 @@
+// From dot products to scores: the scale, the cap, ALiBi, the masks and the bias.
+#pragma once
+
+#include "attention/cuda/kernels/row_block.h"
+
+namespace splitcore::cuda {
+
+// One thread's scores, placed as in a tensor core's result: its rows are `kRowStep` apart, and it
+// has two neighbouring keys of every eight.
+template <int kRows, int kKeys, int kRowStep>
+class ThreadScores {
+ public:
+  float at[kRows][kKeys] = {};
+
+  // `first_key` counts from the start of the tile.
+  SPLITCORE_DEVICE ThreadScores(const BlockRow* first_row, int first_key)
+      : first_row_(first_row), first_key_(first_key) {}
+
+  // From the thread's first key.
+  SPLITCORE_DEVICE static constexpr int key_at(int column) { return column / 2 * 8 + column % 2; }
+
+  // Hidden keys get minus infinity. `is_masked` is false where the tile is known to have none.
+  SPLITCORE_DEVICE void apply_terms(const AttentionJob& job, const BlockKeys& keys, KeyTile tile,
+                                    bool is_masked) {
+    if (job.scale != 1) for_all([&](float& score) { score *= job.scale; });
+    if (job.softcap != 0) {
+      const float per_cap = 1 / job.softcap;
+      for_all([&](float& score) { score = job.softcap * tanhf(score * per_cap); });
+    }
+    if (job.alibi_slopes.data != nullptr) subtract_distances(tile);
+    if (!is_masked) return;
+    // After this, a score that is not minus infinity has an entry in each dense mask.
+    hide_outside_band(tile);
+    if (job.tree.data != nullptr) hide_outside_tree(job.tree, tile);
+    const int64_t column = job.mask_index.column(tile.begin, keys.kv_start) + first_key_;
+    if (job.keep.data != nullptr) hide_outside_keep(job.keep, column);
+    if (job.bias.data == nullptr) return;
+    switch (job.bias.dtype) {
+      case DType::kFloat16:
+        return add_bias<DType::kFloat16>(job.bias, column);
+      case DType::kBFloat16:
+        return add_bias<DType::kBFloat16>(job.bias, column);
+      case DType::kFloat64:
+        return add_bias<DType::kFloat64>(job.bias, column);
+      default:
+        return add_bias<DType::kFloat32>(job.bias, column);
+    }
+  }
+
+ private:
+  // For each row, `start(row)` gives the function of (key, score) that visits it.
+  template <class Start>
+  SPLITCORE_DEVICE void for_rows(const Start& start) {
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const auto visit = start(first_row_[row * kRowStep]);
+      SPLITCORE_UNROLL
+      for (int column = 0; column < kKeys; ++column) visit(key_at(column), at[row][column]);
+    }
+  }
+
+  template <class Visit>
+  SPLITCORE_DEVICE void for_all(const Visit& visit) {
+    for_rows(
+        [&](const BlockRow& /*row*/) { return [&](int /*key*/, float& score) { visit(score); }; });
+  }
+
+  // A key's place from the thread's first, exact within the tile.
+  SPLITCORE_DEVICE int place_of(int32_t key, KeyTile tile) const {
+    return smaller(larger(key, tile.begin), tile.end) - tile.begin - first_key_;
+  }
+
+  SPLITCORE_DEVICE void subtract_distances(KeyTile tile) {
+    for_rows([&](const BlockRow& row) {
+      const auto position = static_cast<float>(row.position - tile.begin - first_key_);
+      return [position, slope = row.slope](int key, float& score) {
+        score = fmaf(-slope, fabsf(position - static_cast<float>(key)), score);
+      };
+    });
+  }
+
+  SPLITCORE_DEVICE void hide_outside_band(KeyTile tile) {
+    for_rows([&](const BlockRow& row) {
+      const int prefix_end = place_of(row.prefix_end, tile);
+      const int begin = place_of(row.window_begin, tile);
+      const int end = place_of(row.window_end, tile);
+      return [=](int key, float& score) {
+        if (key >= prefix_end && (key < begin || key >= end)) score = kMinusInfinity;
+      };
+    });
+  }
+
+  SPLITCORE_DEVICE void hide_outside_tree(const RowArray& tree, KeyTile tile) {
+    for_rows([&](const BlockRow& row) {
+      const int first_ruled = place_of(row.tree_begin, tile);
+      const int64_t column = int64_t{tile.begin} + first_key_ - row.tree_begin;
+      return [=, &tree, shown = row.tree](int key, float& score) {
+        if (key < first_ruled || score == kMinusInfinity) return;
+        if (load<uint8_t>(shown + (column + key) * tree.element_stride_bytes) == 0) {
+          score = kMinusInfinity;
+        }
+      };
+    });
+  }
+
+  SPLITCORE_DEVICE void hide_outside_keep(const RowArray& keep, int64_t column) {
+    for_rows([&](const BlockRow& row) {
+      return [=, &keep, shown = row.keep](int key, float& score) {
+        if (score == kMinusInfinity) return;
+        if (load<uint8_t>(shown + (column + key) * keep.element_stride_bytes) == 0) {
+          score = kMinusInfinity;
+        }
+      };
+    });
+  }
+
+  template <DType kDType>
+  SPLITCORE_DEVICE void add_bias(const RowArray& bias, int64_t column) {
+    for_rows([&](const BlockRow& row) {
+      return [=, &bias, terms = row.bias](int key, float& score) {
+        if (score == kMinusInfinity) return;
+        const float term = read_as<kDType>(terms + (column + key) * bias.element_stride_bytes);
+        score = term == kMinusInfinity ? term : score + term;
+      };
+    });
+  }
+
+  const BlockRow* first_row_;
+  int first_key_;
+};
+
+// Whether a tile of `kKeys` may hold hidden keys, which those past its end count as.
+template <int kKeys>
+SPLITCORE_DEVICE bool is_masked(const BlockKeys& keys, KeyTile tile) {
+  return tile.size() < kKeys || !keys.unmasked.contains({tile.begin, tile.end});
+}
+
+// exp(score - max), both in the job's units. Subtracting first keeps huge scores from overflowing.
+SPLITCORE_DEVICE float weight_of(const AttentionJob& job, float score, float max) {
+  constexpr float kLog2E = 1.44269504F;
+  return quick_exp2((score - (max == kMinusInfinity ? 0 : max)) * (job.score_unit * kLog2E));
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,233 @@
+// Brings rows of q, K or V into shared memory as 16-bit floats, for the tensor cores.
+#pragma once
+
+#include "attention/cuda/kernels/elements.h"
+
+namespace splitcore::cuda {
+
+// Each warp stages its quarter of the rows. A lane finds the address of one of them, and eight
+// lanes then read each row side by side.
+template <DType kDType, int kRows, int kWidth>
+class StagedRows {
+ public:
+  static constexpr int kChunkColumns = sizeof(Chunk) / sizeof(uint16_t);
+  // With one more chunk in each row, the eight rows of a matrix lie in different banks.
+  static constexpr int kPitch = kWidth + kChunkColumns;
+
+  // The row for which this thread gives `start` an index.
+  SPLITCORE_DEVICE static int own_row() { return first_row() + lane_index() % kWarpRows; }
+
+  SPLITCORE_DEVICE const uint16_t* at(int row, int column) const {
+    return values_ + row * kPitch + column;
+  }
+  SPLITCORE_DEVICE uint16_t* at(int row, int column) { return values_ + row * kPitch + column; }
+
+  // A row of floats may have no index, and is then left as it is.
+  SPLITCORE_DEVICE void start(const JobOperand& operand, RowIndex index) {
+    if (operand.transfer == Transfer::kCopy) {
+      start_copy(operand,
+                 index.outer < 0 ? nullptr : operand.data.row(index.outer, index.head, index.slot));
+      return;
+    }
+    if (operand.transfer == Transfer::kNone) return;
+    const RowStart own = start_of(operand, index);
+    if (operand.keeps_codes && lane_index() < kWarpRows) {
+      start_scale(operand, own, at(own_row(), kWidth));
+    }
+    if (operand.transfer == Transfer::kCodes) {
+      start_codes(operand, own);
+    } else {
+      convert_elements(operand, own);
+    }
+  }
+
+  // Of an operand that keeps its codes. It lies in the row's padding.
+  SPLITCORE_DEVICE float scale_of(int row) const { return load<float>(at(row, kWidth)); }
+
+  // After `wait_for_copies`. A barrier then shows the rows to every thread.
+  SPLITCORE_DEVICE void finish(const JobOperand& operand) {
+    if (operand.transfer != Transfer::kCodes) return;
+    SPLITCORE_UNROLL_BY(1)
+    for (int step = 0; step < kSteps; ++step) {
+      for_each_code_run(operand, step, [&](int column, uint16_t* run) {
+        if (!operand.has_row_scale) return dequantize_each(operand, column, run);
+        const float scale = operand.keeps_codes ? 1 : load<float>(run + kChunkColumns);
+        if (operand.data.dtype == DType::kInt8) return scale_all<DType::kInt8>(run, scale);
+        if (operand.data.dtype == DType::kFloat8E4M3)
+          return scale_all<DType::kFloat8E4M3>(run, scale);
+        return scale_all<DType::kFloat8E5M2>(run, scale);
+      });
+    }
+  }
+
+  // Each of these covers this thread's share of the first columns.
+  template <int kColumns>
+  SPLITCORE_DEVICE bool has_non_finite() {
+    uint32_t found = 0;
+    for_each_chunk<kColumns>([&](const Chunk& chunk) {
+      SPLITCORE_UNROLL
+      for (const uint32_t pair : chunk.at) found |= non_finite_halves(pair);
+    });
+    return found != 0;
+  }
+
+  template <int kColumns>
+  SPLITCORE_DEVICE void zero_non_finite() {
+    for_each_chunk<kColumns>([](Chunk& chunk) {
+      SPLITCORE_UNROLL
+      for (uint32_t& pair : chunk.at) pair &= ~((non_finite_halves(pair) >> 15) * 0xFFFF);
+    });
+  }
+
+  SPLITCORE_DEVICE void clear() {
+    for_each_chunk([](Chunk& chunk) { chunk = {}; });
+  }
+
+ private:
+  static constexpr int kWarpRows = kRows / kBlockWarps;
+  static constexpr int kRowLanes = 8;
+  static constexpr int kStepRows = kWarpLanes / kRowLanes;
+  static constexpr int kSteps = kWarpRows / kStepRows;
+  static constexpr int kRunCodes = sizeof(Chunk);
+  static_assert(kWarpRows <= kWarpLanes && kWarpRows % kStepRows == 0);
+
+  // The factors of a run of codes whose scale is not the whole row's.
+  struct alignas(16) RunFactors {
+    const std::byte* scale;
+    const std::byte* offset;
+  };
+
+  SPLITCORE_DEVICE static int first_row() { return warp_index() * kWarpRows; }
+  // The warp's row that this lane reads in a step, which is also the lane that has its address.
+  SPLITCORE_DEVICE static int row_in(int step) {
+    return step * kStepRows + lane_index() / kRowLanes;
+  }
+  SPLITCORE_DEVICE uint16_t* first_value(const JobOperand& operand, int step) {
+    return at(first_row() + row_in(step), operand.first_column);
+  }
+
+  template <int kColumns = kWidth, class Visit>
+  SPLITCORE_DEVICE void for_each_chunk(const Visit& visit) {
+    constexpr int kChunks = kColumns / kChunkColumns;
+    SPLITCORE_UNROLL_BY(2)
+    for (int index = thread_index(); index < kRows * kChunks; index += kBlockThreads) {
+      visit(*reinterpret_cast<Chunk*>(at(index / kChunks, index % kChunks * kChunkColumns)));
+    }
+  }
+
+  // The top bit of each half that holds infinity or NaN, whose exponent alone carries into it.
+  SPLITCORE_DEVICE static uint32_t non_finite_halves(uint32_t pair) {
+    constexpr uint32_t kExponents = kDType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
+    constexpr uint32_t kOnes = kDType == DType::kFloat16 ? 0x04000400 : 0x00800080;
+    return ((pair & kExponents) + kOnes) & 0x80008000;
+  }
+
+  SPLITCORE_DEVICE void start_copy(const JobOperand& operand, const std::byte* own) {
+    const int lane = lane_index();
+    const int column = lane % kRowLanes * kChunkColumns;
+    const int columns = static_cast<int>(operand.data.width) - column;
+    uint16_t* const to = first_value(operand, 0) + column;
+    // With the shuffles first, no copy waits for one.
+    const std::byte* rows[kSteps];
+    SPLITCORE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      rows[step] = shuffle(own, step * kStepRows + lane / kRowLanes);
+    }
+    SPLITCORE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const std::byte* const row = rows[step];
+      SPLITCORE_UNROLL
+      for (int next = 0; next < kWidth; next += kRowLanes * kChunkColumns) {
+        if (row == nullptr || next >= columns) continue;
+        copy_async<16>(to + step * kStepRows * kPitch + next,
+                       row + (column + next) * sizeof(uint16_t));
+      }
+    }
+  }
+
+  template <class Visit>
+  SPLITCORE_DEVICE void for_each_code_run(const JobOperand& operand, int step, const Visit& visit) {
+    const auto width = static_cast<int>(operand.data.width);
+    SPLITCORE_UNROLL_BY(1)
+    for (int column = lane_index() % kRowLanes * kRunCodes; column < width;
+         column += kRowLanes * kRunCodes) {
+      visit(column, first_value(operand, step) + column);
+    }
+  }
+
+  SPLITCORE_DEVICE static void start_scale(const JobOperand& operand, RowStart row, void* to) {
+    if (operand.scale.dtype == DType::kFloat32) {
+      copy_async<4>(to, row.scale);
+    } else {
+      store(to, read_float(operand.scale.dtype, row.scale));
+    }
+  }
+
+  // A run of 16 codes waits in the first half of the space that its values will fill, and its
+  // factors in the second. The thread that copied it converts it, so that needs no barrier.
+  SPLITCORE_DEVICE void start_codes(const JobOperand& operand, RowStart own) {
+    SPLITCORE_UNROLL_BY(1)
+    for (int step = 0; step < kSteps; ++step) {
+      const RowStart row = shuffle_start(operand, own, row_in(step));
+      for_each_code_run(operand, step, [&](int column, uint16_t* run) {
+        copy_async<16>(run, row.data + column);
+        uint16_t* const factors = run + kChunkColumns;
+        if (!operand.has_row_scale) {
+          store(factors, RunFactors{row.scale, row.offset});
+        } else if (!operand.keeps_codes) {
+          start_scale(operand, row, factors);
+        }
+      });
+    }
+  }
+
+  template <DType kCodes>
+  SPLITCORE_DEVICE static void scale_all(uint16_t* run, float scale) {
+    const auto codes = load<Chunk>(run);
+    SPLITCORE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Chunk values;
+      SPLITCORE_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const auto two = decode_pair<kCodes>(codes.at[2 * half + pair / 2] >> 16 * (pair % 2));
+        values.at[pair] = pack_pair<kDType>(two.at[0] * scale, two.at[1] * scale);
+      }
+      store(run + half * kChunkColumns, values);
+    }
+  }
+
+  // From the last code to the first, so that no value lands on a code that is still to be read.
+  SPLITCORE_DEVICE static void dequantize_each(const JobOperand& operand, int column,
+                                               uint16_t* run) {
+    RunFactors factors;
+    memcpy(&factors, run + kChunkColumns, sizeof factors);
+    const RowStart row{nullptr, factors.scale, factors.offset};
+    SPLITCORE_UNROLL_BY(1)
+    for (int index = kRunCodes - 1; index >= 0; --index) {
+      const uint32_t code = reinterpret_cast<const uint8_t*>(run)[index];
+      run[index] = to_16_bits(dequantize(operand, row, column + index, code));
+    }
+  }
+
+  SPLITCORE_DEVICE void convert_elements(const JobOperand& operand, RowStart own) {
+    SPLITCORE_UNROLL_BY(1)
+    for (int step = 0; step < kSteps; ++step) {
+      const RowStart row = shuffle_start(operand, own, row_in(step));
+      const int width = row.data == nullptr ? 0 : static_cast<int>(operand.data.width);
+      SPLITCORE_UNROLL_BY(1)
+      for (int column = lane_index() % kRowLanes; column < width; column += kRowLanes) {
+        first_value(operand, step)[column] = to_16_bits(
+            operand.keeps_codes ? decode(operand.data.dtype, read_code(operand.data, row, column))
+                                : read_value(operand, row, column));
+      }
+    }
+  }
+
+  SPLITCORE_DEVICE static uint16_t to_16_bits(float value) {
+    return static_cast<uint16_t>(pack_pair<kDType>(value, 0));
+  }
+
+  alignas(16) uint16_t values_[kRows * kPitch];
+};
+
+}  // namespace splitcore::cuda

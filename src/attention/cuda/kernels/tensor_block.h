@@ -1,0 +1,286 @@
+// One block of rows going through its keys on the tensor cores.
+#pragma once
+
+#include "attention/cuda/kernels/results.h"
+#include "attention/cuda/kernels/score_terms.h"
+#include "attention/cuda/kernels/staging.h"
+
+namespace splitcore::cuda {
+
+// The wide or the narrow tile of `kTensorTiles[kKernel]`.
+template <DType kDType, int kKernel, bool kNarrow>
+class TensorBlock {
+  static constexpr TensorTiles kTiles = kTensorTiles[kKernel];
+  static constexpr BlockTile kTile = kNarrow ? kTiles.decode : kTiles.prefill;
+  static constexpr int kQkWidth = kTiles.qk_width;
+  static constexpr int kVWidth = kTiles.v_width;
+  static constexpr int kKeys = kTile.keys;
+  static constexpr int kRowWarps = kTile.row_warps;
+  static constexpr int kKeyWarps = kTile.key_warps;
+  static constexpr int kColumnWarps = kBlockWarps / kRowWarps / kKeyWarps;
+  // Only MLA's kernel looks for V in K.
+  static constexpr bool kIsLatent = kVWidth < kQkWidth;
+
+ public:
+  static constexpr int kRows = kTile.rows;
+
+  using KeyRows = StagedRows<kDType, kKeys, kQkWidth>;
+  union Memory {
+    struct {
+      StagedRows<kDType, kRows, kQkWidth> q;
+      KeyRows kv[2];
+    } staged;
+    BlockResults<kKeyWarps, kRows, kVWidth> results;
+  };
+
+  SPLITCORE_DEVICE TensorBlock(const AttentionJob& job, const BlockKeys& keys, const BlockRow* rows,
+                               Memory& memory)
+      : job_(job), keys_(keys), rows_(rows), memory_(memory) {
+    SPLITCORE_UNROLL
+    for (float& max : max_) max = kMinusInfinity;
+  }
+
+  // V's copy runs beside the first product and the next K's beside the second. Where V lies in K,
+  // the two buffers take turns instead.
+  SPLITCORE_DEVICE void run(const Task& task, int first) {
+    start_queries();
+    KeyTile tile = tile_from<kKeys>(job_, keys_, 0);
+    start_keys(tile, memory_.staged.kv[0]);
+    const bool v_in_k = kIsLatent && job_.v_starts_k;
+    for (int turn = 0; tile.size() > 0; turn ^= v_in_k ? 1 : 0) {
+      KeyRows& k = memory_.staged.kv[turn];
+      KeyRows& other = memory_.staged.kv[turn ^ 1];
+      const KeySource& source = source_of(job_, tile);
+      wait_for_copies();
+      SPLITCORE_UNROLL_BY(1)
+      for (const JobOperand& part : source.k) k.finish(part);
+      barrier();
+      if (v_in_k) {
+        start_keys(tile_from<kKeys>(job_, keys_, tile.end), other);
+      } else {
+        other.start(source.v, key_index(job_, keys_, tile, KeyRows::own_row()));
+      }
+
+      Scores scores(rows_ + thread_row(), first_key() + thread_column());
+      multiply_keys(k, source.k[0].keeps_codes, scores);
+      if (!v_in_k) {
+        wait_for_copies();
+        other.finish(source.v);
+        barrier();
+        start_keys(tile_from<kKeys>(job_, keys_, tile.end), k);
+      }
+      weigh_values(tile, scores, v_in_k ? k : other);
+      tile = tile_from<kKeys>(job_, keys_, tile.end);
+    }
+    wait_for_copies();
+    barrier();
+    put_results();
+    barrier();
+    memory_.results.write(job_, task, first, rows_);
+  }
+
+ private:
+  static constexpr int kPitch = KeyRows::kPitch;
+  static constexpr int kWarpRows = kRows / kRowWarps;
+  static constexpr int kWarpKeys = kKeys / kKeyWarps;
+  static constexpr int kWarpColumns = kVWidth / kColumnWarps;
+  // float16 has no room for `kTotalsScale` in its weights, but its values cannot overflow either.
+  // So its totals are scaled only at the end.
+  static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kTotalsScale;
+  static constexpr float kResultScale = kTotalsScale / kWeightScale;
+  // A thread has one row of every eight, and two columns of every eight.
+  static constexpr int kThreadRows = kWarpRows / 8;
+  using Scores = ThreadScores<kThreadRows, kWarpKeys / 4, 8>;
+
+  // The warp's place in the tile, and the thread's.
+  SPLITCORE_DEVICE static int first_row() { return warp_index() % kRowWarps * kWarpRows; }
+  SPLITCORE_DEVICE static int key_warp() { return warp_index() / kRowWarps % kKeyWarps; }
+  SPLITCORE_DEVICE static int first_key() { return key_warp() * kWarpKeys; }
+  SPLITCORE_DEVICE static int first_column() {
+    return warp_index() / (kRowWarps * kKeyWarps) % kColumnWarps * kWarpColumns;
+  }
+  SPLITCORE_DEVICE static int thread_row() { return first_row() + lane_index() / 4; }
+  SPLITCORE_DEVICE static int thread_column() { return lane_index() % 4 * 2; }
+
+  SPLITCORE_DEVICE void start_queries() {
+    auto& staged = memory_.staged;
+    if (job_.qk_width < kQkWidth || job_.out_format.width < kVWidth) {
+      staged.q.clear();
+      staged.kv[0].clear();
+      staged.kv[1].clear();
+      barrier();
+    }
+    const RowIndex index = query_index(job_, rows_[staged.q.own_row()]);
+    SPLITCORE_UNROLL_BY(1)
+    for (const JobOperand& part : job_.q) staged.q.start(part, index);
+  }
+
+  SPLITCORE_DEVICE void start_keys(KeyTile tile, KeyRows& k) {
+    if (tile.size() == 0) return;
+    const RowIndex index = key_index(job_, keys_, tile, KeyRows::own_row());
+    SPLITCORE_UNROLL_BY(1)
+    for (const JobOperand& part : source_of(job_, tile).k) k.start(part, index);
+  }
+
+  // A scale of K's codes comes before the extra part that follows MLA's latent one.
+  SPLITCORE_DEVICE void multiply_keys(const KeyRows& k, bool has_scales, Scores& scores) const {
+    multiply_columns<0, kVWidth>(k, scores);
+    const bool has_extra = job_.q[1].data.width > 0;
+    if (has_scales && (has_extra || !kIsLatent)) scale_keys(k, scores);
+    if constexpr (kIsLatent) {
+      multiply_columns<kVWidth, kQkWidth>(k, scores);
+      if (has_scales && !has_extra) scale_keys(k, scores);
+    }
+  }
+
+  SPLITCORE_DEVICE static void scale_keys(const KeyRows& k, Scores& scores) {
+    const int first = first_key() + thread_column();
+    SPLITCORE_UNROLL
+    for (int index = 0; index < kWarpKeys / 4; ++index) {
+      const float scale = k.scale_of(first + Scores::key_at(index));
+      SPLITCORE_UNROLL
+      for (auto& row : scores.at) row[index] *= scale;
+    }
+  }
+
+  // Each load takes a 16 x 16 square: q's down and then across, K's across and then down.
+  template <int kBegin, int kEnd>
+  SPLITCORE_DEVICE void multiply_columns(const KeyRows& k, Scores& scores) const {
+    const int lane = lane_index();
+    const uint16_t* const q_corner = memory_.staged.q.at(first_row() + lane % 16, lane / 16 * 8);
+    const uint16_t* const k_corner = k.at(first_key() + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
+    SPLITCORE_UNROLL
+    for (int column = kBegin; column < kEnd; column += 16) {
+      uint32_t queries[kThreadRows / 2][4];
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kThreadRows; row += 2) {
+        load_matrices<false>(queries[row / 2], q_corner + 8 * row * kPitch + column);
+      }
+      SPLITCORE_UNROLL
+      for (int key = 0; key < kWarpKeys; key += 16) {
+        uint32_t keys[4];
+        load_matrices<false>(keys, k_corner + key * kPitch + column);
+        add_products(queries, keys, scores.at, key / 4);
+      }
+    }
+  }
+
+  // Adds 16 columns of the product to each of the warp's rows.
+  template <int kColumns>
+  SPLITCORE_DEVICE static void add_products(const uint32_t (&a)[kThreadRows / 2][4],
+                                            const uint32_t (&b)[4],
+                                            float (&sums)[kThreadRows][kColumns], int first) {
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kThreadRows; row += 2) {
+      multiply_add<kDType>(&sums[row][first], &sums[row + 1][first], a[row / 2], &b[0]);
+      multiply_add<kDType>(&sums[row][first + 2], &sums[row + 1][first + 2], a[row / 2], &b[2]);
+    }
+  }
+
+  SPLITCORE_DEVICE void weigh_values(KeyTile tile, Scores& scores, KeyRows& v) {
+    const bool masked = is_masked<kKeys>(keys_, tile);
+    scores.apply_terms(job_, keys_, tile, masked);
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      float tile_max = kMinusInfinity;
+      SPLITCORE_UNROLL
+      for (const float score : scores.at[row]) tile_max = fmaxf(tile_max, score);
+      const float old_max = max_[row];
+      max_[row] = fmaxf(old_max, max_of_lanes<4>(tile_max));
+      const float rescale = weight_of(job_, old_max, max_[row]);
+      sum_[row] *= rescale;
+      SPLITCORE_UNROLL
+      for (float& total : accumulator_[row]) total *= rescale;
+    }
+    if (masked) set_aside_non_finite(scores, v);
+    multiply_values(scores, v);
+  }
+
+  // The scores' fragments are already laid out as the left factor's.
+  SPLITCORE_DEVICE void multiply_values(const Scores& scores, const KeyRows& v) {
+    const int lane = lane_index();
+    const uint16_t* const corner = v.at(first_key() + lane % 16, first_column() + lane / 16 * 8);
+    SPLITCORE_UNROLL
+    for (int key = 0; key < kWarpKeys; key += 16) {
+      uint32_t weights[kThreadRows / 2][4];
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kThreadRows; ++row) {
+        SPLITCORE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const float* const pair = &scores.at[row][key / 4 + 2 * half];
+          const float low = weight_of(job_, pair[0], max_[row]);
+          const float high = weight_of(job_, pair[1], max_[row]);
+          sum_[row] += low + high;
+          weights[row / 2][2 * half + row % 2] =
+              pack_pair<kDType>(low * kWeightScale, high * kWeightScale);
+        }
+      }
+      SPLITCORE_UNROLL
+      for (int column = 0; column < kWarpColumns; column += 16) {
+        uint32_t values[4];
+        load_matrices<true>(values, corner + key * kPitch + column);
+        add_products(weights, values, accumulator_, column / 4);
+      }
+    }
+  }
+
+  // A hidden key has weight 0, but 0 times NaN is NaN. So V's non-finite elements are added to just
+  // the rows that see them, and then replaced by 0.
+  SPLITCORE_DEVICE void set_aside_non_finite(const Scores& scores, KeyRows& v) {
+    if (!barrier_any(v.template has_non_finite<kVWidth>())) return;
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row)
+      add_non_finite(scores.at[row], v, accumulator_[row]);
+    barrier();
+    v.template zero_non_finite<kVWidth>();
+    barrier();
+  }
+
+  SPLITCORE_DEVICE static void add_non_finite(const float (&scores)[kWarpKeys / 4],
+                                              const KeyRows& v,
+                                              float (&accumulator)[kWarpColumns / 4]) {
+    uint32_t own_visible = 0;
+    SPLITCORE_UNROLL
+    for (int index = 0; index < kWarpKeys / 4; ++index) {
+      own_visible |= scores[index] != kMinusInfinity ? 1U << index : 0;
+    }
+    SPLITCORE_UNROLL_BY(1)
+    for (int key = 0; key < kWarpKeys; ++key) {
+      const uint32_t visible = shuffle(own_visible, lane_index() / 4 * 4 + key % 8 / 2);
+      if ((visible >> (key / 8 * 2 + key % 2) & 1) == 0) continue;
+      const uint16_t* const values = v.at(first_key() + key, first_column() + thread_column());
+      SPLITCORE_UNROLL
+      for (int index = 0; index < kWarpColumns / 4; ++index) {
+        const float value = read_as<kDType>(values + Scores::key_at(index));
+        if (!(fabsf(value) < -kMinusInfinity)) accumulator[index] += value;
+      }
+    }
+  }
+
+  SPLITCORE_DEVICE void put_results() const {
+    auto& results = memory_.results;
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const int block_row = thread_row() + 8 * row;
+      const SoftmaxState state{max_[row] * job_.score_unit, sum_of_lanes<4>(sum_[row])};
+      if (first_column() + thread_column() == 0) results.states[key_warp()][block_row] = state;
+      float* const to =
+          &results.accumulator[key_warp()][block_row][first_column() + thread_column()];
+      SPLITCORE_UNROLL
+      for (int index = 0; index < kWarpColumns / 4; index += 2) {
+        store(to + 4 * index, Vector<float, 2>{accumulator_[row][index] * kResultScale,
+                                               accumulator_[row][index + 1] * kResultScale});
+      }
+    }
+  }
+
+  const AttentionJob& job_;
+  const BlockKeys& keys_;
+  const BlockRow* rows_;
+  Memory& memory_;
+  float max_[kThreadRows];
+  float sum_[kThreadRows] = {};  // Over this thread's keys only.
+  float accumulator_[kThreadRows][kWarpColumns / 4] = {};
+};
+
+}  // namespace splitcore::cuda

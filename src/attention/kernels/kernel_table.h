@@ -1,0 +1,178 @@
+// The attention kernels of one instruction set, as the drivers in attention/cpu call them. Kernels
+// never throw or allocate.
+//
+// A panel is the query rows that one kernel call takes, and a strip is its keys. For each panel and
+// strip, a driver calls the stages in this order: score, the score terms and masks, softmax,
+// accumulate. Between the stages, scores and weights are float32 [key][row].
+//
+// This header is compiled with each instruction set's flags, so it must not define a function that
+// the linker could see: see simd/simd.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "rows/kernel_table.h"
+
+namespace splitcore {
+
+inline constexpr int kMaxPanelRows = 3 * kMaxLanes;
+inline constexpr int kMaxStripKeys = 128;
+// Kernels take keys in whole groups, so a buffer of scores has room for this many more.
+inline constexpr int kScoreSlackKeys = 2 * kMaxLanes;
+
+// How much of a panel's scores over a strip a mask leaves as they are: none, some or all.
+enum class Visibility : uint8_t { kEmpty, kPartial, kFull };
+
+inline constexpr int kPrefetchChunkBytes = 256;
+
+// Memory that a kernel prefetches while it computes: `chunks` chunks of kPrefetchChunkBytes. It
+// takes their addresses from two lists in turn, because one core reads a tenth faster from two
+// streams than from one (Zen 3, `decode`).
+struct Lookahead {
+  const int64_t* addresses;
+  const int64_t* other_addresses;
+  int chunks;
+};
+
+// The three structs below have one entry for each row of a panel. A panel with fewer rows than a
+// vector has lanes repeats them to fill one: entry i is for row i % rows.
+
+// The running state of the online softmax.
+struct alignas(64) PanelSoftmax {
+  float max[kMaxPanelRows];
+  float sum[kMaxPanelRows];
+  // exp(old max - new max) of the last strip, by which the accumulator must be multiplied.
+  float rescale[kMaxPanelRows];
+};
+
+// A row sees the strip's keys below `prefix_end`, and those in [begin, end).
+struct PanelWindows {
+  int32_t prefix_end[kMaxPanelRows];
+  int32_t begin[kMaxPanelRows];
+  int32_t end[kMaxPanelRows];
+};
+
+// ALiBi's slopes, and the rows' positions counted from the strip's first key.
+struct PanelSlopes {
+  float slope[kMaxPanelRows];
+  float position[kMaxPanelRows];
+};
+
+// Multiplies a panel's queries by `scale` and stores them in the order that a score kernel reads.
+// `staged` is float32 [rows][pitch], padded with zeros to a whole vector.
+using PackQueries = void (*)(const float* staged, int pitch, int width, float scale, float* packed);
+
+// The stages for panels of one size.
+//
+// Prefill panels have their rows in the vector lanes, and take K and V as float32. Decode panels
+// have the columns in the lanes, and take K and V as they are stored, if a row is at least a vector
+// wide. Packed queries and the accumulator each take rows * (width rounded up to a vector) floats.
+//
+// A stage's result depends only on the values of its rows of K or V, and never on whether their
+// `RowList` has a stride or a list of offsets. Batch invariance relies on that.
+struct PanelKernels {
+  int rows;
+  PackQueries pack_queries;
+  // If this is not null, score[kInt8Row] takes queries packed by it, which need two more vectors
+  // for each row. That kernel needs keys at least two vectors wide, and ignores `add`.
+  PackQueries pack_int8_queries;
+  // scores = queries . keys, or with `add`, scores += queries . keys
+  void (*score[kEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
+                            bool add, float* scores);
+  // Multiplies each key's scores or weights by its factor. Only decode panels have this.
+  void (*scale_keys)(const float* factors, int keys, float* scores);
+  // score -= slope * |position - key|
+  void (*subtract_distances)(const PanelSlopes& alibi, int keys, float* scores);
+  // Sets the scores of the keys that a row does not see to minus infinity.
+  void (*hide_outside)(const PanelWindows& windows, int keys, float* scores);
+  // Adds `bias`, which is [rows][pitch]. Minus infinity replaces the score, even a NaN.
+  void (*add_bias)(const float* bias, int pitch, int keys, float* scores);
+  // Updates `state`, and replaces each score by its weight, exp(score - new max).
+  void (*softmax)(float* scores, int keys, PanelSoftmax& state);
+  // accumulator = accumulator * state.rescale + weights . values
+  // Prefill panels take only evenly spaced rows that are padded to a whole vector.
+  void (*accumulate[kEncodings])(const float* weights, const RowList& values,
+                                 const Lookahead& ahead, const PanelSoftmax& state,
+                                 float* accumulator);
+  // Copies the accumulator to `staged`, as [rows][pitch].
+  void (*unpack_accumulator)(const float* accumulator, int width, float* staged, int pitch);
+};
+
+inline constexpr int kDecodePanels = 3;   // Of 1, 2 and 4 rows.
+inline constexpr int kPrefillPanels = 3;  // Of 1, 2 and 3 vectors of rows.
+
+// A strip of K or V, packed for dot-product instructions into 32-bit words of two or four elements.
+struct PackedStrip {
+  // K is [key][word of columns], and V is [column][word of keys]. Kernels may read the words of a
+  // row, and K's rows, up to the next multiple of kMaxLanes.
+  uint32_t* words;
+  float* units;  // For each row of `words`, the value that a code of 1 stands for.
+  float* mean;   // [width]: K's mean, which was subtracted from every key before it was rounded.
+  int keys;
+  int width;
+};
+
+// Replacements for the score and accumulate stages of prefill panels, which use int8 or bfloat16
+// dot-product instructions. Scores and the accumulator keep their layouts.
+struct DotKernels {
+  struct Panel {
+    PackQueries pack_queries;  // It needs as much room as PanelKernels::pack_int8_queries.
+    // These take `count` keys of the strip, from `first`. `exact` is the same queries, packed by
+    // PanelKernels::pack_queries.
+    void (*score)(const float* packed, const float* exact, const PackedStrip& keys, int first,
+                  int count, const Lookahead& ahead, float* scores);
+    void (*accumulate)(const float* weights, const PackedStrip& values, int first, int count,
+                       const Lookahead& ahead, const PanelSoftmax& state, float* accumulator);
+  };
+
+  // A panel's keys must begin at a multiple of this, and end at one or at the end of the strip.
+  int key_multiple;
+  // `staged` is float32 [keys][pitch], padded with zeros to a whole vector.
+  void (*pack_keys)(const float* staged, int pitch, const PackedStrip& packed);
+  void (*pack_values)(const float* staged, int pitch, const PackedStrip& packed);
+  Panel prefill[kPrefillPanels];
+  // A thread calls these before and after it uses the products. AMX sets up its tiles in them.
+  void (*enter)();
+  void (*leave)();
+};
+
+// Kernels over arrays of floats. Each count must be a multiple of the lanes, or is rounded up.
+struct VectorKernels {
+  // sums = sums * own + values * weight
+  void (*blend)(float* sums, float own, const float* values, float weight, int count);
+  // sums = sums * own + float(values * factor) * weight, in float64.
+  void (*add_to_doubles)(double* sums, double own, const float* values, float factor, double weight,
+                         int count);
+  // values = float(sums * factor)
+  void (*round_doubles)(const double* sums, double factor, int count, float* values);
+  bool (*all_finite)(const float* values, int64_t count);
+  // scores = cap * tanh(scores / cap)
+  void (*soft_cap)(float cap, int count, float* scores);
+};
+
+struct AttentionKernels {
+  int lanes;
+  PanelKernels decode[kDecodePanels];
+  PanelKernels prefill[kPrefillPanels];
+  const DotKernels* int8;      // Null, or the kernels for Compute::kInt8.
+  const DotKernels* bfloat16;  // Null, or the kernels for calls that are bfloat16 throughout.
+  // Classifies rows of a dense mask or a bias. `stride` is the bytes between their elements.
+  Visibility (*classify_mask[kEncodings])(const RowList& rows, int64_t stride);
+  VectorKernels vectors;
+};
+
+extern const AttentionKernels kPortableAttention;
+extern const AttentionKernels kAvx2Attention;
+extern const AttentionKernels kAvx512Attention;
+extern const AttentionKernels kNeonAttention;
+
+// The dot products that extensions add to those tables.
+extern const DotKernels kAvx512VnniDots;
+extern const DotKernels kAvx512BFloat16Dots;
+extern const DotKernels kAmxInt8Dots;
+extern const DotKernels kAmxBFloat16Dots;
+extern const DotKernels kNeonInt8Dots;
+extern const DotKernels kNeonBFloat16Dots;
+
+}  // namespace splitcore

@@ -1,0 +1,114 @@
+#include "attention/plan/row_blocks.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/stated_limits.h"
+
+namespace splitcore {
+namespace {
+
+// Blocks shrink until each worker can have this many tiles, which bounds the imbalance.
+constexpr double kTilesPerWorker = 32;
+// A block of one panel would convert each K and V tile for too few rows.
+constexpr int64_t kMinBlockPanels = 2;
+
+class BlockCutter {
+ public:
+  BlockCutter(const Workload& workload, const MachineModel& model)
+      : workload_(workload), model_(model) {
+    // The smallest units: a tile of one narrow head, or of one wide panel.
+    double units = 0;
+    // A batch-invariant row can be cut at only a few places, however long it is.
+    const int64_t most_tiles = workload.batch_invariant ? 128 : kMaxTokens;
+    for (const Band& band : workload.sequences) {
+      if (band.queries() == 0) continue;
+      const int64_t rows = rows_of(band);
+      const bool is_decode = rows <= model.decode_rows;
+      const int64_t typical = is_decode ? band.queries() - 1 : band.queries() / 2;
+      const KeySet keys = band.coverage({typical, typical + 1}).by_any;
+      units += static_cast<double>(is_decode ? 1 : ceil_div(rows, model.panel_rows)) *
+               static_cast<double>(std::clamp<int64_t>(keys.tile_count(model.tiles(is_decode).keys),
+                                                       1, most_tiles));
+    }
+    units *= static_cast<double>(workload.kv_heads);
+    const double share =
+        model.workers == 1 ? model.block_rows : units / model.workers / kTilesPerWorker;
+    units_per_tile_ = static_cast<int64_t>(std::clamp<double>(share, 1, model.block_rows));
+  }
+
+  int64_t count(const Band& band) const {
+    const Grid grid = grid_of(band);
+    return grid.head_blocks * std::min(grid.row_blocks, kMaxRowBlocks + 1);
+  }
+
+  void append(int32_t sequence, std::vector<RowBlock>& blocks) const {
+    const Band& band = workload_.sequences[sequence];
+    const Grid grid = grid_of(band);
+    const int64_t rows = rows_of(band);
+    const int64_t panels = ceil_div(rows, model_.panel_rows);
+    for (int64_t head_block = 0; head_block < grid.head_blocks; ++head_block) {
+      const Range heads = even_piece(workload_.kv_heads, grid.head_blocks, head_block);
+      for (int64_t row_block = 0; row_block < grid.row_blocks; ++row_block) {
+        const Range piece = even_piece(panels, grid.row_blocks, row_block);
+        const int64_t first_row = piece.begin * model_.panel_rows;
+        const int64_t end_row = std::min(piece.end * model_.panel_rows, rows);
+        blocks.push_back({.sequence = sequence,
+                          .first_head = static_cast<int32_t>(heads.begin),
+                          .heads = static_cast<int32_t>(heads.size()),
+                          .rows = static_cast<int32_t>(end_row - first_row),
+                          .first_row = first_row,
+                          .is_decode = rows <= model_.decode_rows});
+      }
+    }
+  }
+
+ private:
+  struct Grid {
+    int64_t head_blocks;
+    int64_t row_blocks;
+  };
+
+  int64_t rows_of(const Band& band) const { return band.queries() * workload_.group; }
+
+  Grid grid_of(const Band& band) const {
+    const int64_t rows = rows_of(band);
+    if (rows == 0) return {0, 0};
+    if (rows <= model_.decode_rows) {
+      const int64_t fitting = model_.block_rows / round_up(rows, model_.decode.row_multiple);
+      const int64_t heads = std::min({fitting, units_per_tile_, int64_t{model_.block_heads}});
+      return {ceil_div(workload_.kv_heads, heads), 1};
+    }
+    int64_t panels = model_.block_rows / model_.panel_rows;
+    if (!workload_.batch_invariant) {
+      panels = std::min(panels, std::max(units_per_tile_, kMinBlockPanels));
+    }
+    return {workload_.kv_heads, ceil_div(rows, panels * model_.panel_rows)};
+  }
+
+  const Workload& workload_;
+  const MachineModel& model_;
+  int64_t units_per_tile_ = 1;
+};
+
+}  // namespace
+
+std::vector<RowBlock> cut_row_blocks(const Workload& workload, const MachineModel& model) {
+  const BlockCutter cutter(workload, model);
+  int64_t count = 0;
+  for (const Band& band : workload.sequences) {
+    count += cutter.count(band);
+    if (count > kMaxRowBlocks) {
+      fail("the queries and heads fill more than ", kMaxRowBlocks,
+           " row blocks; expected at most that many in one call");
+    }
+  }
+  std::vector<RowBlock> blocks;
+  blocks.reserve(count);
+  for (int32_t sequence = 0; sequence < std::ssize(workload.sequences); ++sequence) {
+    cutter.append(sequence, blocks);
+  }
+  return blocks;
+}
+
+}  // namespace splitcore

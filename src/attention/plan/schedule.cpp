@@ -1,0 +1,103 @@
+#include "attention/plan/schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "attention/plan/partition.h"
+#include "attention/plan/tile_line.h"
+
+namespace splitcore {
+namespace {
+
+// Fills in the schedule's slices. Merging a row costs in proportion to its parts, so each merger
+// takes an equal run of the partial rows, rounded to whole rows of the output.
+void share_merges(const MachineModel& model, Schedule& schedule) {
+  const int64_t total = schedule.partial_rows;
+  const int mergers = workers_worth_waking(static_cast<double>(total) * model.merge_row_ns, model);
+  int64_t merge = 0;
+  int64_t row = 0;
+  for (int merger = 0; merger < mergers; ++merger) {
+    const int64_t share_end = even_piece(total, mergers, merger).end;
+    const int64_t first_slice = std::ssize(schedule.slices);
+    while (merge < std::ssize(schedule.merges)) {
+      const auto& [block, first_partial_row, parts] = schedule.merges[merge];
+      const int64_t end_row =
+          std::min<int64_t>((share_end - first_partial_row) / parts, block.total_rows());
+      if (end_row <= row) break;
+      schedule.slices.push_back({merge, {row, end_row}});
+      row = end_row % block.total_rows();
+      if (row == 0) ++merge;
+    }
+    const Range slices{first_slice, std::ssize(schedule.slices)};
+    if (!slices.empty()) schedule.merger_slices.push_back(slices);
+  }
+}
+
+}  // namespace
+
+ScheduleBuilder::ScheduleBuilder(const Line& line) : line_(line) {
+  schedule_.items.reserve(line.end().block);
+  if (line.units_are_items()) schedule_.cut_rule = CutRule::kFixed;
+}
+
+void ScheduleBuilder::add_worker() {
+  schedule_.worker_items.push_back({std::ssize(schedule_.items), std::ssize(schedule_.items)});
+  schedule_.worker_costs.push_back(0);
+}
+
+void ScheduleBuilder::add_work(Cut from, Cut to) {
+  for (Cut at = from; at < to; at = {at.block + 1, 0}) {
+    const Range all{0, line_.unit_count(at.block)};
+    const Range units{at.unit, at.block == to.block ? to.unit : all.end};
+    const std::optional<FixedParts> parts = line_.own_parts(at.block);
+    if (units == all && parts) {
+      add_item(at.block, all);
+      schedule_.items.back().parts = parts;
+    } else if (line_.units_are_items() && units.size() > 1) {
+      for (int64_t unit = units.begin; unit < units.end; ++unit) {
+        add_item(at.block, {unit, unit + 1});
+      }
+    } else {
+      add_item(at.block, units);
+    }
+  }
+  schedule_.worker_items.back().end = std::ssize(schedule_.items);
+  schedule_.worker_costs.back() += line_.share_cost(from, to);
+}
+
+void ScheduleBuilder::add_item(int64_t block, Range units) {
+  const Range all{0, line_.unit_count(block)};
+  Item& item = schedule_.items.emplace_back(
+      Item{line_.block(block), line_.tiles_of(block, units), line_.tiles_of(block, all).end});
+  if (units == all) return;
+  item.first_partial_row = schedule_.partial_rows;
+  if (units.begin == 0) schedule_.merges.push_back({item.block, item.first_partial_row, 0});
+  ++schedule_.merges.back().parts;
+  schedule_.partial_rows += item.block.total_rows();
+}
+
+Schedule ScheduleBuilder::finish(const MachineModel& model) && {
+  share_merges(model, schedule_);
+  return std::move(schedule_);
+}
+
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model) {
+  ScheduleBuilder builder(line);
+  for (size_t share = 1; share < cuts.size(); ++share) {
+    builder.add_worker();
+    builder.add_work(cuts[share - 1], cuts[share]);
+  }
+  return std::move(builder).finish(model);
+}
+
+int workers_worth_waking(double work_ns, const MachineModel& model) {
+  return static_cast<int>(std::clamp<double>(work_ns / model.min_share_ns, 1, model.workers));
+}
+
+Schedule make_schedule(const Workload& workload, const MachineModel& model) {
+  const TileLine line(workload, model);
+  const int workers = workers_worth_waking(static_cast<double>(line.total_cost()), model);
+  return schedule_cuts(line, partition(line, workers), model);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "attention/geometry/moved_cuts.h"
+#include "attention/plan/line.h"
+
+namespace splitcore {
+
+// The unit of work that a thread takes: one row block over a run of its visible tiles.
+struct Item {
+  static constexpr int64_t kWholeBlock = -1;
+
+  RowBlock block;
+  Range tiles;
+  int64_t block_tiles = 0;  // How many tiles the whole block has in the plan.
+  // If the block is split between items: the row of the workspace from which this item stores its
+  // partial result. Otherwise kWholeBlock, and the item writes the output itself.
+  int64_t first_partial_row = kWholeBlock;
+  // Set if the item is a whole batch-invariant block of several parts, which it merges itself.
+  std::optional<FixedParts> parts = {};
+};
+
+// A row block that is split between items. Their partial results lie one after another in the
+// workspace, in key order.
+struct Merge {
+  RowBlock block;
+  int64_t first_partial_row = 0;
+  int parts = 0;
+};
+
+// Some rows of `merges[merge]`.
+struct MergeSlice {
+  int64_t merge = 0;
+  Range rows;
+};
+
+// The work of one pass. First the workers run their items, and then the mergers run their slices.
+struct Schedule {
+  std::vector<Item> items;
+  std::vector<Range> worker_items;    // For each worker, its range of `items`.
+  std::vector<int64_t> worker_costs;  // For each worker, the modelled cost of those.
+  CutRule cut_rule = CutRule::kProportional;
+
+  std::vector<Merge> merges;
+  std::vector<MergeSlice> slices;
+  std::vector<Range> merger_slices;  // For each merger, its range of `slices`.
+  int64_t partial_rows = 0;          // The workspace rows of all partial results.
+};
+
+// Builds a schedule from the pieces of a line that each worker takes. The pieces of a split block
+// must be added in key order, with no other split block's between them.
+class ScheduleBuilder {
+ public:
+  explicit ScheduleBuilder(const Line& line);
+
+  void add_worker();
+  // Gives the line between two cuts to the last worker, as one item for each row block in it.
+  void add_work(Cut from, Cut to);
+  // Shares the merges between the model's workers, and returns the schedule.
+  Schedule finish(const MachineModel& model) &&;
+
+ private:
+  void add_item(int64_t block, Range units);
+
+  const Line& line_;
+  Schedule schedule_;
+};
+
+// The schedule in which worker i takes the line from cut i to cut i + 1.
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model);
+
+// How many of the model's workers this much work can keep busy for long enough to wake them.
+int workers_worth_waking(double work_ns, const MachineModel& model);
+
+// The schedule with the smallest largest share, on as many workers as are worth waking.
+Schedule make_schedule(const Workload& workload, const MachineModel& model);
+
+}  // namespace splitcore

@@ -1,0 +1,168 @@
+#include "cache/convert.h"
+
+#include <atomic>
+#include <vector>
+
+#include "rows/encoding.h"
+#include "rows/row_reader.h"
+#include "runtime/executor.h"
+#include "runtime/instruction_set.h"
+
+namespace splitcore {
+namespace {
+
+// Some microseconds of converting.
+constexpr int64_t kMinTaskElements = 8192;
+
+int tasks_for(const Executor& executor, int64_t elements) {
+  return task_count(executor, ceil_div(elements, kMinTaskElements));
+}
+
+// Scales that several tokens share need the largest magnitude of all of those first.
+void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
+                          const MutableStoredRows& target) {
+  const MutableRowArray& scale = *target.scale;
+  std::vector<float> largest(scale.row_count() * scale.width, 0.0F);
+  FloatRow values;
+  for (int64_t row = 0; row < source.row_count(); ++row) {
+    const RowIndex at = source.row_index(row);
+    read_row(kernels, source, at, source.width, values);
+    // The remainders send a whole axis to index 0 where the scales broadcast.
+    const int64_t scale_row =
+        (at.outer % scale.batch * scale.heads + at.head % scale.heads) * scale.tokens +
+        target.scale_token(at.slot) % scale.tokens;
+    float* const group = largest.data() + scale_row * scale.width;
+    for (int64_t column = 0; column < source.width; ++column) {
+      float& slot = group[scale.width == 1 ? 0 : column];
+      slot = larger_magnitude(slot, values[column]);
+    }
+  }
+
+  const CodeFormat format = code_format(target.data.dtype);
+  for (int64_t index = 0; index < std::ssize(largest); ++index) {
+    const RowIndex at = scale.row_index(index / scale.width);
+    std::byte* const element =
+        scale.row(at.outer, at.head, at.slot) + index % scale.width * scale.element_stride_bytes;
+    if (target.mx_axis) {
+      *element = std::byte{mx_scale(largest[index], format)};
+    } else {
+      *reinterpret_cast<float*>(element) = scale_for(largest[index], format);
+    }
+  }
+}
+
+// Shares the moves' rows between tasks. Each task calls `make_visitor()` once, and then
+// visitor(the row's index in the target, its values) for its rows, in the order of the moves.
+template <class MakeVisitor>
+void visit_moved_rows(const RowArray& source, std::span<const TokenMove> moves, Executor& executor,
+                      const MakeVisitor& make_visitor) {
+  const RowKernels& kernels = *active_set().rows;
+  int64_t rows = 0;
+  for (const TokenMove& move : moves) rows += move.to.count * source.heads;
+  const int tasks = tasks_for(executor, rows * source.width);
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    auto visitor = make_visitor();
+    FloatRow values;
+    Range own = even_piece(rows, tasks, task);  // Counted from the start of each move in turn.
+    for (const auto& [from, to] : moves) {
+      const Range all{0, to.count * source.heads};
+      for (int64_t row = std::max<int64_t>(own.begin, 0); row < std::min(own.end, all.end); ++row) {
+        const int64_t head = row / to.count;
+        const int64_t token = row % to.count;
+        read_row(kernels, source, {from.outer, head, from.first_slot + token}, source.width,
+                 values);
+        visitor(RowIndex{to.outer, head, to.first_slot + token}, values);
+      }
+      own = {own.begin - all.end, own.end - all.end};
+    }
+  });
+}
+
+}  // namespace
+
+void move_tokens(const RowArray& source, const MutableStoredRows& target,
+                 std::span<const TokenMove> moves, Executor& executor) {
+  const RowKernels& kernels = *active_set().rows;
+  visit_moved_rows(source, moves, executor, [&] {
+    return [encoder = RowEncoder(kernels, target, has_token_scales(target))](
+               RowIndex at, const FloatRow& values) mutable { encoder.write(at, values); };
+  });
+}
+
+bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnitudes magnitudes,
+                Executor& executor) {
+  // As integers, the bits of magnitudes are in the same order as their values.
+  const auto above = std::bit_cast<int32_t>(magnitudes.above);
+  const auto up_to = std::bit_cast<int32_t>(magnitudes.up_to);
+  std::atomic<bool> found = false;
+  visit_moved_rows(source, moves, executor, [&] {
+    return [&](RowIndex /*at*/, const FloatRow& values) {
+      int count = 0;
+      for (const float value : std::span(values.data(), source.width)) {
+        const int32_t magnitude = std::bit_cast<int32_t>(value) & 0x7FFFFFFF;
+        count += magnitude > above && magnitude <= up_to ? 1 : 0;
+      }
+      if (count > 0) found = true;
+    };
+  });
+  return found;
+}
+
+bool all_usable(const RowArray& scales) {
+  RowArray distinct = scales;
+  if (scales.batch_stride_bytes == 0) distinct.batch = std::min<int64_t>(scales.batch, 1);
+  if (scales.token_stride_bytes == 0) distinct.tokens = std::min<int64_t>(scales.tokens, 1);
+  FloatRow values;
+  for (int64_t row = 0; row < distinct.row_count(); ++row) {
+    read_row(*active_set().rows, scales, distinct.row_index(row), scales.width, values);
+    const auto is_usable = [](float scale) { return scale != 0 && std::isfinite(scale); };
+    if (!std::all_of(values.begin(), values.begin() + scales.width, is_usable)) return false;
+  }
+  return true;
+}
+
+void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor) {
+  const RowKernels& kernels = *active_set().rows;
+  const int64_t rows = source.row_count();
+  const bool token_scales = rows > 0 && has_token_scales(target);
+  if (!token_scales) {
+    const ScopedFloatMode mode(Subnormals::kKeep);
+    choose_shared_scales(kernels, source, target);
+  }
+  const int tasks = tasks_for(executor, rows * source.width);
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    RowEncoder encoder(kernels, target, token_scales);
+    FloatRow values;
+    const Range own = even_piece(rows, tasks, task);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      const RowIndex at = source.row_index(row);
+      read_row(kernels, source, at, source.width, values);
+      encoder.write(at, values);
+    }
+  });
+}
+
+void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Executor& executor) {
+  const RowKernels& kernels = *active_set().rows;
+  const auto width = static_cast<int>(out.width);
+  const int64_t rows = out.row_count();
+  const int tasks = tasks_for(executor, rows * width);
+  Arena counter;
+  const RowReader measured(counter, kernels, 1, width);
+  std::vector<std::byte> scratch(tasks * counter.buffer_bytes());
+  run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
+    Arena arena(scratch.data() + task * counter.buffer_bytes());
+    RowReader reader(arena, kernels, 1, width);
+    FloatRow values;
+    const Range own = even_piece(rows, tasks, task);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      const RowIndex at = out.row_index(row);
+      reader.locate(source, 1, [at](int /*index*/) { return at; });
+      reader.read_values(0, values.data(), 0);
+      kernels.store[kFloat32Row](values.data(), 1, width, out.row(at.outer, at.head, at.slot),
+                                 out.element_stride_bytes);
+    }
+  });
+}
+
+}  // namespace splitcore

@@ -1,0 +1,39 @@
+// The loops of quantize, dequantize and write_kv, for arguments that have passed their checks.
+#pragma once
+
+#include <span>
+
+#include "cache/row_encoder.h"
+#include "core/pages.h"
+#include "splitcore/executor.h"
+
+namespace splitcore {
+
+// Tokens to copy from one array to another, for every head.
+struct TokenMove {
+  SlotRun from;
+  SlotRun to;
+};
+
+// Token scales are chosen and written; other scales are used as they are.
+void move_tokens(const RowArray& source, const MutableStoredRows& target,
+                 std::span<const TokenMove> moves, Executor& executor);
+
+// Magnitudes greater than `above` and no greater than `up_to`. NaNs count as greater than infinity.
+struct Magnitudes {
+  float above;
+  float up_to;
+};
+inline constexpr float kGreatestNaN = std::bit_cast<float>(0x7FFFFFFF);
+
+// Whether any value that the moves read has such a magnitude.
+bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnitudes magnitudes,
+                Executor& executor);
+// Whether no scale is zero, infinite or NaN.
+bool all_usable(const RowArray& scales);
+
+// The target has the source's shape, and float32 or E8M0 scales.
+void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor);
+void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Executor& executor);
+
+}  // namespace splitcore

@@ -1,0 +1,151 @@
+#include "cache/row_encoder.h"
+
+#include <numeric>
+#include <span>
+
+#include "rows/encoding.h"
+#include "rows/row_reader.h"
+
+namespace splitcore {
+namespace {
+
+// A 16-bit scale that was rounded down would make the largest codes saturate.
+float rounded_upwards(float scale, DType dtype) {
+  if (dtype == DType::kFloat32 || scale == 0) return scale;
+  return scale +
+         (dtype == DType::kFloat16 ? std::max(scale * 0x1p-11F, 0x1p-25F) : scale * 0x1p-8F);
+}
+
+void write_scalar(const RowKernels& kernels, const MutableRowArray& array, RowIndex at,
+                  float value) {
+  const std::array<float, kMaxLanes> values{value};
+  kernels.store[encoding_of(array.dtype)](values.data(), 1, 1,
+                                          array.row(at.outer, at.head, at.slot), 0);
+}
+
+}  // namespace
+
+void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int64_t width,
+              FloatRow& values) {
+  const std::byte* const row = array.row(at.outer, at.head, at.slot);
+  kernels.widen[encoding_of(array.dtype)]({row, 1, static_cast<int>(width)},
+                                          array.element_stride_bytes, values.data(), 0);
+}
+
+float scale_for(float largest, const CodeFormat& format) {
+  if (std::isinf(largest)) return std::numeric_limits<float>::quiet_NaN();
+  if (largest == 0) return 0;
+  const float scale = std::max(largest / format.highest, 0x1p-126F);
+  // Next to float32's largest value, a scale that was rounded up takes the highest code past it.
+  return std::isinf(scale * format.highest) ? std::nextafter(scale, 0.0F) : scale;
+}
+
+float largest_finite(DType dtype) {
+  if (dtype == DType::kFloat16) return 65504;
+  return dtype == DType::kBFloat16 ? 0x1.FEp127F : std::numeric_limits<float>::max();
+}
+
+float largest_storable(const MutableStoredRows& target) {
+  const float largest_float = largest_finite(DType::kFloat32);
+  if (!target.scale) {
+    // Values round to the largest finite one until they are halfway to the next power of two.
+    if (target.data.dtype == DType::kFloat16) return std::nextafter(65520.0F, 0.0F);
+    return target.data.dtype == DType::kBFloat16 ? 0x1.FEFFFEp127F : largest_float;
+  }
+  const DType dtype = target.scale->dtype;
+  if (target.mx_axis || (dtype == DType::kFloat32 && !target.offset)) return largest_float;
+  // Rounding a 16-bit scale upwards, or a code beside an offset, may add this much to a value.
+  const CodeFormat format = code_format(target.data.dtype);
+  const float growth = 1 + 0x1p-6F + (target.offset ? 1 / format.highest : 0);
+  return std::min(largest_finite(dtype) * format.highest, largest_float) / growth;
+}
+
+bool has_token_scales(const MutableStoredRows& target) {
+  return target.scale && target.mx_axis != BlockAxis::kTokens &&
+         (target.mx_axis || target.scale->width == 1) && has_own_rows(*target.scale, target.data);
+}
+
+RowEncoder::RowEncoder(const RowKernels& kernels, const MutableStoredRows& target,
+                       bool choose_scales)
+    : kernels_(kernels),
+      target_(target),
+      choose_scales_(choose_scales),
+      format_(code_format(target.data.dtype)) {}
+
+void RowEncoder::write(RowIndex at, const FloatRow& values) {
+  const MutableRowArray data = target_.data;
+  std::byte* const row = data.row(at.outer, at.head, at.slot);
+  if (!target_.scale) {
+    kernels_.store[encoding_of(data.dtype)](values.data(), 1, static_cast<int>(data.width), row,
+                                            data.element_stride_bytes);
+    return;
+  }
+
+  if (choose_scales_) write_token_scales(at, values);
+  // Codes are made with the scales as they were stored, after any rounding.
+  read_factors(*target_.scale, {at.outer, at.head, target_.scale_token(at.slot)}, scales_);
+  if (target_.offset) read_factors(*target_.offset, at, offsets_);
+  std::array<uint8_t, kMaxWidth + 1> codes;
+  const CodeFormat format = format_;
+  for (int64_t column = 0; column < data.width; ++column) {
+    // An overflowing quotient saturates; only a value that is not finite is stored as NaN.
+    const float quotient = values[column] / scales_[column] - offsets_[column];
+    codes[column] = std::isfinite(values[column]) ? format.encode(quotient) : format.nan;
+  }
+
+  codes[data.width] = 0;
+  for (int64_t byte = 0; byte < data.row_bytes(); ++byte) {
+    const int bits =
+        holds_pairs(data.dtype) ? codes[2 * byte] | codes[2 * byte + 1] << 4 : codes[byte];
+    row[byte * data.element_stride_bytes] = static_cast<std::byte>(bits);
+  }
+}
+
+void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
+  const MutableRowArray& scale = *target_.scale;
+  const std::span row(values.data(), target_.data.width);
+  const auto largest_of = [](std::span<const float> part) {
+    return std::accumulate(part.begin(), part.end(), 0.0F, larger_magnitude);
+  };
+  if (target_.mx_axis) {
+    std::byte* code = scale.row(at.outer, at.head, at.slot);
+    for (size_t first = 0; first < row.size();
+         first += kMxBlock, code += scale.element_stride_bytes) {
+      const auto block = row.subspan(first, std::min<size_t>(kMxBlock, row.size() - first));
+      *code = std::byte{mx_scale(largest_of(block), format_)};
+    }
+    return;
+  }
+
+  const float largest = largest_of(row);
+  float centre = 0;
+  float reach = largest;
+  // Float codes are finest around zero, and gain nothing from an offset.
+  if (target_.offset && format_.mantissa_bits < 0 && std::isfinite(largest)) {
+    const auto [low, high] = std::ranges::minmax(row);
+    centre = low / 2 + high / 2;
+    // A nearly constant row must not get an offset too large for 16 bits to hold exactly enough.
+    reach = std::max(high / 2 - low / 2, largest / 2);
+  }
+  write_scalar(kernels_, scale, at, rounded_upwards(scale_for(reach, format_), scale.dtype));
+  if (target_.offset) {
+    const float stored = read_scalar(kernels_, scale.dtype, scale.row(at.outer, at.head, at.slot));
+    write_scalar(kernels_, *target_.offset, at, centre == 0 ? 0 : centre / stored);
+  }
+}
+
+void RowEncoder::read_factors(const MutableRowArray& array, RowIndex at, FloatRow& factors) const {
+  const int64_t width = target_.data.width;
+  if (array.width > 1 && target_.mx_axis != BlockAxis::kDim) {
+    read_row(kernels_, read_only(array), at, width, factors);
+    return;
+  }
+  const int64_t block = array.width == 1 ? width : kMxBlock;
+  const std::byte* element = array.row(at.outer, at.head, at.slot);
+  for (int64_t first = 0; first < width; first += block, element += array.element_stride_bytes) {
+    std::fill_n(factors.begin() + first, std::min(block, width - first),
+                read_scalar(kernels_, array.dtype, element));
+  }
+}
+
+}  // namespace splitcore

@@ -1,0 +1,239 @@
+#include "cache/write_kv.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "cache/convert.h"
+#include "core/check_lengths.h"
+#include "core/check_operand.h"
+#include "core/overlap.h"
+#include "runtime/executor.h"
+#include "runtime/placement.h"
+
+namespace splitcore {
+namespace {
+
+struct NamedTensor {
+  Name name;
+  TensorView tensor;
+};
+
+// K's or V's half of the call.
+struct Side {
+  Side(const char* cache_name, const MutableOperand& cache, const char* name,
+       const TensorView& tokens, Layout layout)
+      : cache_name(cache_name), name(name), cache(cache), tokens(tokens) {
+    for_each_tensor(cache_name, cache, check_on_cpu);
+    check_on_cpu(name, tokens);
+    std::optional<DType> cache_dtype;
+    std::optional<DType> tokens_dtype;
+    target = check_operand(cache_name, cache, cache_layout(layout), cache_dtype);
+    source = check_operand(name, Operand(tokens), layout, tokens_dtype).data;
+    if (source.heads != target.data.heads || source.width != target.data.width) {
+      fail(name, " has ", source.heads, " heads of width ", source.width, "; expected ", cache_name,
+           "'s ", target.data.heads, " of width ", target.data.width);
+    }
+    if (target.mx_axis == BlockAxis::kTokens) {
+      fail(cache_name, " has blocks along the tokens, whose scales a new token would change; ",
+           "expected block_axis 'dim'");
+    }
+    if (!target.scale) return;
+    if (has_token_scales(target)) {
+      check_token_scales();
+    } else {
+      check_fixed_scales(read_only(*target.scale));
+    }
+  }
+
+  void check_fixed_scales(const RowArray& scales) const {
+    if (scales.token_stride_bytes != 0) {
+      fail(cache_name, " has scales that change with the token but are shared by heads or ",
+           "sequences, or differ by column; expected one for each token and head, or fixed ones");
+    }
+    if (!all_usable(scales)) {
+      fail(cache_name, " has a fixed scale of 0, infinity or NaN, as from quantising an empty ",
+           "cache; expected scales taken from real data, or one for each token");
+    }
+  }
+
+  void check_token_scales() const {
+    if (target.mx_axis) return;
+    for_each_tensor(cache_name, cache, [](const Name& part, const TensorView& tensor) {
+      if (!part.part.empty()) check_dtype(part, tensor.dtype, kComputeDTypes);
+    });
+    if (target.offset && (target.offset->width > 1 || !has_own_rows(*target.offset, target.data))) {
+      fail(cache_name,
+           " has a scale for each token; expected an offset for each token too, or none");
+    }
+  }
+
+  void list_tensors(std::vector<NamedTensor>& written, std::vector<NamedTensor>& read) const {
+    read.push_back({name, tokens});
+    for_each_tensor(cache_name, cache, [&](const Name& part, const TensorView& tensor) {
+      (part.part.empty() || has_token_scales(target) ? written : read).push_back({part, tensor});
+    });
+  }
+
+  // Refuses values that would not read back from the cache as they are, apart from rounding.
+  void refuse_lost_values(std::span<const TokenMove> moves, Executor& executor) const {
+    const float largest_float = std::numeric_limits<float>::max();
+    if (target.scale && !has_token_scales(target)) {
+      // Integer codes under a fixed scale have no way to hold NaN or infinity.
+      if (code_format(target.data.dtype).nan == 0 &&
+          any_within(source, moves, {largest_float, kGreatestNaN}, executor)) {
+        fail(name, " holds NaN or infinity; expected finite values for ", cache_name,
+             "'s fixed scale");
+      }
+      return;
+    }
+    const float limit = largest_storable(target);
+    if (limit < largest_finite(source.dtype) &&
+        any_within(source, moves, {limit, largest_float}, executor)) {
+      fail(name, " holds a finite value that would be infinite in ", cache_name,
+           target.scale ? ", whose scales are " : ", which is ",
+           target.scale ? target.scale->dtype : target.data.dtype,
+           "; expected magnitudes up to about ", limit);
+    }
+  }
+
+  const char* cache_name;
+  const char* name;
+  const MutableOperand& cache;
+  const TensorView& tokens;
+  MutableStoredRows target;
+  RowArray source;
+};
+
+bool is_start_of(const TensorView& part, const TensorView& whole) {
+  const int last = whole.shape.rank() - 1;
+  return part.data == whole.data && part.dtype == whole.dtype && part.strides == whole.strides &&
+         (last < 0 || part.shape[last] <= whole.shape[last]);
+}
+
+bool is_latent_view(const MutableOperand& part, const MutableOperand& whole) {
+  const auto& a = part.quantization;
+  const auto& b = whole.quantization;
+  if (!is_start_of(part.data, whole.data) || a.has_value() != b.has_value()) return false;
+  return !a || (a->format == b->format && is_start_of(a->scale, b->scale) &&
+                a->offset.has_value() == b->offset.has_value() &&
+                (!a->offset || is_start_of(*a->offset, *b->offset)));
+}
+
+void check_same_slots(const char* name, const RowArray& v, const RowArray& k) {
+  if (v.batch != k.batch || v.tokens != k.tokens) {
+    fail(name, " has batch size ", v.batch, " and ", v.tokens, " tokens; expected ", k.batch,
+         " and ", k.tokens, ", as for the keys");
+  }
+}
+
+void check_separate(std::span<const Side> sides, const KvCache& cache) {
+  std::vector<NamedTensor> written;
+  std::vector<NamedTensor> others;
+  if (cache.page_table) others.push_back({"page_table", *cache.page_table});
+  for (const Side& side : sides) side.list_tensors(written, others);
+  for (const auto& [name, tensor] : written) {
+    check_distinct_elements(name, tensor);
+    for (const NamedTensor& other : others) check_disjoint(name, tensor, other.name, other.tensor);
+    others.push_back({name, tensor});
+  }
+}
+
+std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens, const Side& k) {
+  const bool varlen = tokens.layout == Layout::kThd;
+  if (varlen && !tokens.lens) fail("lens is missing; expected it for layout 'thd'");
+  const int64_t batch = varlen ? std::ssize(*tokens.lens) : k.source.batch;
+  check_between("the batch size", batch, 0, kMaxBatch);
+  if (tokens.lens)
+    check_lengths("lens", *tokens.lens, batch, std::min(k.source.tokens, kMaxTokens));
+  if (varlen) check_total("lens", *tokens.lens, k.source.tokens);
+
+  const MutableRowArray& slots = k.target.data;
+  std::optional<PageTable> pages;
+  if (cache.page_table) {
+    check_on_cpu("page_table", *cache.page_table);
+    pages = check_page_table(*cache.page_table, batch, slots.tokens);
+  } else if (slots.batch != batch) {
+    fail("k_cache has batch size ", slots.batch, "; expected ", batch, ", or a page_table");
+  }
+  const int64_t capacity = pages ? capacity_of(*pages) : slots.tokens;
+  check_lengths("starts", tokens.starts, batch, capacity);
+
+  std::vector<TokenMove> moves;
+  int64_t from = 0;
+  for (int64_t sequence = 0; sequence < batch; ++sequence) {
+    const int64_t start = tokens.starts[sequence];
+    const Range positions{start,
+                          start + (tokens.lens ? (*tokens.lens)[sequence] : k.source.tokens)};
+    if (positions.end > capacity) {
+      fail("sequence ", sequence, " would grow to ", positions.end,
+           " tokens from its entry in starts; expected at most the capacity of ", capacity);
+    }
+    if (pages) check_page_ids(*pages, sequence, positions, slots.batch);
+    if (!varlen) from = 0;
+    TokenAddressing{pages ? &*pages : nullptr, sequence}.for_each_run(positions, [&](SlotRun to) {
+      moves.push_back({{sequence, from, to.count}, to});
+      from += to.count;
+    });
+  }
+  return moves;
+}
+
+// A slot that two moves write, if there is one.
+std::optional<SlotRun> find_repeated_slot(std::vector<TokenMove> moves) {
+  std::ranges::sort(moves, {}, [](const TokenMove& move) {
+    return std::pair(move.to.outer, move.to.first_slot);
+  });
+  for (size_t index = 1; index < moves.size(); ++index) {
+    const SlotRun& before = moves[index - 1].to;
+    const SlotRun& after = moves[index].to;
+    if (before.outer == after.outer && before.first_slot + before.count > after.first_slot) {
+      return after;
+    }
+  }
+  return std::nullopt;
+}
+
+// Runs every task on the calling thread, so that tokens are written in the order given.
+class InOrder final : public Executor {
+ public:
+  int concurrency() const override { return 1; }
+  void run(int count, const std::function<void(int)>& task) override {
+    for (int index = 0; index < count; ++index) task(index);
+  }
+};
+
+}  // namespace
+
+void write_kv(const KvCache& cache, const NewTokens& tokens, Executor* executor) {
+  write_kv(cache, tokens, RepeatedSlots::kRefuse, executor);
+}
+
+void write_kv(const KvCache& cache, const NewTokens& tokens, RepeatedSlots repeated_slots,
+              Executor* executor) {
+  const std::array both = {Side("k_cache", cache.k, "k", tokens.k, tokens.layout),
+                           Side("v_cache", cache.v, "v", tokens.v, tokens.layout)};
+  const auto& [k, v] = both;
+  check_same_slots("v", v.source, k.source);
+  check_same_slots("v_cache", read_only(v.target.data), read_only(k.target.data));
+  // In a latent cache V is the start of K, and is written with it.
+  const bool latent = is_latent_view(cache.v, cache.k);
+  if (latent && !is_start_of(tokens.v, tokens.k)) {
+    fail("v_cache overlaps k_cache as its first columns; expected v to be the same view of k");
+  }
+  const std::span sides = std::span(both).first(latent ? 1 : 2);
+  check_separate(sides, cache);
+
+  const std::vector<TokenMove> moves = list_moves(cache, tokens, k);
+  const auto repeated = cache.page_table ? find_repeated_slot(moves) : std::nullopt;
+  if (repeated && repeated_slots == RepeatedSlots::kRefuse) {
+    fail("page_table sends two new tokens to slot ", repeated->first_slot, " of page ",
+         repeated->outer, "; expected a slot for each");
+  }
+  InOrder in_order;
+  Executor& workers = repeated ? in_order : executor_or_default(executor);
+  for (const Side& side : sides) side.refuse_lost_values(moves, workers);
+  for (const Side& side : sides) move_tokens(side.source, side.target, moves, workers);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,58 @@
+#include "inspect/partitioners.h"
+
+#include <utility>
+
+#include "ascend/line.h"
+#include "ascend/partition.h"
+#include "attention/plan/partition.h"
+
+namespace splitcore::inspect {
+namespace {
+
+// Deals out whole KV heads in turn. To fold, it deals pairs of a head's row blocks from its two
+// ends, which under a causal mask all cost about the same.
+std::vector<std::vector<int64_t>> deal_blocks(const Line& line, int workers, bool fold) {
+  std::vector<std::vector<int64_t>> hands;
+  int64_t turn = 0;
+  const auto next_hand = [&]() -> std::vector<int64_t>& {
+    if (std::ssize(hands) < workers) hands.emplace_back();
+    return hands[turn++ % workers];
+  };
+  for (Range head; head.end < line.end().block;) {
+    head = ascend::blocks_of_head(line, head.end);
+    if (line.block(head.begin).rows == 0) continue;
+    if (!fold) {
+      std::vector<int64_t>& hand = next_hand();
+      for (int64_t block = head.begin; block < head.end; ++block) hand.push_back(block);
+      continue;
+    }
+    for (int64_t low = head.begin, high = head.end - 1; low <= high; ++low, --high) {
+      std::vector<int64_t>& hand = next_hand();
+      hand.push_back(low);
+      if (low < high) hand.push_back(high);
+    }
+  }
+  return hands;
+}
+
+}  // namespace
+
+Schedule schedule_line(const Line& line, Partitioner partitioner, int workers,
+                       const MachineModel& model) {
+  using enum Partitioner;
+  if (line.end().block == 0) return {};
+  if (partitioner == kOurs) return schedule_cuts(line, partition(line, workers), model);
+  if (partitioner == kAscend) {
+    std::vector<Cut> cuts = ascend::ascend_partition(line, workers);
+    cuts.back() = line.end();  // Rows that see no key must still be written.
+    return schedule_cuts(line, cuts, model);
+  }
+  ScheduleBuilder builder(line);
+  for (const std::vector<int64_t>& blocks : deal_blocks(line, workers, partitioner == kFolded)) {
+    builder.add_worker();
+    for (const int64_t block : blocks) builder.add_work({block, 0}, {block + 1, 0});
+  }
+  return std::move(builder).finish(model);
+}
+
+}  // namespace splitcore::inspect

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace splitcore {
+
+// Loops that run at the machine's limits, which the benchmarks compare kernels with.
+struct ProbeKernels {
+  // Runs independent multiply-adds on registers. Returns the floating-point operations done.
+  double (*multiply_adds)(int64_t rounds);
+  // Reads the memory once.
+  void (*read)(const std::byte* memory, size_t bytes);
+};
+
+extern const ProbeKernels kPortableProbes;
+extern const ProbeKernels kAvx2Probes;
+extern const ProbeKernels kAvx512Probes;
+extern const ProbeKernels kNeonProbes;
+
+}  // namespace splitcore

@@ -1,0 +1,83 @@
+// A vector's worth of each quantised format's codes, as float32.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace splitcore {
+namespace {
+
+struct Int8Elements {
+  static constexpr int kBits = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return __builtin_convertvector(load_int8(from), Vec);
+  }
+};
+
+// The top byte of a float16.
+struct Float8E5M2Elements {
+  static constexpr int kBits = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return from_float16(load_int8_as_16(from) << 8);
+  }
+};
+
+// Placed in a float16, whose exponent has one more bit and a bias that is 8 higher.
+struct Float8E4M3Elements {
+  static constexpr int kBits = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    const Bits16Vec half = (load_int8_as_16(from) << 7) & 0xBFFF;
+    // Only the NaN code, all ones, carries into the spare exponent bit.
+    return from_float16(half | ((half + 0x80) & 0x4000)) * 256;
+  }
+};
+
+// Both kinds of 4-bit code are decoded from the top of a lane.
+struct Int4Codes {
+  SPLITCORE_INLINE static Vec decode(BitsVec top) {
+    return __builtin_convertvector(__builtin_bit_cast(IntVec, top) >> 28, Vec);
+  }
+};
+
+struct Float4E2M1Codes {
+  static constexpr float kMagnitudes[8] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  SPLITCORE_INLINE static Vec decode(BitsVec top) {
+    return from_bits(bits_of(look_up(kMagnitudes, top >> 28)) | (top & 0x80000000));
+  }
+};
+
+// One code in the low half of each byte.
+template <class Codes>
+struct SingleNibbleElements {
+  static constexpr int kBits = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    return Codes::decode(load_bits8(from) << 28);
+  }
+};
+
+// Two codes in each byte, the first in the low half.
+template <class Codes>
+struct PairedNibbleElements {
+  static constexpr int kBits = 4;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+    uint32_t words[2] = {};
+    __builtin_memcpy(words, from, kLanes / 2);
+    BitsVec codes = BitsVec{} + words[0];
+    if constexpr (kLanes > 8) codes = lane_indices() < 8 ? codes : BitsVec{} + words[1];
+    return Codes::decode(codes << __builtin_bit_cast(BitsVec, 28 - 4 * (lane_indices() & 7)));
+  }
+};
+
+// An MX scale: a bare exponent.
+struct Float8E8M0Elements {
+  static constexpr int kBits = 8;
+  SPLITCORE_INLINE static Vec read(const std::byte* from) {
+    const BitsVec code = load_bits8(from);
+    // The top mantissa bit makes code 0 into 2^-127, and code 255 into NaN.
+    const BitsVec extreme = __builtin_bit_cast(BitsVec, (code == 0) | (code == 255));
+    return from_bits(code << 23 | (extreme & 0x400000));
+  }
+};
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,90 @@
+#include "runtime/cpu_profile.h"
+
+#include <initializer_list>
+
+namespace splitcore {
+namespace {
+
+// From `splitcore bench attention neighbours int8-compute` and `fit_costs`, on two cores of an
+// EPYC with 32 KiB of L1 and 512 KiB of L2.
+constexpr CpuProfile kZen3Avx2{
+    .name = "Zen 3, AVX2",
+    .blocks = {.evidence = Evidence::kMeasured,
+               .most_decode_rows = 16,
+               .least_dot_panels = 2,
+               .row_block_of_l2 = 5.0 / 8,
+               .prefill_tile_of_l2 = 1.0 / 4,
+               .decode_tile_of_l2 = 5.0 / 32,
+               .decode_strip_of_l1 = 5.0 / 4},
+    .prefetch = {.evidence = Evidence::kMeasured,
+                 .decode_strips_ahead = 1,
+                 .decode_tiles_per_lookup = 2},
+    .costs = {.evidence = Evidence::kMeasured,
+              .prefill_multiply_add = 0.0229,
+              .prefill_score = 0.3,
+              .decode_multiply_add = 0.0203,
+              .decode_score = 0.91,
+              .masked_score = 0.61,
+              .prefill_element = 0.13,
+              .decode_byte = 0.051,
+              .item_row = 21,
+              .item_element = 0.49},
+};
+
+// A profile for a CPU that has not been timed. It has the figures above, except that arithmetic
+// takes `arithmetic_time` times as long.
+constexpr CpuProfile estimate(const char* name, int most_decode_rows, double arithmetic_time) {
+  CpuProfile profile = kZen3Avx2;
+  profile.name = name;
+  profile.blocks.most_decode_rows = most_decode_rows;
+  CostTerms& costs = profile.costs;
+  for (double* term : {&costs.prefill_multiply_add, &costs.prefill_score,
+                       &costs.decode_multiply_add, &costs.decode_score, &costs.masked_score}) {
+    *term *= arithmetic_time;
+  }
+  profile.blocks.evidence = profile.prefetch.evidence = costs.evidence = Evidence::kEstimated;
+  return profile;
+}
+
+// The arithmetic times of AVX-512 and NEON follow from their vector lengths. The portable set's
+// two figures are those of `prefill` and the decode sweep with SSE2 on Zen 3.
+constexpr CpuProfile kAnyAvx2 = estimate("any CPU, AVX2", 16, 1);
+constexpr CpuProfile kAnyAvx512 = estimate("any CPU, AVX-512", 16, 0.5);
+constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);
+constexpr CpuProfile kAnyPortable = estimate("any CPU, portable", 4, 3.6);
+
+// A measured profile, and the CPUID model numbers that it is for.
+struct Measured {
+  Vendor vendor;
+  int family;
+  int first_model;
+  int last_model;
+  VectorUnit unit;
+  const CpuProfile& profile;
+};
+
+constexpr Measured kMeasured[] = {
+    {Vendor::kAmd, 0x19, 0x00, 0x0F, VectorUnit::kAvx2, kZen3Avx2},  // EPYC and Threadripper.
+    {Vendor::kAmd, 0x19, 0x20, 0x5F, VectorUnit::kAvx2, kZen3Avx2},  // Ryzen.
+};
+
+}  // namespace
+
+const CpuProfile& find_profile(const CpuModel& model, VectorUnit unit) {
+  for (const Measured& entry : kMeasured) {
+    if (entry.vendor == model.vendor && entry.family == model.family && entry.unit == unit &&
+        entry.first_model <= model.model && model.model <= entry.last_model) {
+      return entry.profile;
+    }
+  }
+  if (unit == VectorUnit::kAvx2) return kAnyAvx2;
+  if (unit == VectorUnit::kAvx512) return kAnyAvx512;
+  return unit == VectorUnit::kNeon ? kAnyNeon : kAnyPortable;
+}
+
+const CpuProfile& profile_of_this_cpu(VectorUnit unit) {
+  static const CpuModel model = cpu_model();
+  return find_profile(model, unit);
+}
+
+}  // namespace splitcore

@@ -1,0 +1,71 @@
+// The figures that tune attention to one kind of CPU: block sizes, prefetching and costs.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu_features.h"
+#include "runtime/instruction_set.h"
+
+namespace splitcore {
+
+// Whether a group of figures was timed on the profile's CPU, or carried over from another.
+enum class Evidence : bool { kEstimated, kMeasured };
+
+struct BlockSizes {
+  Evidence evidence;
+  // A sequence with at most this many rows for each KV head runs on the decode kernels.
+  int most_decode_rows;
+  // A prefill block uses the dot-product kernels if it has at least this many panels. With fewer,
+  // packing K and V costs more than it saves.
+  int least_dot_panels;
+  // The next three are fractions of one thread's L2 cache. The first holds a row block's queries
+  // and accumulator, and the others one tile of K and V.
+  double row_block_of_l2;
+  double prefill_tile_of_l2;
+  double decode_tile_of_l2;
+  // A decode strip of K and V, over the size of L1. It may exceed 1, because K streams through and
+  // only V is read more than once.
+  double decode_strip_of_l1;
+};
+
+struct PrefetchDistances {
+  Evidence evidence;
+  // How many strips ahead of the arithmetic the decode driver prefetches.
+  int decode_strips_ahead;
+  // How many tiles the decode driver looks up at once. Nothing is prefetched during a lookup, so
+  // fewer and longer ones keep the memory busier.
+  int decode_tiles_per_lookup;
+};
+
+// The planner's cost model, in nanoseconds on one worker while all workers are busy. Terms for
+// each element are multiplied by the widths of K and V together. bench/fit_costs.cpp fits them.
+struct CostTerms {
+  Evidence evidence;
+  // For each visible pair of a row and a key.
+  double prefill_multiply_add;  // For each element.
+  double prefill_score;         // Mostly the softmax.
+  double decode_multiply_add;   // For each element.
+  double decode_score;
+  double masked_score;  // Added in a tile that the mask cuts through.
+  // For each key of each KV head.
+  double prefill_element;  // Converting one element to float32.
+  double decode_byte;      // Reading one byte from memory.
+  // For each row of an item: packing its query, and writing its result.
+  double item_row;
+  double item_element;
+};
+
+struct CpuProfile {
+  const char* name;
+  BlockSizes blocks;
+  PrefetchDistances prefetch;
+  CostTerms costs;
+};
+
+// The profile that was measured on this model with this vector unit, or else the unit's estimate.
+const CpuProfile& find_profile(const CpuModel& model, VectorUnit unit);
+
+// The same for the CPU that the process runs on.
+const CpuProfile& profile_of_this_cpu(VectorUnit unit);
+
+}  // namespace splitcore

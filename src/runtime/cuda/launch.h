@@ -1,0 +1,54 @@
+// Starting kernels, and CUDA's errors as exceptions.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "runtime/cuda/backend.h"
+#include "runtime/cuda/ptx.h"
+#include "runtime/cuda/thread_block.h"
+
+namespace splitcore::cuda {
+
+// Throws `CudaError` unless `status` is success. `doing` ends "CUDA failed while ...".
+void check(cudaError_t status, const char* doing);
+
+// Makes a GPU the current one for a while.
+class OnGpu {
+ public:
+  explicit OnGpu(std::optional<int> gpu);
+  ~OnGpu();
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+
+  int index() const { return index_; }
+
+ private:
+  int previous_ = 0;
+  int index_ = 0;
+};
+
+// Throws if that GPU cannot run the kernels.
+void check_capability(int gpu);
+
+// What every GPU from compute capability 8.0 can give a block.
+inline constexpr size_t kMostSharedBytes = 99 * 1024;
+
+template <size_t kSharedBytes = 0, class Job>
+void start_kernel(void (*kernel)(Job), Launch launch, const Job& job) {
+  static_assert(kSharedBytes <= kMostSharedBytes);
+  const OnGpu on_gpu(launch.queue.gpu);
+  check_capability(on_gpu.index());
+  if (kSharedBytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+          "reserving shared memory");
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim.x = launch.blocks;
+  config.blockDim.x = kBlockThreads;
+  config.gridDim.y = config.gridDim.z = config.blockDim.y = config.blockDim.z = 1;
+  config.dynamicSmemBytes = kSharedBytes;
+  config.stream = launch.queue.stream;
+  check(cudaLaunchKernelEx(&config, kernel, job), "starting a kernel");
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,109 @@
+// The back end's calls of the CUDA runtime.
+#include <map>
+#include <mutex>
+
+#include "core/check.h"
+#include "runtime/cuda/launch.h"
+#include "runtime/cuda/runtime_calls.h"
+
+namespace splitcore::cuda {
+namespace {
+
+int attribute_of(int gpu, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, gpu), "asking about the GPU");
+  return value;
+}
+
+int current_gpu() {
+  int gpu = 0;
+  check(cudaGetDevice(&gpu), "looking for a GPU");
+  return gpu;
+}
+
+// The default pool gives its memory back at each synchronisation, and its settings are the user's.
+cudaMemPool_t make_pool(int gpu) {
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = gpu;
+  uint64_t kept_bytes = 256 << 20;
+  cudaMemPool_t pool = nullptr;
+  // The first call may come while a graph is being captured, which this must not disturb.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "making a memory pool");
+  cudaError_t status = cudaMemPoolCreate(&pool, &properties);
+  if (status == cudaSuccess) {
+    status = cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
+  }
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check(status, "making a memory pool");
+  return pool;
+}
+
+cudaMemPool_t pool_of(int gpu) {
+  static std::mutex mutex;
+  static std::map<int, cudaMemPool_t> pools;
+  const std::scoped_lock lock(mutex);
+  cudaMemPool_t& pool = pools[gpu];
+  if (pool == nullptr) pool = make_pool(gpu);
+  return pool;
+}
+
+}  // namespace
+
+int multiprocessors(std::optional<int> gpu) {
+  const int index = gpu ? *gpu : current_gpu();
+  check_capability(index);
+  return attribute_of(index, cudaDevAttrMultiProcessorCount);
+}
+
+std::optional<int> gpu_of(const void* address) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, address), "looking for a tensor's GPU");
+  if (attributes.type != cudaMemoryTypeDevice && attributes.type != cudaMemoryTypeManaged)
+    return {};
+  return attributes.device;
+}
+
+std::byte* allocate(Queue queue, size_t bytes) {
+  const OnGpu on_gpu(queue.gpu);
+  check_capability(on_gpu.index());
+  void* memory = nullptr;
+  check(cudaMallocFromPoolAsync(&memory, bytes, pool_of(on_gpu.index()), queue.stream),
+        "allocating a workspace");
+  return static_cast<std::byte*>(memory);
+}
+
+// It can fail only once the context is broken, which the next call reports.
+void release(Queue queue, std::byte* memory) noexcept {
+  try {
+    const OnGpu on_gpu(queue.gpu);
+    check(cudaFreeAsync(memory, queue.stream), "freeing a workspace");
+  } catch (const CudaError&) {
+  }
+}
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // It has been reported, and must not come up again in the caller's checks.
+  fail<CudaError>("CUDA failed while ", doing, ": ", cudaGetErrorString(status), " (",
+                  cudaGetErrorName(status), ")");
+}
+
+void check_capability(int gpu) {
+  const int major = attribute_of(gpu, cudaDevAttrComputeCapabilityMajor);
+  if (major >= 8) return;
+  fail<CudaError>("GPU ", gpu, " has compute capability ", major, ".",
+                  attribute_of(gpu, cudaDevAttrComputeCapabilityMinor), "; expected 8.0 or more");
+}
+
+OnGpu::OnGpu(std::optional<int> gpu) : previous_(current_gpu()), index_(gpu.value_or(previous_)) {
+  if (index_ != previous_) check(cudaSetDevice(index_), "choosing the tensors' GPU");
+}
+
+OnGpu::~OnGpu() {
+  if (index_ != previous_) cudaSetDevice(previous_);
+}
+
+}  // namespace splitcore::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "runtime/cuda/ptx.h"
+#include "runtime/cuda/thread_block.h"
+
+namespace splitcore::cuda {
+
+SPLITCORE_DEVICE int lane_index() { return thread_index() & (kWarpLanes - 1); }
+SPLITCORE_DEVICE int warp_index() { return thread_index() >> 5; }
+
+// This warp among all of the grid's.
+SPLITCORE_DEVICE int64_t grid_warp_index() { return block_index() * kBlockWarps + warp_index(); }
+SPLITCORE_DEVICE int64_t grid_warp_count() { return block_count() * kBlockWarps; }
+
+template <class To, class From>
+SPLITCORE_DEVICE To bits_as(From value) {
+  static_assert(sizeof(To) == sizeof(From));  // NOLINT(bugprone-sizeof-expression)
+  To result;
+  memcpy(&result, &value, sizeof(From));  // NOLINT(bugprone-sizeof-expression)
+  return result;
+}
+
+// That lane's value, of 4 or 8 bytes.
+template <class Value>
+SPLITCORE_DEVICE Value shuffle(Value value, int lane) {
+  if constexpr (sizeof(Value) == sizeof(uint32_t)) {  // NOLINT(bugprone-sizeof-expression)
+    return bits_as<Value>(shuffle_word(bits_as<uint32_t>(value), lane));
+  } else {
+    const auto bits = bits_as<uint64_t>(value);
+    const uint64_t low = shuffle_word(static_cast<uint32_t>(bits), lane);
+    const uint64_t high = shuffle_word(static_cast<uint32_t>(bits >> 32), lane);
+    return bits_as<Value>(high << 32 | low);
+  }
+}
+
+// Over each `kLanes` neighbouring lanes, all of which get the result.
+template <int kLanes, class Value, class Join>
+SPLITCORE_DEVICE Value reduce(Value value, const Join& join) {
+  const int lane = lane_index();
+  SPLITCORE_UNROLL
+  for (int step = 1; step < kLanes; step *= 2) value = join(value, shuffle(value, lane ^ step));
+  return value;
+}
+
+template <int kLanes, class Value>
+SPLITCORE_DEVICE Value sum_of_lanes(Value value) {
+  return reduce<kLanes>(value, [](Value a, Value b) { return a + b; });
+}
+
+// NaN does not count.
+template <int kLanes>
+SPLITCORE_DEVICE float max_of_lanes(float value) {
+  return reduce<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+}  // namespace splitcore::cuda

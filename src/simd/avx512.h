@@ -1,0 +1,86 @@
+// AVX-512 F, BW, DQ and VL. portable.h and avx2.h say what each function does.
+#pragma once
+
+// g++ 12 takes the undefined operands of its own intrinsics for uninitialised variables.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define SPLITCORE_LANES 16
+#define SPLITCORE_REGISTERS 32
+#include "simd/shuffles.h"
+#include "simd/x86.h"
+
+namespace splitcore {
+namespace {
+
+SPLITCORE_INLINE __m512i raw(auto vector) { return __builtin_bit_cast(__m512i, vector); }
+
+SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+SPLITCORE_INLINE bool any(IntVec mask) { return _mm512_movepi32_mask(raw(mask)) != 0; }
+
+SPLITCORE_INLINE Vec permute(Vec value, IntVec from) {
+  return _mm512_permutexvar_ps(raw(from), value);
+}
+
+SPLITCORE_INLINE Vec look_up(const float (&table)[8], BitsVec index) {
+  return _mm512_permutexvar_ps(raw(index), _mm512_broadcast_f32x8(_mm256_loadu_ps(table)));
+}
+
+SPLITCORE_INLINE BitsVec load_bits8(const std::byte* from) {
+  return __builtin_bit_cast(BitsVec, _mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+}
+
+SPLITCORE_INLINE IntVec load_int8(const std::byte* from) {
+  return __builtin_bit_cast(IntVec, _mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+}
+
+SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
+  return __builtin_bit_cast(Bits16Vec, _mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+}
+
+SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
+  return from_bits(__builtin_bit_cast(BitsVec, _mm512_cvtepu16_epi32(load_as<__m256i>(from)))
+                   << 16);
+}
+
+SPLITCORE_INLINE Vec from_float16(Bits16Vec halves) {
+  return _mm512_cvtph_ps(__builtin_bit_cast(__m256i, halves));
+}
+
+SPLITCORE_INLINE void store_float16(std::byte* to, Vec value) {
+  store_as(to, _mm512_maskz_cvtps_ph(0xFFFF, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SPLITCORE_INLINE void store_bits8(std::byte* to, BitsVec value) {
+  store_as(to, _mm512_cvtepi32_epi8(raw(value)));
+}
+
+SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
+  return __builtin_bit_cast(TwoBits16Vec, _mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+}
+
+SPLITCORE_INLINE IntVec round_to_int32(Vec value) {
+  return __builtin_bit_cast(IntVec, _mm512_cvtps_epi32(value));
+}
+
+SPLITCORE_INLINE TwoBits16Vec round_to_int16(Vec low, Vec high) {
+  const __m512i interleaved = _mm512_packs_epi32(_mm512_cvtps_epi32(low), _mm512_cvtps_epi32(high));
+  return __builtin_bit_cast(
+      TwoBits16Vec,
+      _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), interleaved));
+}
+
+SPLITCORE_INLINE void stream(std::byte* to, BitsVec value) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), raw(value));
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,47 @@
+// Fixed permutations at any width. The compiler picks the instructions.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace splitcore {
+namespace {
+
+// Lane i takes lane i ^ kDistance.
+template <int kDistance>
+SPLITCORE_INLINE Vec swap_lanes(Vec value) {
+  return shuffle(value, value, [](int lane) { return lane ^ kDistance; });
+}
+
+SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  SPLITCORE_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec zipped[kLanes];
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kHalf; ++i) {
+      const Vec a = rows[i];
+      const Vec b = rows[i + kHalf];
+      zipped[2 * i] = shuffle(a, b, [](int lane) { return lane / 2 + lane % 2 * kLanes; });
+      zipped[2 * i + 1] =
+          shuffle(a, b, [](int lane) { return kHalf + lane / 2 + lane % 2 * kLanes; });
+    }
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Lane i is the sum of the lanes of vectors[i].
+template <int kCount = kLanes>
+SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    const Vec a = sum_each<kCount / 2>(vectors);
+    const Vec b = sum_each<kCount / 2>(vectors + kCount / 2);
+    return shuffle(a, b, [](int lane) { return 2 * lane; }) +
+           shuffle(a, b, [](int lane) { return 2 * lane + 1; });
+  }
+}
+
+}  // namespace
+}  // namespace splitcore

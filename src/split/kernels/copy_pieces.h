@@ -1,0 +1,122 @@
+// The split kernels that every instruction set shares.
+#pragma once
+
+#include "split/kernels/copy.h"
+
+namespace splitcore {
+namespace {
+
+// One row of one piece, or the part of it that lies in a block.
+struct Segment {
+  const std::byte* from;
+  std::byte* to;
+  int64_t bytes;
+  // The piece's previous or next row is in the block, and touches this one in the output.
+  bool follows;
+  bool continues;
+};
+
+// In the order of the input.
+template <class Visit>
+SPLITCORE_INLINE void for_each_segment(SplitBlock block, const Visit& visit) {
+  for (int64_t row = 0; row < block.rows; ++row) {
+    for (int64_t piece = 0; piece < block.pieces; ++piece) {
+      const int64_t left = block.edges[piece];
+      const int64_t right = block.edges[piece + 1];
+      const int64_t begin = left < block.begin ? block.begin : left;
+      const int64_t end = right > block.end ? block.end : right;
+      const bool whole = end - begin == right - left;
+      visit(Segment{
+          .from = block.from + row * block.pitch + (begin - block.begin),
+          .to = block.outputs[piece] + (block.first_row + row) * (right - left) + (begin - left),
+          .bytes = end - begin,
+          .follows = whole && row > 0,
+          .continues = whole && row + 1 < block.rows});
+    }
+  }
+}
+
+inline void copy_rows(const SplitBlock& block) noexcept {
+  for_each_segment(
+      block, [](const Segment& segment) { copy_run(segment.from, segment.to, segment.bytes); });
+}
+
+// Packs rows of `width` bytes. Each but the last is one move of the next power of two, whose
+// excess the following row overwrites.
+SPLITCORE_INLINE void pack_rows(const std::byte* from, int64_t pitch, std::byte* to, int64_t width,
+                                int64_t rows) {
+  if (width > kLineBytes) {
+    for (int64_t row = 0; row < rows; ++row)
+      move_lines(from + row * pitch, to + row * width, width);
+    return;
+  }
+  with_size_class(width, [&]<int64_t kBytes> {
+    const std::byte* source = from;
+    std::byte* target = to;
+    const int64_t source_step = pitch;
+    const int64_t target_step = width;
+#pragma GCC unroll 4
+    for (int64_t left = rows - 1; left > 0; --left) {
+      move_bytes<kBytes>(source, target);
+      source += source_step;
+      target += target_step;
+    }
+    move_both_ends<kBytes>(source, target, target_step);
+  });
+}
+
+template <auto kPackRows>
+void copy_tile(const SplitBlock& block) noexcept {
+  const SplitBlock tile = block;  // A store of bytes could alias the original.
+  for (int64_t piece = 0; piece < tile.pieces; ++piece) {
+    const int64_t width = tile.edges[piece + 1] - tile.edges[piece];
+    kPackRows(tile.from + (tile.edges[piece] - tile.begin), tile.pitch,
+              tile.outputs[piece] + tile.first_row * width, width, tile.rows);
+  }
+}
+
+// With constant strides, compilers turn this loop into shuffles, or into NEON's ld2 to ld4.
+template <class Element, int kPieces>
+void shuffle_rows(const SplitBlock& block) noexcept {
+  constexpr int64_t kBytes = sizeof(Element);
+  const std::byte* const from = block.from;
+  const int64_t rows = block.rows;
+  std::byte* to[kPieces];
+  for (int piece = 0; piece < kPieces; ++piece) {
+    to[piece] = block.outputs[piece] + block.first_row * kBytes;
+  }
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+  for (int64_t row = 0; row < rows; ++row) {
+    SPLITCORE_UNROLL
+    for (int piece = 0; piece < kPieces; ++piece) {
+      store_as(to[piece] + row * kBytes, load_as<Element>(from + (row * kPieces + piece) * kBytes));
+    }
+  }
+}
+
+template <int kPieces>
+constexpr void add_shuffles(SplitKernels& kernels) {
+  SplitKernel* const by_size = kernels.shuffle[kPieces - 2];
+  by_size[0] = shuffle_rows<uint8_t, kPieces>;
+  by_size[1] = shuffle_rows<uint16_t, kPieces>;
+  by_size[2] = shuffle_rows<uint32_t, kPieces>;
+  by_size[3] = shuffle_rows<uint64_t, kPieces>;
+  if constexpr (kPieces < kMaxShuffledPieces) add_shuffles<kPieces + 1>(kernels);
+}
+
+constexpr SplitKernels make_split_kernels() {
+  SplitKernels kernels{};
+  kernels.copy_rows = copy_rows;
+  kernels.stream_rows = copy_rows;
+  kernels.copy_tile = copy_tile<pack_rows>;
+  add_shuffles<2>(kernels);
+  kernels.copy_grid = copy_grid;
+  return kernels;
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,39 @@
+#include "attention/cpu/tiling.h"
+
+#include <gtest/gtest.h>
+
+#include "attention/cpu/item_runner.h"
+#include "support/each_set.h"
+
+namespace splitcore {
+namespace {
+
+using TilingOnEachIsa = test::OnEachSet;
+
+TEST_P(TilingOnEachIsa, GrowsWithTheCaches) {
+  const HeadShape shape{256, 256, DType::kFloat32, {}};
+  const Tiling small(active_set(), shape, {32 << 10, 256 << 10});
+  const Tiling large(active_set(), shape, {64 << 10, 1 << 20});
+  EXPECT_LT(small.block_rows, large.block_rows);
+  EXPECT_LT(small.prefill_tile_keys, large.prefill_tile_keys);
+  EXPECT_LT(small.decode_tile_keys, large.decode_tile_keys);
+}
+
+TEST_P(TilingOnEachIsa, KeepsScratchUnder4MiBWithAnyCaches) {
+  for (const CacheSizes caches : {CacheSizes{1, 1}, CacheSizes{}, CacheSizes{1 << 20, 64 << 20}}) {
+    for (int qk_width = 16; qk_width <= kMaxWidth; qk_width += 16) {
+      for (const int v_width : {1, 128, 512, qk_width, 1024}) {
+        const HeadShape shape{qk_width, v_width, DType::kBFloat16, Format::kInt8};
+        Arena counter;
+        const Tiling tiling(active_set(), shape, caches);
+        const ItemRunner runner(counter, tiling, tiling.block_rows);
+        ASSERT_LE(counter.buffer_bytes(), 4 << 20) << qk_width << " and " << v_width;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Sets, TilingOnEachIsa, test::OnEachSet::all(), test::OnEachSet::name);
+
+}  // namespace
+}  // namespace splitcore

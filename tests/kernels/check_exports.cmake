@@ -1,8 +1,0 @@
-# A function that an instruction set's object exports could be linked into code for any CPU.
-foreach(object IN LISTS OBJECTS)
-  execute_process(COMMAND ${NM} --defined-only --extern-only --demangle ${object}
-                  OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
-  if(NOT symbols MATCHES "Kernels" OR symbols MATCHES " [TWi] ")
-    message(FATAL_ERROR "${object} must export a kernel table and no code:\n${symbols}")
-  endif()
-endforeach()

@@ -1,0 +1,161 @@
+// Stands in for any header in kernels/simd, at any width: the portable functions, and the others
+// lane by lane as Intel's and Arm's manuals define them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include "simd/portable.h"
+
+namespace splitcore {
+namespace {
+
+inline void expect(bool holds) {
+  if (!holds) std::abort();
+}
+
+template <class Vector>
+inline Vector in_register(Vector value) {
+  return value;
+}
+
+inline TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
+  TwoBits16Vec values{};
+  for (int i = 0; i < 2 * kLanes; ++i) values[i] = load_as<int8_t>(from + i) & 0xFFFF;
+  return values;
+}
+
+inline IntVec round_to_int32(Vec value) {
+  IntVec rounded{};
+  for (int i = 0; i < kLanes; ++i) {
+    rounded[i] = std::abs(value[i]) < 0x1p31F ? static_cast<int>(std::rint(value[i])) : INT32_MIN;
+  }
+  return rounded;
+}
+
+inline int saturate(int value) { return std::clamp<int>(value, INT16_MIN, INT16_MAX); }
+
+inline TwoBits16Vec round_to_int16(Vec low, Vec high) {
+  const IntVec halves[2] = {round_to_int32(low), round_to_int32(high)};
+  TwoBits16Vec values{};
+  for (int i = 0; i < 2 * kLanes; ++i)
+    values[i] = saturate(halves[i / kLanes][i % kLanes]) & 0xFFFF;
+  return values;
+}
+
+inline SixteenBytes shuffle_bytes(SixteenBytes bytes, SixteenBytes from) {
+  SixteenBytes result{};
+  for (int i = 0; i < 16; ++i) result[i] = bytes[from[i]];
+  return result;
+}
+
+inline void stream(std::byte* to, BitsVec value) {
+  expect(reinterpret_cast<uintptr_t>(to) % sizeof value == 0);
+  store_as(to, value);
+}
+
+inline void fence_streams() {}
+
+// Integer sums wrap.
+template <class A, class B, bool kSaturates = false>
+uint32_t word_dot(uint32_t a, uint32_t b) {
+  const auto x = std::bit_cast<std::array<A, 4 / sizeof(A)>>(a);
+  const auto y = std::bit_cast<std::array<B, 4 / sizeof(B)>>(b);
+  uint32_t sum = 0;
+  for (size_t i = 0; i < x.size(); i += 2) {
+    const int64_t pair = int64_t{x[i]} * y[i] + int64_t{x[i + 1]} * y[i + 1];
+    sum += kSaturates ? saturate(static_cast<int>(pair)) : pair;
+  }
+  return sum;
+}
+
+inline float bfloat16_dot(uint32_t a, uint32_t b) {
+  const auto high = [](uint32_t word) {
+    return (word & 0x7F800000) == 0 ? 0 : std::bit_cast<float>(word & 0xFFFF0000);
+  };
+  return high(a) * high(b) + high(a << 16) * high(b << 16);
+}
+
+template <class A, class B, bool kSaturates = false>
+void add_dots(IntVec& sums, BitsVec a, BitsVec b) {
+  for (int i = 0; i < kLanes; ++i) {
+    sums[i] = static_cast<int32_t>(sums[i] + word_dot<A, B, kSaturates>(a[i], b[i]));
+  }
+}
+
+constexpr bool kByteDotsSaturate = true;
+constexpr auto add_int16_dots = add_dots<int16_t, int16_t>;
+constexpr auto add_mixed_byte_dots = add_dots<int8_t, uint8_t, kByteDotsSaturate>;
+constexpr auto add_signed_byte_dots = add_dots<int8_t, int8_t>;
+constexpr auto add_unsigned_byte_dots = add_dots<uint8_t, uint8_t>;
+
+inline void add_bfloat16_dots(Vec& sums, BitsVec a, BitsVec b) {
+  for (int i = 0; i < kLanes; ++i) sums[i] += bfloat16_dot(a[i], b[i]);
+}
+
+// AMX. As on a CPU, each thread has its own tiles, and faults unless it has configured them.
+struct Tiles {
+  static constexpr int kSide = 16;
+  using Tile = uint32_t[kSide][kSide];
+
+  bool configured;
+  Tile registers[8];
+
+  Tile& at(int index) {
+    expect(configured);
+    return registers[index];
+  }
+};
+thread_local Tiles tiles;
+
+inline void configure_tiles() noexcept { tiles = {true, {}}; }
+inline void release_tiles() noexcept { tiles.configured = false; }
+
+template <int kTile>
+void zero_tile() {
+  std::memset(tiles.at(kTile), 0, sizeof(Tiles::Tile));
+}
+
+template <int kTile>
+void load_tile(const void* from, int64_t pitch_bytes) {
+  for (int64_t row = 0; auto& words : tiles.at(kTile)) {
+    std::memcpy(words, static_cast<const std::byte*>(from) + row++ * pitch_bytes, sizeof words);
+  }
+}
+
+template <int kTile>
+void store_tile(void* to, int64_t pitch_bytes) {
+  for (int64_t row = 0; const auto& words : tiles.at(kTile)) {
+    std::memcpy(static_cast<std::byte*>(to) + row++ * pitch_bytes, words, sizeof words);
+  }
+}
+
+template <class Dot>
+void add_tile_dots(Tiles::Tile& sums, const Tiles::Tile& a, const Tiles::Tile& b, const Dot& dot) {
+  expect(&sums != &a && &sums != &b && &a != &b);
+  for (int i = 0; i < Tiles::kSide; ++i) {
+    for (int j = 0; j < Tiles::kSide; ++j) {
+      auto sum = std::bit_cast<decltype(dot(0, 0))>(sums[i][j]);
+      for (int k = 0; k < Tiles::kSide; ++k) sum += dot(a[i][k], b[k][j]);
+      sums[i][j] = std::bit_cast<uint32_t>(sum);
+    }
+  }
+}
+
+template <int kSums, int kA, int kB>
+void add_bfloat16_tiles() {
+  add_tile_dots(tiles.at(kSums), tiles.at(kA), tiles.at(kB), bfloat16_dot);
+}
+
+template <int kSums, int kA, int kB, bool kSignedB>
+void add_byte_tiles() {
+  add_tile_dots(tiles.at(kSums), tiles.at(kA), tiles.at(kB),
+                word_dot<int8_t, std::conditional_t<kSignedB, int8_t, uint8_t>>);
+}
+
+}  // namespace
+}  // namespace splitcore
