@@ -4,7 +4,6 @@
 
 #include "ascend/line.h"
 #include "ascend/partition.h"
-#include "attention/plan/partition.h"
 
 namespace splitcore::inspect {
 namespace {
@@ -41,7 +40,7 @@ Schedule schedule_line(const Line& line, Partitioner partitioner, int workers,
                        const MachineModel& model) {
   using enum Partitioner;
   if (line.end().block == 0) return {};
-  if (partitioner == kOurs) return schedule_cuts(line, partition(line, workers), model);
+  if (partitioner == kOurs) return schedule_evenly(line, workers, model);
   if (partitioner == kAscend) {
     std::vector<Cut> cuts = ascend::ascend_partition(line, workers);
     cuts.back() = line.end();  // Rows that see no key must still be written.

@@ -61,7 +61,7 @@ TEST(Schedule, CoversEachVisiblePairExactlyOnce) {
       next_item = share.end;
     }
     ASSERT_EQ(next_item, std::ssize(schedule.items));
-    for (const auto& [block, tiles, block_tiles, first_partial_row, parts] : schedule.items) {
+    for (const auto& [block, tiles, planned, first_partial_row, parts] : schedule.items) {
       const Band& band = problem.bands[block.sequence];
       const KeySet visible = band.coverage(block.queries(group)).by_any;
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {

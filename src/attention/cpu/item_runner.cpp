@@ -21,9 +21,11 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows)
       block_rows_(arena, merged_rows, width_),
       merged_values_(arena.take<float>(width_)) {}
 
-// A run's lengths are never above the planned ones, so an item never has more tiles than planned.
 int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
-  const bool merges = item.parts || item.tiles.size() > tiling.segment_tiles(item.block.is_decode);
+  // In a shorter run an item may have two more tiles than planned: one because its cuts are
+  // rounded, and one if it now reaches across the gap between the mask's prefix and its window.
+  const int64_t most_tiles = item.tiles.size() + 2;
+  const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block.is_decode);
   return merges ? item.block.total_rows() : 0;
 }
 
@@ -48,8 +50,7 @@ bool ItemRunner::accumulate_segment(const Job& job, const KeySet& keys) {
 
 template <class Take>
 void ItemRunner::attend_segment(const Job& job, Range tiles, const Take& take) {
-  const int tile_keys = job.run.tiling.tile_keys(job.item.block.is_decode);
-  const bool repaired = accumulate_segment(job, job.visible.in_tiles(tiles, tile_keys));
+  const bool repaired = accumulate_segment(job, job.keys.in_tiles(tiles, job.tile_keys));
   if (job.stop.stopped()) return;
   BlockPanels& panels = scratch_.panels;
   for (const Panel& panel : panels.all()) {
@@ -95,8 +96,9 @@ void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
   merge_pieces(job, part_rows_, attend_segments, take);
 }
 
-void ItemRunner::attend_item(const Job& job, Range tiles) {
+void ItemRunner::attend_item(const Job& job) {
   const Item& item = job.item;
+  const Range tiles{0, job.keys.tile_count(job.tile_keys)};
   const auto deliver = [&](int row, QueryRow place, const RowResult& result) {
     if (item.first_partial_row == Item::kWholeBlock) {
       finish_row(job.run, place, result);
@@ -121,16 +123,16 @@ void ItemRunner::attend_item(const Job& job, Range tiles) {
 void ItemRunner::run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop) {
   const RowBlock& block = item.block;
   const KeySet visible = run.keys_of(block);
-  const int64_t block_tiles = visible.tile_count(run.tiling.tile_keys(block.is_decode));
-  const Range tiles = tiles_in_run(item.tiles, item.block_tiles, block_tiles, cut_rule);
-  if (tiles.empty() && item.first_partial_row != Item::kWholeBlock) {
+  const int tile_keys = run.tiling.tile_keys(block.is_decode);
+  const KeySet keys = keys_in_run(item.tiles, item.planned, visible, tile_keys, cut_rule);
+  if (keys.size() == 0 && item.first_partial_row != Item::kWholeBlock) {
     std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), SoftmaxState{});
   } else if (block.is_decode) {
-    DecodeDriver driver(run, block, block_tiles, scratch_);
-    attend_item({run, item, visible, driver, stop}, tiles);
+    DecodeDriver driver(run, block, visible.tile_count(tile_keys), scratch_);
+    attend_item({run, item, keys, tile_keys, driver, stop});
   } else {
     PrefillDriver driver(run, block, scratch_, dot_strip_);
-    attend_item({run, item, visible, driver, stop}, tiles);
+    attend_item({run, item, keys, tile_keys, driver, stop});
   }
 }
 

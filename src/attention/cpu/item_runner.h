@@ -17,7 +17,7 @@ class ItemRunner {
   // `merged_rows` is the greatest `rows_to_merge` of the items that it will run.
   ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows);
 
-  // The item's rows if it has several segments or parts, and otherwise 0.
+  // The item's rows if it may have several segments or parts, and otherwise 0.
   static int rows_to_merge(const Tiling& tiling, const Item& item);
 
   void run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop);
@@ -35,12 +35,13 @@ class ItemRunner {
   struct Job {
     const RunContext& run;
     const Item& item;
-    KeySet visible;  // The keys that the block's tiles count.
+    KeySet keys;  // The item's keys in this run. The ranges of tiles below count from their start.
+    int tile_keys;
     Driver& driver;
     StopCheck& stop;
   };
 
-  void attend_item(const Job& job, Range tiles);
+  void attend_item(const Job& job);
   // Each of these calls take(block row, QueryRow, RowResult) with every row's result over `tiles`.
   // Once the call has been told to stop, they give no results.
   template <class Take>

@@ -8,6 +8,9 @@ namespace splitcore {
 namespace {
 
 constexpr int kMaxBlockHeads = 32;
+// The largest partial result of an item that the planner cuts off only for other threads to take
+// over. With up to six such items in a share, they add little to a worker's memory.
+constexpr int kMaxSubdividedBytes = 64 << 10;
 
 // The elements of one key's K and V, and the bytes that they take.
 struct KeySize {
@@ -96,6 +99,7 @@ MachineModel Tiling::machine_model(int workers) const {
       .merge_row_ns = 20 + 0.3 * shape.v_width,
       .min_share_ns = 8000,
       .merges_own_parts = true,
+      .most_subdivided_rows = kMaxSubdividedBytes / (padded(shape.v_width) * int{sizeof(float)}),
   };
 }
 

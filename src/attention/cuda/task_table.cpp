@@ -29,10 +29,10 @@ PassTasks list_pass(const Schedule& schedule, const auto& in_cascade) {
       add_merge({item.block, first_partial_row, 1}, pass);
       pass.partial_rows += item.block.rows;
     }
-    pass.tasks.push_back(
-        {rows_of(item.block, first_partial_row), static_cast<int16_t>(item.block.rows),
-         item.block.is_decode, static_cast<int32_t>(item.tiles.begin),
-         static_cast<int32_t>(item.tiles.end), static_cast<int32_t>(item.block_tiles)});
+    pass.tasks.push_back({rows_of(item.block, first_partial_row),
+                          static_cast<int16_t>(item.block.rows), item.block.is_decode,
+                          static_cast<int32_t>(item.tiles.begin),
+                          static_cast<int32_t>(item.tiles.end), item.planned});
   }
   pass.worker_starts.push_back(0);
   for (const Range items : schedule.worker_items) {

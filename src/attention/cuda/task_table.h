@@ -20,10 +20,10 @@ struct TaskRows {
 struct Task : TaskRows {
   int16_t rows;
   bool is_decode;
-  // It takes tiles [first_tile, end_tile) of the `planned_tiles` that its block had in the plan.
+  // It takes tiles [first_tile, end_tile) of its block, if the lengths are the planned ones.
   int32_t first_tile;
   int32_t end_tile;
-  int32_t planned_tiles;
+  PlannedBlock planned;
 };
 
 struct TaskMerge : TaskRows {

@@ -39,6 +39,15 @@ struct KeySet {
     return of(intersect(prefix, keys), intersect(window, keys));
   }
 
+  SPLITCORE_HOST_DEVICE constexpr int64_t size() const { return prefix.size() + window.size(); }
+
+  // The keys at these places in the set, whose first key is at place 0.
+  SPLITCORE_HOST_DEVICE constexpr KeySet slice(Range places) const {
+    const int64_t shift = window.begin - prefix.size();
+    return of(intersect(prefix, {prefix.begin + places.begin, prefix.begin + places.end}),
+              intersect(window, {shift + places.begin, shift + places.end}));
+  }
+
   constexpr int64_t count_before(int64_t key) const {
     return intersect(prefix, {0, key}).size() + intersect(window, {0, key}).size();
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/integers.h"
+#include "attention/geometry/band.h"
 
 namespace splitcore {
 
@@ -12,15 +12,32 @@ enum class CutRule : bool {
   kFixed,
 };
 
-// The tiles that an item takes in a run. The plan gave it `planned` of its row block's
-// `planned_count` tiles, and in this run the block has `count`. The items of a block still cover
-// each of its tiles exactly once.
-SPLITCORE_HOST_DEVICE constexpr Range tiles_in_run(Range planned, int64_t planned_count,
-                                                   int64_t count, CutRule rule) {
-  const auto move = [=](int64_t cut) {
-    return rule == CutRule::kFixed || cut == 0 ? smaller(cut, count) : cut * count / planned_count;
+// A cut that has moved falls at a multiple of this many keys, so that it seldom splits a page.
+inline constexpr int64_t kMovedCutKeys = 16;
+
+// The size of a row block in the plan.
+struct PlannedBlock {
+  int32_t tiles = 0;
+  int32_t keys = 0;  // Only the visible ones.
+};
+
+// The keys that an item takes in a run. The plan gave it `tiles` of its block, and in this run the
+// block sees `visible`. The items of a block take each of those keys exactly once, and if the block
+// has as many keys as were planned, each item takes its planned tiles.
+SPLITCORE_HOST_DEVICE constexpr KeySet keys_in_run(Range tiles, PlannedBlock planned,
+                                                   const KeySet& visible, int64_t tile_keys,
+                                                   CutRule rule) {
+  const bool is_last = tiles.end == planned.tiles;
+  if (rule == CutRule::kFixed || visible.size() == planned.keys) {
+    const int64_t count = visible.tile_count(tile_keys);
+    return visible.in_tiles({tiles.begin, is_last ? count : smaller(tiles.end, count)}, tile_keys);
+  }
+  const auto move = [&](int64_t tile) -> int64_t {
+    if (tile == 0) return 0;
+    const int64_t keys_before = smaller<int64_t>(tile * tile_keys, planned.keys);
+    return keys_before * visible.size() / planned.keys / kMovedCutKeys * kMovedCutKeys;
   };
-  return {move(planned.begin), planned.end == planned_count ? count : move(planned.end)};
+  return visible.slice({move(tiles.begin), is_last ? visible.size() : move(tiles.end)});
 }
 
 }  // namespace splitcore

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "attention/geometry/moved_cuts.h"
 #include "attention/plan/fixed_parts.h"
 #include "attention/plan/row_blocks.h"
 
@@ -31,11 +32,15 @@ class Line {
   int64_t unit_count(int64_t block) const { return charges_[block].units; }
   // What one part of the block pays when the block is split.
   int64_t merge_cost(int64_t block) const { return charges_[block].merge; }
+  // What one more part adds to a split block: an item, and its merge.
+  int64_t cut_cost(int64_t block) const { return charges_[block].item + charges_[block].merge; }
 
   virtual bool units_are_items() const { return false; }
   // Set if a worker that has the whole block runs its steps as one item, and merges them itself.
   virtual std::optional<FixedParts> own_parts(int64_t /*block*/) const { return std::nullopt; }
   virtual Range tiles_of(int64_t /*block*/, Range units) const { return units; }
+  // What a run needs to move the block's cuts. A line that is never run need not give it.
+  virtual PlannedBlock size_of(int64_t /*block*/) const { return {}; }
   // The cost of the block's steps before the cut.
   virtual int64_t cost_within_block(Cut cut) const = 0;
 

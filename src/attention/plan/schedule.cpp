@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "attention/plan/partition.h"
+#include "attention/plan/subdivide.h"
 #include "attention/plan/tile_line.h"
 
 namespace splitcore {
@@ -68,7 +69,7 @@ void ScheduleBuilder::add_work(Cut from, Cut to) {
 void ScheduleBuilder::add_item(int64_t block, Range units) {
   const Range all{0, line_.unit_count(block)};
   Item& item = schedule_.items.emplace_back(
-      Item{line_.block(block), line_.tiles_of(block, units), line_.tiles_of(block, all).end});
+      Item{line_.block(block), line_.tiles_of(block, units), line_.size_of(block)});
   if (units == all) return;
   item.first_partial_row = schedule_.partial_rows;
   if (units.begin == 0) schedule_.merges.push_back({item.block, item.first_partial_row, 0});
@@ -90,6 +91,22 @@ Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const Mac
   return std::move(builder).finish(model);
 }
 
+Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model) {
+  const std::vector<Cut> cuts = partition(line, workers);
+  // A single worker has nobody to take over its items.
+  const int most_subdivided_rows = cuts.size() > 2 ? model.most_subdivided_rows : 0;
+  ScheduleBuilder builder(line);
+  for (size_t share = 1; share < cuts.size(); ++share) {
+    builder.add_worker();
+    Cut from = cuts[share - 1];
+    for (const Cut cut : subdivide_share(line, from, cuts[share], most_subdivided_rows)) {
+      builder.add_work(std::exchange(from, cut), cut);
+    }
+    builder.add_work(from, cuts[share]);
+  }
+  return std::move(builder).finish(model);
+}
+
 int workers_worth_waking(double work_ns, const MachineModel& model) {
   return static_cast<int>(std::clamp<double>(work_ns / model.min_share_ns, 1, model.workers));
 }
@@ -97,7 +114,7 @@ int workers_worth_waking(double work_ns, const MachineModel& model) {
 Schedule make_schedule(const Workload& workload, const MachineModel& model) {
   const TileLine line(workload, model);
   const int workers = workers_worth_waking(static_cast<double>(line.total_cost()), model);
-  return schedule_cuts(line, partition(line, workers), model);
+  return schedule_evenly(line, workers, model);
 }
 
 }  // namespace splitcore

@@ -15,7 +15,7 @@ struct Item {
 
   RowBlock block;
   Range tiles;
-  int64_t block_tiles = 0;  // How many tiles the whole block has in the plan.
+  PlannedBlock planned;
   // If the block is split between items: the row of the workspace from which this item stores its
   // partial result. Otherwise kWholeBlock, and the item writes the output itself.
   int64_t first_partial_row = kWholeBlock;
@@ -72,10 +72,13 @@ class ScheduleBuilder {
 // The schedule in which worker i takes the line from cut i to cut i + 1.
 Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model);
 
+// Our schedule of a line: the cuts of `partition`, and then those of `subdivide_share`.
+Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model);
+
 // How many of the model's workers this much work can keep busy for long enough to wake them.
 int workers_worth_waking(double work_ns, const MachineModel& model);
 
-// The schedule with the smallest largest share, on as many workers as are worth waking.
+// Our schedule of a workload, on as many workers as are worth waking.
 Schedule make_schedule(const Workload& workload, const MachineModel& model);
 
 }  // namespace splitcore

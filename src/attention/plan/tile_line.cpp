@@ -58,6 +58,7 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   const double rows = block.total_rows();
   BlockCosts costs{};
   costs.tiles = coverage.by_any.tile_count(tile_keys);
+  costs.keys = coverage.by_any.size();
   costs.first_unit_tiles = first_unit_tiles(block, costs.tiles);
   costs.units = units_are_items() ? 0 : costs.tiles;
   while (tiles_before(costs, costs.units) < costs.tiles) ++costs.units;
@@ -83,6 +84,10 @@ std::optional<FixedParts> TileLine::own_parts(int64_t block) const {
 Range TileLine::tiles_of(int64_t block, Range units) const {
   const UnitCosts& costs = costs_[block];
   return {tiles_before(costs, units.begin), std::min(tiles_before(costs, units.end), costs.tiles)};
+}
+
+PlannedBlock TileLine::size_of(int64_t block) const {
+  return {static_cast<int32_t>(costs_[block].tiles), static_cast<int32_t>(costs_[block].keys)};
 }
 
 Coverage TileLine::coverage_of(const RowBlock& block) const {

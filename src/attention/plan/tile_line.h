@@ -19,11 +19,13 @@ class TileLine final : public Line {
   bool units_are_items() const override { return workload_.batch_invariant; }
   std::optional<FixedParts> own_parts(int64_t block) const override;
   Range tiles_of(int64_t block, Range units) const override;
+  PlannedBlock size_of(int64_t block) const override;
   int64_t cost_within_block(Cut cut) const override;
 
  private:
   struct UnitCosts {
     int64_t tiles;
+    int64_t keys;
     int64_t first_unit_tiles;
     int64_t unit_overhead;
     double uniform_tile;  // The cost of each tile but the last where all are full, else 0.

@@ -79,9 +79,7 @@ SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) 
 // The task's share of its block's keys, which may be fewer than were planned.
 SPLITCORE_DEVICE KeySet share_of(const AttentionJob& job, const Task& task, const KeySet& keys) {
   const int64_t tile_keys = task.is_decode ? job.decode_tile_keys : job.prefill_tile_keys;
-  const Range tiles = tiles_in_run({task.first_tile, task.end_tile}, task.planned_tiles,
-                                   keys.tile_count(tile_keys), job.cut_rule);
-  return keys.in_tiles(tiles, tile_keys);
+  return keys_in_run({task.first_tile, task.end_tile}, task.planned, keys, tile_keys, job.cut_rule);
 }
 
 SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& task) {

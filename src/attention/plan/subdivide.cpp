@@ -1,0 +1,33 @@
+#include "attention/plan/subdivide.h"
+
+#include <algorithm>
+
+namespace splitcore {
+namespace {
+
+constexpr int kHalvings = 3;
+constexpr int64_t kLeastCostOverOverhead = 64;
+
+}  // namespace
+
+std::vector<Cut> subdivide_share(const Line& line, Cut from, Cut to, int most_rows) {
+  std::vector<Cut> cuts;
+  if (most_rows == 0 || line.units_are_items()) return cuts;
+  Cut middle = from;
+  for (int halving = 0; halving < kHalvings; ++halving) {
+    const int64_t half = line.share_cost(middle, to) / 2;
+    middle = line.reach(middle, half);
+    if (middle >= to) break;
+    // The item that the middle falls in.
+    const Cut begin = std::max(cuts.empty() ? from : cuts.back(), Cut{middle.block, 0});
+    const Cut end = std::min(to, Cut{middle.block + 1, 0});
+    const int64_t least = kLeastCostOverOverhead * line.cut_cost(middle.block);
+    if (line.block(middle.block).total_rows() <= most_rows && line.share_cost(begin, end) > half &&
+        std::min(line.share_cost(begin, middle), line.share_cost(middle, end)) > least) {
+      cuts.push_back(middle);
+    }
+  }
+  return cuts;
+}
+
+}  // namespace splitcore

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "attention/plan/line.h"
+
+namespace splitcore {
+
+// Returns further cuts inside one worker's share, in order, so that it does not end in one long
+// item.
+//
+// An idle thread can take over only items that have not been started. So a share that lies in one
+// row block becomes items of a half, a quarter and two eighths: the small ones come last, when
+// other threads are running out of work. A cut is left out where the items are already that small,
+// where it would add more than 1/64 to the cost of an item, or where the block has more than
+// `most_rows`.
+std::vector<Cut> subdivide_share(const Line& line, Cut from, Cut to, int most_rows);
+
+}  // namespace splitcore
