@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(splitcore VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Fused, load-balanced attention")
 
 option(SPLITCORE_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
+option(SPLITCORE_BUILD_BENCHMARKS "Build the programs in bench/ (needs Google Benchmark)" OFF)
 option(SPLITCORE_BUILD_PYTHON "Build the Python extension (needs nanobind)" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -26,6 +27,9 @@ endif()
 if(SPLITCORE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(SPLITCORE_BUILD_BENCHMARKS)
   add_subdirectory(bench)
 endif()
 

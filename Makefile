@@ -6,8 +6,11 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 	-o -name '*.cu')
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+TEST_PACKAGES := g++ libgtest-dev libboost-context-dev libbenchmark-dev
+export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench compare test test-oldest test-gpu sanitize lint format install install-dev
+.PHONY: demo bench bench-kernels compare check test test-oldest test-gpu sanitize lint format install install-dev
 
 demo: install
 	$(BIN)/splitcore demo
@@ -15,12 +18,24 @@ demo: install
 bench: install-dev
 	$(BIN)/splitcore bench
 
+# make bench-kernels [FILTER=avx2/decode]
+bench-kernels:
+	$(SYSTEM) cmake ninja-build $(TEST_PACKAGES)
+	cmake --preset release
+	cmake --build build/release --target kernel_bench
+	build/release/bench/kernel_bench --benchmark_filter='$(FILTER)' --benchmark_counters_tabular \
+		--benchmark_min_time=0.1
+
 # make compare REF=<commit> [ARGS="prefill decode --rounds 9"]
 compare: install-dev
 	$(BIN)/python bench/compare $(REF) $(ARGS)
 
+# The quick loop: an incremental build, the C++ tests and the Python tests that need only NumPy.
+check: install-dev test-release
+	$(PYTEST) tests/python/core
+
 test: install-dev test-release
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST)
 
 test-oldest: install-dev
 	OMP_WAIT_POLICY=passive scripts/test-oldest.sh
@@ -30,9 +45,8 @@ sanitize: test-sanitize
 test-gpu:
 	PYTHON=$(PYTHON) scripts/test-gpu.sh $(STEPS)
 
-TEST_PACKAGES := g++ libgtest-dev libboost-context-dev
+# test-release, test-sanitize and test-arm build and run the C++ tests with the preset of that name.
 test-arm: TEST_PACKAGES := g++-aarch64-linux-gnu googletest qemu-user
-test-arm: export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 test-%:
 	$(SYSTEM) cmake ninja-build $(TEST_PACKAGES)
 	cmake --preset $*
@@ -40,7 +54,7 @@ test-%:
 	ctest --test-dir build/$* --output-on-failure
 
 lint: install-dev
-	$(SYSTEM) clang-format clang-tidy libomp-dev libgtest-dev libboost-context-dev
+	$(SYSTEM) clang-format clang-tidy libomp-dev $(TEST_PACKAGES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

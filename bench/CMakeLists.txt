@@ -1,3 +1,15 @@
+find_package(benchmark REQUIRED)
+
 add_executable(fit_costs fit_costs.cpp)
-target_include_directories(fit_costs PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(fit_costs PRIVATE splitcore::splitcore)
+file(GLOB sources CONFIGURE_DEPENDS kernels/*.cpp)
+add_executable(kernel_bench ${sources})
+target_link_libraries(kernel_bench PRIVATE benchmark::benchmark)
+
+foreach(program IN ITEMS fit_costs kernel_bench)
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${program} PRIVATE splitcore::splitcore)
+endforeach()
+
+# Runs every kernel's benchmark very briefly, to show that none has stopped working.
+add_test(NAME kernel_bench_runs COMMAND kernel_bench --benchmark_min_time=0.00001)
+set_tests_properties(kernel_bench_runs PROPERTIES PASS_REGULAR_EXPRESSION "split/copy_grid.*of_peak")

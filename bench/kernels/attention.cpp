@@ -1,0 +1,204 @@
+// The attention kernels. Each call takes one panel through one strip.
+#include <algorithm>
+#include <cmath>
+
+#include "attention/cpu/tiling.h"
+#include "harness.h"
+
+namespace splitcore::bench {
+namespace {
+
+constexpr int kWidths[] = {64, 128};
+constexpr int kPrefillKeys = 128;
+constexpr int kDecodeKeys = 32;
+constexpr double kFloatBytes = sizeof(float);
+
+// The memory of one panel and one strip. A copy of it points to the same memory.
+struct Buffers {
+  Buffers(int rows, int keys, int width)
+      : rows(rows),
+        keys(keys),
+        width(width),
+        pitch(Tiling::pitch(std::max(width, keys))),
+        staged(make_floats(int64_t{kMaxStripKeys} * pitch)),
+        queries(make_floats(int64_t{rows} * (width + 2 * kMaxLanes))),
+        scores(make_floats(int64_t{rows} * (keys + kScoreSlackKeys))),
+        accumulator(make_floats(int64_t{rows} * width)),
+        softmax(reinterpret_cast<PanelSoftmax*>(make_bytes(sizeof(PanelSoftmax)))) {
+    std::ranges::fill(softmax->rescale, 0.5F);  // Keeps the accumulator from growing.
+  }
+
+  Work product() const { return {.multiply_adds = 1.0 * rows * keys * width}; }
+  // For a stage that reads and writes each score, or each element of the queries.
+  Work over_scores() const { return {.bytes = 2 * kFloatBytes * rows * keys}; }
+  Work over_queries() const { return {.bytes = 2 * kFloatBytes * rows * width}; }
+
+  int rows;
+  int keys;
+  int width;
+  int pitch;
+  float* staged;
+  float* queries;
+  float* scores;
+  float* accumulator;
+  PanelSoftmax* softmax;
+};
+
+// The stages whose work depends on the width. `name` is that of the panel and the width.
+void add_width_stages(const InstructionSet& set, const std::string& name, const PanelKernels& panel,
+                      int keys, int width) {
+  const Buffers b(panel.rows, keys, width);
+  const auto add_packing = [&](const char* stage, PackQueries pack) {
+    if (pack == nullptr) return;
+    add(set, name + stage, b.over_queries(),
+        [=] { pack(b.staged, b.pitch, width, 0.1F, b.queries); });
+  };
+  add_packing("/pack_queries", panel.pack_queries);
+  add_packing("/pack_int8_queries", panel.pack_int8_queries);
+  add(set, name + "/unpack_accumulator", b.over_queries(),
+      [=, &panel] { panel.unpack_accumulator(b.accumulator, width, b.staged, b.pitch); });
+
+  for (int index = 0; index < kEncodings; ++index) {
+    const auto encoding = static_cast<Encoding>(index);
+    if (panel.score[encoding] == nullptr) continue;
+    const Buffers own(panel.rows, keys, width);
+    const RowList rows = make_rows(encoding, keys, width);
+    const bool packs_int8 = encoding == kInt8Row && panel.pack_int8_queries != nullptr;
+    (packs_int8 ? panel.pack_int8_queries : panel.pack_queries)(own.staged, own.pitch, width, 0.1F,
+                                                                own.queries);
+    add(set, name + "/score/" + name_of(encoding), b.product(),
+        [=, &panel] { panel.score[encoding](own.queries, rows, {}, false, own.scores); });
+    add(set, name + "/accumulate/" + name_of(encoding), b.product(),
+        [=, &panel] { panel.accumulate[encoding](b.scores, rows, {}, *b.softmax, b.accumulator); });
+  }
+}
+
+// The stages between the two products, which work on the scores alone.
+void add_score_stages(const InstructionSet& set, const std::string& name, const PanelKernels& panel,
+                      int keys) {
+  const auto add_stage = [&](const char* stage, const auto& call) {
+    const Buffers b(panel.rows, keys, kMaxLanes);
+    add(set, name + stage, b.over_scores(), [=] { call(b); });
+  };
+  add_stage("/softmax",
+            [=, &panel](const Buffers& b) { panel.softmax(b.scores, keys, *b.softmax); });
+  add_stage("/add_bias",
+            [=, &panel](const Buffers& b) { panel.add_bias(b.staged, b.pitch, keys, b.scores); });
+  add_stage("/subtract_distances", [=, &panel, slopes = PanelSlopes{}](const Buffers& b) {
+    panel.subtract_distances(slopes, keys, b.scores);
+  });
+  PanelWindows half_hidden{};
+  std::ranges::fill(half_hidden.end, keys / 2);
+  add_stage("/hide_outside",
+            [=, &panel](const Buffers& b) { panel.hide_outside(half_hidden, keys, b.scores); });
+  if (panel.scale_keys == nullptr) return;
+  float* const ones = make_floats(keys + kMaxLanes);
+  std::fill_n(ones, keys, 1.0F);
+  add_stage("/scale_keys",
+            [=, &panel](const Buffers& b) { panel.scale_keys(ones, keys, b.scores); });
+}
+
+void add_panel(const InstructionSet& set, const std::string& kind, const PanelKernels& panel,
+               int keys) {
+  const std::string name = kind + "/rows:" + std::to_string(panel.rows);
+  add_score_stages(set, name, panel, keys);
+  for (const int width : kWidths) {
+    add_width_stages(set, name + "/width:" + std::to_string(width), panel, keys, width);
+  }
+}
+
+PackedStrip make_packed_strip(int width) {
+  constexpr int kSide = kMaxStripKeys + kMaxLanes;  // No less than the keys or the width.
+  return {reinterpret_cast<uint32_t*>(make_floats(size_t{kSide} * kSide)), make_floats(kSide),
+          make_floats(kSide), kPrefillKeys, width};
+}
+
+// Their peak is that of float32 too, so a share above 100% is their gain over any float32 kernel.
+void add_dot_kernels(const InstructionSet& set, const std::string& kind, const DotKernels& dots,
+                     int width) {
+  const std::string name = kind + "/width:" + std::to_string(width);
+  const Buffers strip(1, kPrefillKeys, width);
+  const PackedStrip keys = make_packed_strip(width);
+  const PackedStrip values = make_packed_strip(width);
+  const Work packing{.bytes = 1.5 * kFloatBytes * kPrefillKeys * width};
+  const auto pack_keys = [=, &dots] { dots.pack_keys(strip.staged, strip.pitch, keys); };
+  const auto pack_values = [=, &dots] { dots.pack_values(strip.staged, strip.pitch, values); };
+  pack_keys();
+  pack_values();
+  add(set, name + "/pack_keys", packing, pack_keys);
+  add(set, name + "/pack_values", packing, pack_values);
+
+  for (int size = 0; size < kPrefillPanels; ++size) {
+    const DotKernels::Panel& panel = dots.prefill[size];
+    const Buffers b(set.attention->prefill[size].rows, kPrefillKeys, width);
+    const Buffers exact(b.rows, kPrefillKeys, width);
+    const std::string panel_name = name + "/rows:" + std::to_string(b.rows);
+    const auto pack = [=, &panel] {
+      panel.pack_queries(b.staged, b.pitch, width, 0.1F, b.queries);
+    };
+    pack();
+    add(set, panel_name + "/pack_queries", b.over_queries(), pack);
+    const auto add_product = [&](const char* stage, const auto& product) {
+      add(set, panel_name + stage, b.product(), product, {dots.enter, dots.leave});
+    };
+    add_product("/score", [=, &panel] {
+      panel.score(b.queries, exact.queries, keys, 0, kPrefillKeys, {}, exact.scores);
+    });
+    std::ranges::transform(b.scores, b.scores + b.rows * kPrefillKeys, b.scores,
+                           [](float weight) { return std::abs(weight); });
+    add_product("/accumulate", [=, &panel] {
+      panel.accumulate(b.scores, values, 0, kPrefillKeys, {}, *b.softmax, b.accumulator);
+    });
+  }
+}
+
+void add_vector_kernels(const InstructionSet& set) {
+  constexpr int kCount = 1024;
+  const VectorKernels& kernels = set.attention->vectors;
+  float* const floats = make_floats(kCount);
+  float* const others = make_floats(kCount);
+  auto* const doubles = reinterpret_cast<double*>(make_bytes(kCount * sizeof(double)));
+  const auto add_vector = [&](const char* name, double bytes_each, const auto& call) {
+    add(set, std::string("vectors/") + name, {.bytes = bytes_each * kCount}, call);
+  };
+  add_vector("blend", 12, [=] { kernels.blend(floats, 0.5F, others, 0.5F, kCount); });
+  add_vector("add_to_doubles", 20,
+             [=] { kernels.add_to_doubles(doubles, 0.5, others, 1, 0.5, kCount); });
+  add_vector("round_doubles", 12, [=] { kernels.round_doubles(doubles, 0.5, kCount, floats); });
+  add_vector("all_finite", 4, [=] { kernels.all_finite(others, kCount); });
+  add_vector("soft_cap", 8, [=] { kernels.soft_cap(30, kCount, floats); });
+}
+
+// A mask that changes no score is the slowest to classify, because all of it must be read.
+void add_mask_classifiers(const InstructionSet& set) {
+  constexpr int kRows = 16;
+  for (int index = 0; index < kEncodings; ++index) {
+    const auto encoding = static_cast<Encoding>(index);
+    const auto classify = set.attention->classify_mask[encoding];
+    if (classify == nullptr) continue;
+    const int stride = element_stride(encoding);
+    const int64_t row_bytes = int64_t{kPrefillKeys} * stride;
+    std::byte* const mask = make_bytes(kRows * row_bytes);
+    std::fill_n(mask, kRows * row_bytes, std::byte{encoding == kBoolRow});
+    const RowList rows{mask, kRows, kPrefillKeys, row_bytes};
+    add(set, std::string("classify_mask/") + name_of(encoding), {.bytes = bytes_of(rows)},
+        [=] { classify(rows, stride); });
+  }
+}
+
+}  // namespace
+
+void add_attention_kernels(const InstructionSet& set) {
+  const AttentionKernels& kernels = *set.attention;
+  for (const PanelKernels& panel : kernels.prefill) add_panel(set, "prefill", panel, kPrefillKeys);
+  for (const PanelKernels& panel : kernels.decode) add_panel(set, "decode", panel, kDecodeKeys);
+  for (const int width : kWidths) {
+    if (kernels.int8 != nullptr) add_dot_kernels(set, "int8_dots", *kernels.int8, width);
+    if (kernels.bfloat16 != nullptr)
+      add_dot_kernels(set, "bfloat16_dots", *kernels.bfloat16, width);
+  }
+  add_vector_kernels(set);
+  add_mask_classifiers(set);
+}
+
+}  // namespace splitcore::bench
