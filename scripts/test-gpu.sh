@@ -32,7 +32,7 @@ step() {
   echo "== $1"
   "${@:2}" || failed+=("$1")
 }
-tests=("$python" -m pytest -q -m cuda --tb=short tests/python/test_gpu_*.py)
+tests=("$python" -m pytest -q -m cuda --tb=short tests/python/gpu)
 # Each tensor gets an allocation of its own, whose ends the tool knows. Graphs need PyTorch's cache.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
   --report-api-errors no --kernel-name kns=splitcore --tool)

@@ -20,6 +20,8 @@ rm -rf "$package"
 cp -r python/splitcore "$package"
 cp "$(.venv/bin/python -c 'from splitcore import _native; print(_native.__file__)')" "$package"
 
-[ $# -gt 0 ] || set -- tests/python/test_{array_kinds,errors,flash_attn,hard_cases,merge,plan}.py \
-  tests/python/test_{quantize,split,torch,torch_ops,tracing,write_kv}.py
+[ $# -gt 0 ] || set -- \
+  tests/python/core/test_{errors,hard_cases,merge,numpy_arrays,plan,quantize,split,write_kv}.py \
+  tests/python/pytorch/test_{array_kinds,torch,torch_ops,torch_split,tracing}.py \
+  tests/python/compat/test_flash_attn.py
 $python -m pytest -q -p no:cacheprovider --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

@@ -43,7 +43,7 @@ def use_working_trees_workloads() -> None:
     """Makes this build import the working tree's benchmark rows and the tests' random calls."""
     package = sys.modules["splitcore._bench"] = ModuleType("splitcore._bench")
     package.__path__ = [str(ROOT / "python/splitcore/_bench")]
-    sys.path.append(str(ROOT / "tests/python"))
+    sys.path.append(str(ROOT / "tests/python/support"))
 
 
 if __name__ == "__main__":

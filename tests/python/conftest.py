@@ -1,3 +1,10 @@
+import os
+
+# Idle BLAS and OpenMP threads spin by default, and take the cores from the other pytest workers.
+# The libraries read these variables when they are loaded, so they come before the imports.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import settings
 
@@ -24,7 +31,7 @@ def isa(request):
 
 @pytest.fixture(params=["model", pytest.param("cuda", marks=pytest.mark.cuda)])
 def gpu(request, monkeypatch):
-    """Runs the test on the model of a GPU, and on a real one if there is one."""
+    """Runs the test on the CPU model of a GPU in tests/cuda, and on a real GPU if there is one."""
     gpu = ModelGpu(monkeypatch) if request.param == "model" else TorchGpu()
     yield gpu
     gpu.close()

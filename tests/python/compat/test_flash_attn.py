@@ -1,0 +1,396 @@
+"""`splitcore.compat.flash_attn`, against flash-attn's documented results in float64."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from splitcore.compat import flash_attn, install
+from splitcore.compat.flash_attn import bert_padding, flash_attn_with_kvcache
+from splitcore.compat.flash_attn.layers import rotary
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def totals(lens):
+    return ints([0, *itertools.accumulate(lens)])
+
+
+def one_sequence(
+    q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0, alibi_slopes=None
+):
+    """Attention on [tokens, heads, width] tensors. Returns out, and lse as [heads, queries]."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q.double(), k) * (softmax_scale or q.shape[2] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    ahead = torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[:, None, None] * ahead.abs()
+    left, right = (torch.inf if side == -1 else side for side in window_size)
+    scores = scores.where((-left <= ahead) & (ahead <= (0 if causal else right)), -torch.inf)
+    out = torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(0), v)
+    return out, scores.logsumexp(-1).nan_to_num(neginf=torch.inf)
+
+
+def expected_for(qs, ks, vs, options):
+    """(outs, lses), with one entry for each sequence."""
+    slopes = options.get("alibi_slopes")
+    slopes = [None] * len(qs) if slopes is None else slopes.expand(len(qs), -1)
+    results = [
+        one_sequence(q, k, v, **options | {"alibi_slopes": own})
+        for q, k, v, own in zip(qs, ks, vs, slopes, strict=True)
+    ]
+    return zip(*results, strict=True)
+
+
+def assert_matches(got, expected):
+    assert got.is_contiguous()
+    assert_close(got.double(), expected, rtol=torch.finfo(got.dtype).eps, atol=1e-5)
+
+
+def turned(x, positions, cos, sin, interleaved):
+    """Rotary embedding of [tokens, heads, width], as a product of complex numbers."""
+    pairs = cos.shape[1]
+    first = torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    out = x.double().clone()
+    turn = torch.complex(cos.double(), sin.double())[list(positions)][:, None]
+    product = torch.complex(out[..., first], out[..., second]) * turn
+    out[..., first], out[..., second] = product.real, product.imag
+    return out
+
+
+ANGLES = torch.arange(40.0)[:, None] * torch.tensor([1, 0.3, 0.05])
+COS, SIN = ANGLES.cos(), ANGLES.sin()
+
+sides = st.sampled_from([-1, -1, 0, 2])
+options = st.fixed_dictionaries(
+    {},
+    optional={
+        "softmax_scale": st.just(0.2),
+        "causal": st.booleans(),
+        "window_size": st.tuples(sides, sides),
+        "softcap": st.just(1.5),
+        "alibi_slopes": st.sampled_from([torch.arange(4) / 8, torch.arange(12).view(3, 4) / 16]),
+    },
+)
+dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+lengths = st.lists(st.integers(0, 8), min_size=3, max_size=3)
+
+
+@given(st.integers(1, 8), st.integers(1, 8), dtypes, options)
+def test_padded_functions(queries, keys, dtype, options):
+    qkv = torch.randn(3, queries, 3, 4, 8, dtype=dtype)
+    q, kv = qkv[:, :, 0], torch.randn(3, keys, 2, 2, 8, dtype=dtype)
+    for function, arguments, operands in [
+        (flash_attn.flash_attn_func, (q, *kv.unbind(2)), (q, *kv.unbind(2))),
+        (flash_attn.flash_attn_kvpacked_func, (q, kv), (q, *kv.unbind(2))),
+        (flash_attn.flash_attn_qkvpacked_func, (qkv,), qkv.unbind(2)),
+    ]:
+        outs, lses = expected_for(*operands, options)
+        out, lse, _ = function(*arguments, **options, return_attn_probs=True)
+        assert out.dtype == dtype
+        assert_matches(out, torch.stack(outs))
+        assert_matches(lse, torch.stack(lses))
+        assert torch.equal(function(*arguments, **options), out)
+
+
+@given(lengths, lengths, options)
+def test_varlen_functions(q_lens, kv_lens, options):
+    qkv, kv = torch.randn(sum(q_lens), 3, 4, 8), torch.randn(sum(kv_lens), 2, 2, 8)
+    q, (k, v) = qkv[:, 0], kv.unbind(1)
+    both = (totals(q_lens), totals(kv_lens), max(q_lens), max(kv_lens))
+    cross = (q.split(q_lens), k.split(kv_lens), v.split(kv_lens))
+    table, pool = torch.randperm(6).int().view(3, 2), torch.full((6, 4, 2, 2, 8), torch.nan)
+    for pages, tokens in zip(table, kv.split(kv_lens), strict=True):
+        slots = torch.arange(len(tokens))
+        pool[pages[slots // 4], slots % 4] = tokens
+
+    def check(function, arguments, sequences, **extra):
+        outs, lses = expected_for(*sequences, options)
+        out, lse, _ = function(*arguments, **options, **extra, return_attn_probs=True)
+        assert_matches(out, torch.cat(outs))
+        assert_matches(lse, torch.cat(lses, 1))
+
+    check(flash_attn.flash_attn_varlen_func, (q, k, v, *both), cross)
+    check(flash_attn.flash_attn_varlen_func, (q, *pool.unbind(2), *both), cross, block_table=table)
+    check(flash_attn.flash_attn_varlen_kvpacked_func, (q, kv, *both), cross)
+    own = [x.split(q_lens) for x in qkv.unbind(1)]
+    check(flash_attn.flash_attn_varlen_qkvpacked_func, (qkv, totals(q_lens), max(q_lens)), own)
+
+
+def test_tokens_outside_the_totals_give_zeros():
+    qkv = torch.randn(9, 3, 4, 8)
+    out = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, ints([1, 6]), 5)
+    assert_matches(out[1:6], one_sequence(*qkv[1:6].unbind(1))[0])
+    assert not out[[0, 6, 7, 8]].any()
+
+
+def test_compiles_whole():
+    def both(qkv, cu_seqlens):
+        padded = flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, return_attn_probs=True)
+        return padded, flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], cu_seqlens, 5)
+
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    for ends in ([0, 2, 7], [0, 4, 5]):
+        arguments = (torch.randn(2, 7, 3, 4, 8), ints(ends))
+        assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
+
+
+@settings(max_examples=200)
+@given(st.data(), lengths, st.integers(0, 3), st.integers(1, 3), options)
+def test_kvcache(data, stored, new, queries, options):
+    kind = data.draw(st.sampled_from(["rows", "spare rows", "indexed", "paged"]))
+    # slots[b, position] is where that token lies in the flat cache.
+    if kind == "paged":
+        table = torch.randperm(10)[:9].view(3, 3)
+        slots = (4 * table[..., None] + torch.arange(4)).flatten(1)
+        shape, extra = (10, 4), {"block_table": table.int()}
+    else:
+        rows = torch.tensor([4, 0, 2] if kind == "indexed" else [0, 1, 2])
+        slots = 12 * rows[:, None] + torch.arange(12)
+        shape = (3 if kind == "rows" else 5, 12)
+        extra = {"cache_batch_idx": rows.int()} if kind == "indexed" else {}
+    pads = [0] * 3
+    if data.draw(st.booleans()):
+        pads = [data.draw(st.integers(0, length)) for length in stored]
+        extra["cache_leftpad"] = ints(pads)
+    flat = torch.full((2, shape[0] * shape[1], 2, 8), torch.nan)
+    for own, pad, length in zip(slots, pads, stored, strict=True):
+        flat[:, own[pad:length]] = torch.randn(2, length - pad, 2, 8)
+
+    q, fresh = torch.randn(3, queries, 4, 8), torch.randn(2, 3, new, 2, 8)
+    after, seen_q = flat.double(), q.double()
+    interleaved = data.draw(st.sampled_from([None, True, False])) if new else None
+    if new:
+        extra |= {"k": fresh[0], "v": fresh[1]}
+    for b, length in enumerate(stored):
+        positions = range(length, length + new)
+        after[:, slots[b, positions]] = fresh[:, b].double()
+        if interleaved is not None:
+            extra |= {"rotary_cos": COS, "rotary_sin": SIN, "rotary_interleaved": interleaved}
+            masked = options.get("causal") or options.get("window_size", (-1, -1)) != (-1, -1)
+            q_positions = range(length, length + queries) if masked else [length] * queries
+            seen_q[b] = turned(q[b], q_positions, COS, SIN, interleaved)
+            after[0, slots[b, positions]] = turned(fresh[0, b], positions, COS, SIN, interleaved)
+
+    caches = flat.view(2, *shape, 2, 8)
+    out, lse = flash_attn_with_kvcache(
+        q, *caches, cache_seqlens=ints(stored), **extra, **options, return_softmax_lse=True
+    )
+    assert_close(flat.double(), after, rtol=0, atol=1e-6, equal_nan=True)
+    used = [own[pad : n + new] for own, pad, n in zip(slots, pads, stored, strict=True)]
+    outs, lses = expected_for(seen_q, *([x[each] for each in used] for x in after), options)
+    assert_matches(out, torch.stack(outs))
+    assert_matches(lse, torch.stack(lses))
+
+
+@pytest.mark.parametrize("name", ["block_table", "cache_batch_idx"])
+@pytest.mark.parametrize("rows", [[1, 0, 0], [0, 0, 1, 0], [0] * 40 + [1]])
+@pytest.mark.parametrize("new", [1, 3])
+def test_filler_rows_share_a_scrap_page_and_the_last_write_wins(name, rows, new):
+    """Page 1 holds the one real sequence. The fillers' writes overlap in part on page 0."""
+    real = rows.index(1)
+    stored = [9 if b == real else b // 3 % 2 for b in range(len(rows))]
+    q, fresh = torch.randn(len(rows), new, 4, 8), torch.randn(2, len(rows), new, 2, 8)
+    caches = torch.randn(2, 2, 16, 2, 8)
+    after = caches.clone()
+    for b, (page, start) in enumerate(zip(rows, stored, strict=True)):
+        after[:, page, start : start + new] = fresh[:, b]
+    table = {name: ints(rows)[:, None] if name == "block_table" else ints(rows)}
+    out = flash_attn_with_kvcache(
+        q, *caches, *fresh, cache_seqlens=ints(stored), causal=True, **table
+    )
+    assert torch.equal(caches, after)
+    assert_matches(out[real], one_sequence(q[real], *after[:, 1, : 9 + new], causal=True)[0])
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_kvcache_refuses_a_rotation_that_overflows(name, dtype):
+    caches = torch.zeros(2, 2, 6, 2, 8, dtype=dtype)
+    new = dict(zip("qkv", torch.ones(3, 2, 1, 2, 8, dtype=dtype), strict=True))
+    options = {"rotary_cos": COS, "rotary_sin": SIN, "cache_seqlens": ints([0, 1])}
+    new[name][:, 0, 1] = 0.9 * torch.finfo(dtype).max  # Position 0 is not rotated.
+    with pytest.raises(ValueError, match=rf"{name}\[1, 0, 1\] becomes infinite"):
+        flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **new, **options)
+    assert not caches.any()
+    new[name][1] = torch.inf  # A filler row may hold anything.
+    flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **new, **options)
+    assert torch.equal(caches[0, 0, 0], new["k"][0, 0])
+
+
+def test_kvcache_refuses_tokens_too_large_for_the_cache():
+    caches, q = torch.zeros(2, 1, 6, 2, 8).half(), torch.ones(1, 1, 2, 8).half()
+    with pytest.raises(ValueError, match="float16"):
+        flash_attn_with_kvcache(q, *caches, q.float(), 1e5 * q.float(), cache_seqlens=0)
+    assert not caches.any()
+
+
+def test_kvcache_runs_between_compiled_graphs():
+    def step(x, caches):
+        return flash_attn_with_kvcache(2 * x, *caches, x, x, cache_seqlens=3) + 1
+
+    x, caches = torch.randn(2, 1, 2, 8), torch.randn(2, 2, 6, 2, 8)
+    copies = caches.clone()
+    assert_close(torch.compile(step, dynamic=True, backend="eager")(x, copies), step(x, caches))
+    assert torch.equal(copies, caches)
+
+
+@pytest.mark.parametrize("length", [None, 4])
+def test_kvcache_with_one_length_or_none(length):
+    q, (k, v) = torch.randn(2, 1, 4, 8).half(), torch.randn(2, 2, 6, 2, 8).half()
+    outs, _ = expected_for(q, k[:, :length], v[:, :length], {})
+    assert_matches(flash_attn_with_kvcache(q, k, v, cache_seqlens=length), torch.stack(outs))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.ones(2, 1, 3, 8)}, "3 heads"),
+        ({"q": torch.ones(2, 1, 4, 6)}, "width"),
+        ({"q": torch.ones(2, 4, 8)}, "4 axes"),
+        ({"q": torch.ones(2, 1, 4, 8).half()}, "float16"),
+        ({"q": torch.ones(2, 1, 4, 8, requires_grad=True)}, "gradients"),
+        ({"v": torch.ones(2, 1, 2, 6)}, "width"),
+        ({"v": torch.ones(2, 2, 2, 8)}, "tokens"),
+        (dict.fromkeys("kv", torch.ones(2, 7, 2, 8)), "k has 7 tokens"),
+        ({"v": None}, "v is missing"),
+        ({"k": None}, "k is missing"),
+        ({"cache_seqlens": None}, "cache_seqlens is missing"),
+        ({"cache_seqlens": ints([2, 6])}, r"cache_seqlens\[1\] is 6"),
+        ({"cache_seqlens": ints([2, -1])}, r"cache_seqlens\[1\] is -1"),
+        ({"cache_seqlens": ints([2])}, "cache_seqlens has 1 entries"),
+        ({"cache_leftpad": ints([0, 6])}, r"cache_leftpad\[1\] is 6"),
+        ({"cache_batch_idx": ints([0, 2])}, r"cache_batch_idx\[1\] is 2"),
+        ({"cache_batch_idx": ints([0, 1]), "block_table": ints([[0], [1]])}, "both given"),
+        ({"block_table": ints([[0, 0], [-1, 1]]), "cache_seqlens": ints([2, 7])}, "is -1"),
+        ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
+        ({"softmax_scale": float("nan")}, "scale"),
+        ({"softcap": float("nan")}, "softcap"),
+        ({"window_size": (1,)}, "window_size"),
+        ({"window_size": (1.5, 0)}, "integer"),
+        ({"rotary_cos": COS}, "rotary_sin is missing"),
+        ({"rotary_cos": COS[:4], "rotary_sin": SIN[:4]}, "4 rows"),
+        ({"rotary_cos": torch.ones(9, 5), "rotary_sin": torch.ones(9, 5)}, "at most 4"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache_unwritten(change, message):
+    caches, new = torch.zeros(2, 2, 6, 2, 8), torch.ones(2, 1, 2, 8)
+    call = {"q": torch.ones(2, 1, 4, 8), "k": new, "v": new, "cache_seqlens": ints([2, 4])}
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **call | change)
+    assert not caches.any()
+
+
+def test_other_refusals():
+    qkv = torch.ones(6, 3, 2, 8)
+    varlen = flash_attn.flash_attn_varlen_qkvpacked_func
+    for call, message in [
+        (lambda: flash_attn.flash_attn_qkvpacked_func(qkv[None], 0.1), "dropout_p"),
+        (lambda: flash_attn.flash_attn_qkvpacked_func(qkv), "qkv has shape"),
+        (lambda: varlen(qkv, ints([0, 4, 2]), 4), "running totals"),
+        (lambda: varlen(qkv, ints([0, 7]), 7), "ends at 7"),
+        (lambda: varlen(qkv.clone().requires_grad_(), ints([0, 6]), 6), "gradients"),
+        (lambda: bert_padding.unpad_input(qkv, torch.ones(6, 2)), "mask has shape"),
+        (lambda: rotary.apply_rotary_emb(qkv, COS, SIN, seqlen_offsets=-1), "positions -1"),
+        (lambda: rotary.RotaryEmbedding(8, scale_base=512), "XPos"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_padding_helpers():
+    x, mask = torch.randn(3, 4, 2), torch.tensor([[0, 1, 1, 0], [0, 0, 0, 0], [1, 1, 1, 0]])
+    packed, indices, ends, longest, used = bert_padding.unpad_input(x, mask)
+    assert torch.equal(packed, x[mask.bool()])
+    assert_close((ends, used), (ints([0, 2, 2, 5]), ints([2, 0, 3])))
+    assert (indices.tolist(), longest) == ([1, 2, 8, 9, 10], 3)
+    assert torch.equal(bert_padding.pad_input(packed, indices, 3, 4), x * mask[..., None])
+
+    _, _, ends, _, used = bert_padding.unpad_input(x, mask, torch.arange(4).expand(3, 4) == 3)
+    assert (ends.tolist(), used.tolist()) == ([0, 3, 4, 8], [2, 0, 3])
+
+    lens = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0], [1, 0, 0, 0]])
+    _, indices, ends, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lens)
+    assert indices.tolist() == [0, 1, 2, 4, 5, 6, 7, 8]
+    assert (ends.tolist(), longest) == ([0, 1, 3, 7, 8], 4)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("offsets", [5, ints([5, 0])])
+def test_rotary(interleaved, offsets):
+    angles = torch.arange(9.0)[:, None] * 100 ** -(torch.arange(3) / 3)
+    tables = (angles.cos(), angles.sin())
+    qkv = torch.randn(2, 4, 3, 2, 8)
+    expected = qkv.double()
+    for b, first in enumerate(torch.as_tensor(offsets).expand(2).tolist()):
+        for part in range(2):
+            positions = range(first, first + 4)
+            expected[b, :, part] = turned(qkv[b, :, part], positions, *tables, interleaved)
+
+    q, apply = qkv[:, :, 0], rotary.apply_rotary_emb
+    assert_matches(apply(q, *tables, interleaved, False, offsets), expected[:, :, 0])
+    packed = apply(q.flatten(0, 1), *tables, interleaved, False, offsets, ints([0, 4, 8]), 4)
+    assert_matches(packed, expected[:, :, 0].flatten(0, 1))
+
+    layer = rotary.RotaryEmbedding(6, 100, interleaved).bfloat16()
+    for call in [
+        lambda x: layer(x, seqlen_offset=offsets),
+        lambda x: layer(x.flatten(2, 3), seqlen_offset=offsets, num_heads_q=2),
+        lambda x: layer(x[:, :, 0], x[:, :, 1:], offsets),
+    ]:
+        copy = qkv.clone()
+        call(copy)
+        assert_matches(copy, expected)
+
+
+INSTALLED = """
+import splitcore.compat
+assert splitcore.compat.install("flash_attn") and splitcore.compat.install("flash_attn")
+
+import torch
+import flash_attn.layers.rotary
+from flash_attn.bert_padding import unpad_input
+from flash_attn.flash_attn_interface import flash_attn_func
+assert flash_attn_func is splitcore.compat.flash_attn.flash_attn_func
+assert flash_attn.layers.rotary.__name__.startswith("splitcore")
+
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from transformers import LlamaConfig, LlamaForCausalLM
+x = torch.randn(1, 5, 2, 8)
+torch.testing.assert_close(flash_attn_func(x, x, x), dispatch_attention_fn(x, x, x))
+config = LlamaConfig(
+    vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+)
+assert LlamaForCausalLM(config)(torch.tensor([[1, 2]])).logits.isfinite().all()
+"""
+
+
+def test_install_serves_imports_and_leaves_transformers_and_diffusers_working():
+    pytest.importorskip("diffusers")  # The environment of `make test-oldest` has only PyTorch.
+    result = subprocess.run([sys.executable, "-c", INSTALLED], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "flash" not in result.stderr.lower()
+
+
+def test_install_leaves_a_real_package_alone(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not install("flash_attn")
+    assert "flash_attn" not in sys.modules
+    with pytest.raises(ValueError, match="flash_attn, mindiesd"):
+        install("flash-attn")

@@ -1,0 +1,100 @@
+"""The command line, the examples and the README's code, as users run them."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import splitcore as sc
+from repository import ROOT
+from splitcore._bench.shapes import Shape
+from splitcore._tools.main import main
+
+
+def python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_info(capsys):
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == sc.info()
+    assert sc.info()["isa"] in python("-m", "splitcore", "info")
+
+
+def test_demo_needs_no_torch():
+    hide_torch = "import sys; sys.modules['torch'] = None"
+    output = python("-c", f"{hide_torch}; from splitcore._tools.main import main; main(['demo'])")
+    assert "Correct" in output
+    assert re.search(r"\d+% of this machine's", output)
+
+
+def test_bench_checks_and_times_every_peer(capsys):
+    assert main(["bench", "tiny", "ragged-encoder", "--rounds", "1", "--json"]) == 0
+    tiny, ragged = json.loads(capsys.readouterr().out)["workloads"]
+    assert list(ragged["milliseconds"]) == ["splitcore", "PyTorch", "PyTorch tuned", "ONNX Runtime"]
+    times = {name: time["minimum"] for name, time in tiny["milliseconds"].items()}
+    assert tiny["ratio"] == pytest.approx(times["PyTorch"] / times["splitcore"])
+    assert main(["bench", "tiny", "--rounds", "1"]) == 0
+    assert re.search(r"tiny .* PyTorch\*", capsys.readouterr().out)
+
+
+def test_bench_draws_the_sweep(tmp_path, capsys):
+    picture = tmp_path / "sweep.svg"
+    assert main(["bench", "sweep-keys-16", "--rounds", "1", "--plot", str(picture)]) == 0
+    assert "group size" in picture.read_text()
+    assert main(["bench", "--plot", str(tmp_path / "absent" / "sweep.png")]) == 1
+    assert "in a folder that exists" in capsys.readouterr().err
+
+
+def test_bench_names_an_unknown_workload(capsys):
+    assert main(["bench", "prefil"]) == 1
+    assert "no workload 'prefil'" in capsys.readouterr().err
+
+
+def test_bench_counts_visible_pairs_and_refuses_a_wrong_result():
+    shape = Shape([5], [9], 2, 1, 8, causal=True, left=6)
+    assert shape.operations() == 2 * 16 * 2 * (5 + 6 + 7 + 7 + 7)
+    data = shape.make_data()[0]
+    shape.check("right", data, sc.attention(*data, **shape.options()))
+    for wrong in (sc.attention(*data), np.full_like(data[0], np.nan)):
+        with pytest.raises(RuntimeError, match="peer is wrong"):
+            shape.check("peer", data, wrong)
+
+
+def test_the_gpu_benchmark_runs_on_the_cpu():
+    output = python("bench/gpu.py", "--device", "cpu", "--tokens", "32", "--rounds", "1")
+    assert re.search(r"mla-decode .* TB/s .*\n.*qkv", output)
+
+
+def test_serve_example():
+    assert "Served 12 requests" in python("examples/serve.py")
+
+
+def test_generate_example_on_the_pretrained_model():
+    output = python("examples/generate.py", "--prompt-tokens", "600", "--new-tokens", "8")
+    assert "Same 8 tokens" in output
+
+
+# The pages whose code runs here. test_distributed.py covers distributed.md, which needs ranks.
+PAGES = [
+    "api",
+    "caches",
+    "split",
+    "pytorch",
+    "transformers",
+    "transformers-cache",
+    "ascend",
+    "planner",
+]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page}.md" for page in PAGES)])
+def test_documented_code_runs(page):
+    snippets = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert snippets
+    python("-c", "\n".join(snippets))
