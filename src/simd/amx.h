@@ -1,5 +1,8 @@
-// AMX: eight registers, each a tile of 16 rows of 16 words. This is assembly because g++ 12's
-// intrinsics do not say that they read memory, and it then drops the stores that feed them.
+// Intel's AMX, which has eight tile registers. Here each AMX tile is 16 rows of 16 32-bit words,
+// and the template arguments are register numbers.
+//
+// These functions are inline assembly because g++ 12's intrinsics do not declare that they read
+// memory, so the compiler drops the stores that prepare their operands.
 #pragma once
 
 #include "simd/avx512.h"
@@ -7,6 +10,7 @@
 namespace splitcore {
 namespace {
 
+// Sets the shape of all eight AMX tiles. A thread must call this before it uses any of them.
 inline void configure_tiles() noexcept {
   struct alignas(64) Configuration {
     uint8_t palette = 1;
@@ -18,7 +22,7 @@ inline void configure_tiles() noexcept {
   asm volatile("ldtilecfg %0" : : "m"(kConfiguration));
 }
 
-// Spares the kernel 8 KiB of state at each switch of tasks.
+// Marks the AMX tiles as unused, so that a context switch need not save their 8 KiB.
 inline void release_tiles() noexcept { asm volatile("tilerelease"); }
 
 template <int kTile>
@@ -42,14 +46,16 @@ SPLITCORE_INLINE void store_tile(void* to, int64_t pitch_bytes) {
                : "memory");
 }
 
-// sums[i][j] gains the dot products of the elements of a[i][k] and b[k][j], for every k.
+// The two functions below multiply AMX tiles. For every k, they add to sums[i][j] the dot product
+// of the elements in the words a[i][k] and b[k][j].
 
+// Each word of a and b holds two bfloat16 values. The sums are float32.
 template <int kSums, int kA, int kB>
 SPLITCORE_INLINE void add_bfloat16_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
 }
 
-// a's bytes are signed.
+// Each word holds four bytes, which are signed in a, and in b if kSignedB. The sums are int32.
 template <int kSums, int kA, int kB, bool kSignedB>
 SPLITCORE_INLINE void add_byte_tiles() {
   if constexpr (kSignedB) {

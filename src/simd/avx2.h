@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C. portable.h says what each function does.
+// The vector operations on AVX2 with FMA and F16C. portable.h and shuffles.h describe those that
+// every instruction set has.
 #pragma once
 
 #include <immintrin.h>
@@ -51,7 +52,7 @@ SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Within each half of the register, the sums of a, b, c and d.
+// Sums each 128-bit half of a, b, c and d. The same half of the result holds those four sums.
 SPLITCORE_INLINE Vec sum_halves(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
   const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
@@ -76,21 +77,24 @@ SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(Bits16Vec, _mm_cvtepi8_epi16(_mm_loadu_si64(from)));
 }
 
+// Loads 2 * kLanes signed bytes, and extends each to 16 bits.
 SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(TwoBits16Vec, _mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }
 
+// Rounds to nearest, with ties to even. A NaN, or a value out of range, gives INT32_MIN.
 SPLITCORE_INLINE IntVec round_to_int32(Vec value) {
   return __builtin_bit_cast(IntVec, _mm256_cvtps_epi32(value));
 }
 
-// Saturating, in order.
+// Rounds as round_to_int32 does, and saturates to 16 bits. The lanes of `low` come first.
 SPLITCORE_INLINE TwoBits16Vec round_to_int16(Vec low, Vec high) {
   const __m256i interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
   return __builtin_bit_cast(TwoBits16Vec, _mm256_permute4x64_epi64(interleaved, 0xD8));
 }
 
-// The load fills both halves for free, which leaves one shuffle and no shift.
+// A broadcast load fills both halves of the register at no further cost. One byte shuffle then puts
+// each value in the top of its lane, with no shift.
 SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   const __m256i to_high_halves = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
                                                    -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
@@ -113,7 +117,7 @@ SPLITCORE_INLINE void store_bits8(std::byte* to, BitsVec value) {
                                          _mm256_extracti128_si256(low_bytes, 1)));
 }
 
-// An aligned store that goes past the cache.
+// A non-temporal store, which bypasses the cache. `to` must be aligned to a whole vector.
 SPLITCORE_INLINE void stream(std::byte* to, BitsVec value) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __builtin_bit_cast(__m256i, value));
 }

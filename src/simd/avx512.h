@@ -1,7 +1,7 @@
-// AVX-512 F, BW, DQ and VL. portable.h and avx2.h say what each function does.
+// The vector operations on AVX-512 F, BW, DQ and VL. portable.h and avx2.h describe them.
 #pragma once
 
-// g++ 12 takes the undefined operands of its own intrinsics for uninitialised variables.
+// g++ 12 warns that the deliberately undefined operands in its own intrinsics are uninitialised.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #ifndef __clang__

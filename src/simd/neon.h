@@ -1,4 +1,5 @@
-// Arm's NEON, and the extensions that the flags allow. portable.h says what each function does.
+// The vector operations on Arm's NEON, with the dot-product and bfloat16 extensions if the compiler
+// flags enable them. portable.h and x86.h describe the operations.
 #pragma once
 
 #include <arm_neon.h>
@@ -16,12 +17,12 @@ SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, 
 
 SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = vfmaq_f32(sum, a, b); }
 
-// Neither fmax nor fmaxnm treats its two operands' NaNs differently.
+// The result must be b if either operand is NaN, which neither fmax nor fmaxnm gives.
 SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
 SPLITCORE_INLINE bool any(IntVec mask) { return vminvq_s32(mask) < 0; }
 
-// The indices of the bytes of each lane's float.
+// Turns each lane's index of a float into the indices of its four bytes, for a table look-up.
 SPLITCORE_INLINE uint8x16_t float_bytes(BitsVec index) {
   return raw(index * 0x04040404 + 0x03020100);
 }
@@ -70,7 +71,8 @@ SPLITCORE_INLINE SixteenBytes shuffle_bytes(SixteenBytes bytes, SixteenBytes fro
   return vqtbl1q_u8(bytes, from);
 }
 
-// Each lane of `sums` gains the dot product of that lane's elements in a and in b.
+// In the add_*_dots functions, each 32-bit lane of a and b holds four bytes or two bfloat16 values.
+// Their dot product is added to the same lane of `sums`.
 
 #ifdef __ARM_FEATURE_DOTPROD
 SPLITCORE_INLINE void add_signed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {

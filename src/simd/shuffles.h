@@ -1,4 +1,4 @@
-// Fixed permutations at any width. The compiler picks the instructions.
+// Fixed permutations of lanes, for any number of lanes. The compiler picks the instructions.
 #pragma once
 
 #include "simd/vector.h"
@@ -6,7 +6,7 @@
 namespace splitcore {
 namespace {
 
-// Lane i takes lane i ^ kDistance.
+// Lane i of the result is lane i ^ kDistance of `value`.
 template <int kDistance>
 SPLITCORE_INLINE Vec swap_lanes(Vec value) {
   return shuffle(value, value, [](int lane) { return lane ^ kDistance; });
@@ -30,7 +30,7 @@ SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Lane i is the sum of the lanes of vectors[i].
+// Lane i of the result is the sum of all the lanes of vectors[i], for kLanes vectors.
 template <int kCount = kLanes>
 SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
   if constexpr (kCount == 1) {

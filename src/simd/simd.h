@@ -1,9 +1,9 @@
-// The vector vocabulary of the kernels. A source file picks its instruction set by defining
-// SPLITCORE_SIMD before it includes any kernel.
+// The vector types and operations that the kernels are written in. A source file picks its
+// instruction set by defining SPLITCORE_SIMD as that set's header before it includes any kernel.
 //
-// All that is compiled with an instruction set's flags lives in an unnamed namespace and calls
-// nothing inline from outside it, not even std::min: the linker could keep that copy for code
-// that runs on any CPU.
+// Code that is compiled with an instruction set's flags must live in an unnamed namespace, and must
+// call no inline function from outside it, not even std::min. The linker keeps one copy of such a
+// function, and could give this one to code that has to run on any CPU.
 #pragma once
 
 #ifndef SPLITCORE_SIMD
@@ -15,7 +15,7 @@
 namespace splitcore {
 namespace {
 
-// The columns of the square of floats at `from`.
+// Loads the kLanes by kLanes floats at `from`, whose rows are `pitch` floats apart, as columns.
 SPLITCORE_INLINE void load_transposed(const float* from, int pitch, Vec (&columns)[kLanes]) {
   SPLITCORE_UNROLL
   for (int i = 0; i < kLanes; ++i) columns[i] = load(from + i * pitch);

@@ -1,4 +1,6 @@
-// What the compiler's vector extensions do well at any width. SPLITCORE_LANES sets the width.
+// The vector types, and the operations that the compiler's vector extensions do well on any
+// instruction set. Before it includes this file, a set's header may define SPLITCORE_LANES, the
+// floats in one vector, and SPLITCORE_REGISTERS, the number of vector registers.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +14,13 @@
 #define SPLITCORE_REGISTERS 16
 #endif
 
+// SPLITCORE_COMPACT turns off forced inlining and unrolling, so that tests compile faster.
 #ifdef SPLITCORE_COMPACT
 #define SPLITCORE_INLINE inline
 #define SPLITCORE_UNROLL
 #else
 #define SPLITCORE_INLINE [[gnu::always_inline]] inline
-// For loops over registers, which must not become arrays on the stack.
+// Unrolls a loop over an array of vectors, so that the array stays in registers.
 #define SPLITCORE_UNROLL _Pragma("GCC unroll 32")
 #endif
 
@@ -28,7 +31,8 @@ constexpr int kLanes = SPLITCORE_LANES;
 constexpr int kRegisters = SPLITCORE_REGISTERS;
 constexpr float kInfinity = __builtin_inff();
 
-// Not __m256 and its kin: those may alias anything, and g++ 12 then spills accumulators.
+// These are not the intrinsics' types, such as __m256. Those may alias anything, which makes g++ 12
+// spill running sums to the stack.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -75,7 +79,8 @@ SPLITCORE_INLINE IntVec lane_indices() {
   return indices;
 }
 
-// Lane i takes element source(i) of a and b laid end to end.
+// Lane i of the result is element source(i) of a and b laid end to end. `source` is a lambda with
+// no captures, and is evaluated at compile time.
 template <class Vector, class Source>
 SPLITCORE_INLINE Vector shuffle(Vector a, Vector b, Source /*source*/) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
@@ -84,7 +89,7 @@ SPLITCORE_INLINE Vector shuffle(Vector a, Vector b, Source /*source*/) {
   (std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
-// Rounds to nearest, ties to even.
+// Stores kLanes bfloat16 values, rounded to nearest with ties to even. A NaN stays a NaN.
 SPLITCORE_INLINE void store_bfloat16(std::byte* to, Vec value) {
   const BitsVec bits = bits_of(value);
   const BitsVec rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;

@@ -1,5 +1,8 @@
-// What AVX2 and AVX-512 spell alike. Assembly also keeps each sum in its own register, where
-// g++ 12 would let those of an unrolled loop wander, or reorder them into a tree and spill it.
+// The operations that are written the same way for AVX2 and AVX-512.
+//
+// Those that add to a sum are inline assembly, which keeps each sum in its own register. With
+// intrinsics, g++ 12 moves the sums of an unrolled loop between registers, or reorders the
+// additions into a tree and spills it.
 #pragma once
 
 #include <immintrin.h>
@@ -13,16 +16,18 @@ SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
-// Asks that a value with several uses be loaded once, or the load ports would set the pace.
+// Forces `value` into a register, so that it is loaded once. Otherwise the compiler may load it
+// again for each use, and the loads would limit the loop's speed.
 template <class Vector>
 SPLITCORE_INLINE Vector in_register(Vector value) {
   asm("" : "+v"(value));
   return value;
 }
 
-// Each lane of `sums` gains the dot product of that lane's elements in a and in b.
+// In the add_*_dots functions, each 32-bit lane of a and b holds two or four elements. Their dot
+// product is added to the same lane of `sums`.
 
-// Two signed 16-bit integers.
+// Each lane holds two signed 16-bit integers.
 SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
 #ifdef __AVX512VNNI__
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
@@ -32,8 +37,8 @@ SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
 #endif
 }
 
-// Four signed bytes in a, and four unsigned ones in b. Without VNNI, each half's two products
-// saturate at 16 bits.
+// Each lane holds four signed bytes in a, and four unsigned bytes in b. Without VNNI, neighbouring
+// products are first added in pairs, and each pair's sum saturates at 16 bits.
 #ifdef __AVX512VNNI__
 constexpr bool kByteDotsSaturate = false;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
@@ -50,18 +55,19 @@ SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
 #endif
 
 #ifdef __AVX512BF16__
-// Two bfloat16 values. Subnormals count as zero.
+// Each lane holds two bfloat16 values. Subnormals count as zero.
 SPLITCORE_INLINE void add_bfloat16_dots(Vec& sums, BitsVec a, BitsVec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 #endif
 
+// Byte i of the result is bytes[from[i]]. Each index must be below 16.
 SPLITCORE_INLINE SixteenBytes shuffle_bytes(SixteenBytes bytes, SixteenBytes from) {
   return __builtin_bit_cast(SixteenBytes, _mm_shuffle_epi8(__builtin_bit_cast(__m128i, bytes),
                                                            __builtin_bit_cast(__m128i, from)));
 }
 
-// Orders the stores of `stream` before all later ones.
+// Orders all earlier `stream` stores before any later store.
 SPLITCORE_INLINE void fence_streams() { _mm_sfence(); }
 
 }  // namespace

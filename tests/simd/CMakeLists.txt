@@ -14,7 +14,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(widths 8 16)
   add_library(model_sets OBJECT ../support/model_sets.cpp)
   target_include_directories(model_sets PRIVATE .. ${PROJECT_SOURCE_DIR}/src)
-  # Vectors wider than the baseline's registers never leave their file.
+  # The ABI warning does not apply: no vector wider than the baseline's registers leaves its file.
   target_compile_options(model_sets PRIVATE -O1 -Wno-psabi)
   target_link_libraries(model_sets PRIVATE splitcore::splitcore GTest::gtest)
   target_link_libraries(splitcore_tests PRIVATE model_sets)
@@ -27,7 +27,7 @@ foreach(lanes IN LISTS widths)
   add_wrappers(model${lanes} simd/model.h -DMODEL -DSPLITCORE_LANES=${lanes})
 endforeach()
 
-# Each set's wrappers get the header and the flags of its kernels.
+# Compile wrappers.cpp for each instruction set, with the header and flags that its kernels use.
 get_target_property(sources splitcore_kernels SOURCES)
 list(FILTER sources INCLUDE REGEX /attention/)
 list(FILTER sources EXCLUDE REGEX portable)

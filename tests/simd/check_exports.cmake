@@ -1,4 +1,5 @@
-# A function that an instruction set's object exports could be linked into code for any CPU.
+# Checks that each instruction set's object file exports a kernel table and no function. The linker
+# could give an exported function to code that has to run on any CPU.
 foreach(object IN LISTS OBJECTS)
   execute_process(COMMAND ${NM} --defined-only --extern-only --demangle ${object}
                   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)

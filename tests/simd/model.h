@@ -1,5 +1,6 @@
-// Stands in for any header in kernels/simd, at any width: the portable functions, and the others
-// lane by lane as Intel's and Arm's manuals define them.
+// A software model that stands in for any instruction set's header in src/simd, with any number of
+// lanes. It takes the common operations from portable.h, and computes the others lane by lane, as
+// Intel's and Arm's manuals define them.
 #pragma once
 
 #include <algorithm>
@@ -60,7 +61,8 @@ inline void stream(std::byte* to, BitsVec value) {
 
 inline void fence_streams() {}
 
-// Integer sums wrap.
+// The dot product of the A elements in word a with the B elements in word b, modulo 2^32. With
+// kSaturates, the sum of each pair of neighbouring products saturates at 16 bits.
 template <class A, class B, bool kSaturates = false>
 uint32_t word_dot(uint32_t a, uint32_t b) {
   const auto x = std::bit_cast<std::array<A, 4 / sizeof(A)>>(a);
@@ -73,6 +75,7 @@ uint32_t word_dot(uint32_t a, uint32_t b) {
   return sum;
 }
 
+// The dot product of the two bfloat16 values in each word. Subnormals count as zero.
 inline float bfloat16_dot(uint32_t a, uint32_t b) {
   const auto high = [](uint32_t word) {
     return (word & 0x7F800000) == 0 ? 0 : std::bit_cast<float>(word & 0xFFFF0000);
@@ -97,7 +100,7 @@ inline void add_bfloat16_dots(Vec& sums, BitsVec a, BitsVec b) {
   for (int i = 0; i < kLanes; ++i) sums[i] += bfloat16_dot(a[i], b[i]);
 }
 
-// AMX. As on a CPU, each thread has its own tiles, and faults unless it has configured them.
+// The AMX tile registers. As on a CPU, each thread has its own, and must configure them before use.
 struct Tiles {
   static constexpr int kSide = 16;
   using Tile = uint32_t[kSide][kSide];

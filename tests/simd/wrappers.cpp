@@ -1,4 +1,5 @@
-// Compiled once for each instruction set and for each width of the model, as the function WRAPPERS.
+// Defines one RunWrappers function, named by the macro WRAPPERS. CMake compiles this file once for
+// each instruction set, and once for each vector length of the software model.
 #include "simd/wrappers.h"
 
 #include "simd/simd.h"
@@ -25,7 +26,7 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
   const Vec y = load(inputs.any_floats + kLanes);
   Vec exact[kLanes];
   for (int i = 0; i < kLanes; ++i) exact[i] = load(inputs.exact_floats + i * kLanes);
-  // Sets differ in the payload that they give a NaN.
+  // Replaces NaNs by a number, because instruction sets give them different payloads.
   const auto plain = [](Vec value) { return magnitude(value) <= kInfinity ? value : splat(-1.5F); };
 
   put("multiply_add", multiply_add(exact[0], exact[1], exact[2]));
@@ -80,7 +81,7 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
   put("add_bfloat16_dots", sum + 0.0F);
 #endif
 #if defined(MODEL) || defined(__AMX_INT8__) || defined(__AMXINT8__)
-  // Twice, so that the second product adds to the first.
+  // Multiplies twice, to check that the second product is added to the first.
   const auto put_tiles = [&](const char* name, const uint32_t* words, auto add) {
     uint32_t sums[16][24] = {};
     load_tile<6>(words, 64);

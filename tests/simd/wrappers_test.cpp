@@ -1,4 +1,5 @@
-// Each instruction set that this CPU has, function by function against the model.
+// Compares the functions of src/simd with the software model, bit for bit, on each instruction set
+// that this CPU has.
 #include "simd/wrappers.h"
 
 #include <gtest/gtest.h>
