@@ -1,5 +1,6 @@
-// Decode over int8 keys and values as 16-bit integer dot products, which take half the multiplies.
-// For instruction sets that have `add_int16_dots`.
+// Decode kernels for int8 keys and values. They round the queries and the weights to int16 and use
+// integer dot products, which take half as many multiply instructions as float32. The instruction
+// set must have `add_int16_dots`.
 #pragma once
 
 #include "attention/kernels/decode_panel.h"
@@ -10,14 +11,16 @@
 namespace splitcore {
 namespace {
 
-// Values as multiples of a unit, for each row.
+// How each row's values are rounded to int16. Lane i is for row i % kRows.
 struct FixedPoint {
-  Vec unit;  // The largest magnitude is 32767 of these. NaN if any value is not finite.
-  // Whether the values beside the largest are so small that bfloat16 would hold them better.
+  // The value that 1 stands for: the largest magnitude over 32767. NaN if any value is not finite.
+  Vec unit;
+  // True if the values other than the largest average less than 128 units. Rounding would then
+  // leave them fewer significant bits than bfloat16 has.
   IntVec is_peaked;
 };
 
-// Takes `count` values for each row, laid out as scores are and zero up to a whole vector.
+// Chooses the fixed point for `values`, [count][kRows], which are zero up to a whole vector.
 template <int kRows>
 SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
   Vec top{};
@@ -32,8 +35,9 @@ SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
   return {unit + sum * 0, sum - top < unit * (128.0F * static_cast<float>(count - 1))};
 }
 
-// Two vectors' worth of (a[i], b[i]) pairs. Each stays within its 16 bytes, which is the quick way
-// on x86, and `restore_order` undoes that.
+// Fills pairs[0] and pairs[1] with the 32-bit words (a[i], b[i]). The words are out of order,
+// because x86 interleaves fastest within each 16 bytes: pairs[0] gets the first four elements of
+// each 16 bytes, and pairs[1] the last four.
 SPLITCORE_INLINE void interleave(TwoBits16Vec a, TwoBits16Vec b, BitsVec* pairs) {
   const auto half = [&]<int kFirst>() __attribute__((always_inline)) {
     return __builtin_bit_cast(BitsVec, shuffle(a, b, [](int at) {
@@ -44,6 +48,8 @@ SPLITCORE_INLINE void interleave(TwoBits16Vec a, TwoBits16Vec b, BitsVec* pairs)
   pairs[1] = half.template operator()<4>();
 }
 
+// Takes two vectors whose lanes are in the order that `interleave` gives, and returns the first or
+// second half of the lanes in their original order.
 SPLITCORE_INLINE Vec restore_order(Vec first, Vec second, int half) {
   constexpr auto kSource = [](int at) { return at / 8 * 4 + at % 4 + at / 4 % 2 * kLanes; };
   return half == 0
@@ -51,16 +57,25 @@ SPLITCORE_INLINE Vec restore_order(Vec first, Vec second, int half) {
              : shuffle(first, second, [](int at) { return decltype(kSource){}(at + kLanes); });
 }
 
-// Packed queries are one vector of the rows' scales, then int16 [chunk][kRows][kChunk]. As in
-// DecodePanel, the last chunk steps back to end with the row. For peaked queries they are instead
-// a vector that starts with infinity, then DecodePanel's own.
+// The int8 kernels for a decode panel of kRows rows. Rows of K and V must be dense, and at least
+// 2 * kLanes wide. The kernels work on codes, and the driver applies each key's scale.
+//
+// The packed queries have one of two forms:
+// - One vector of factors, in which lane i is the unit of row i % kRows times the scale. Then int16
+//   [vector of columns][kRows][kInt16Lanes], with the last vector moved back as in DecodePanel.
+// - One vector that starts with infinity, and then DecodePanel's float32 packing. This form is used
+//   if any row is peaked, or its factor is not finite.
+//
+// The accumulator has DecodePanel's layout.
 template <int kRows>
 struct Int8DecodePanel {
-  static constexpr int kStep = kLanes / kRows;
-  static constexpr int kPassVectors = 8 / kRows;
-  static constexpr int kBatchKeys = 8;
-  static constexpr int kChunk = 2 * kLanes;
-  static constexpr int kRunColumns = 128;  // Between prefetches.
+  // The keys that `score` takes together. Their scores fill one vector.
+  static constexpr int kGroupKeys = kLanes / kRows;
+  // The most vectors of columns that `accumulate` sums in one sweep over the keys.
+  static constexpr int kSweepVectors = 8 / kRows;
+  static constexpr int kUnrolledKeys = 8;  // In `accumulate`, which prefetches once for so many.
+  static constexpr int kInt16Lanes = 2 * kLanes;
+  static constexpr int kUnrolledColumns = 128;  // In `score`.
 
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
@@ -75,32 +90,37 @@ struct Int8DecodePanel {
       }
       for (int lane = row; lane < kLanes; lane += kRows) packed[lane] = unit[0] * scale;
 
-      for (int column = 0; column < width; column += kChunk) {
-        const int first = smaller(column, width - kChunk);
+      for (int column = 0; column < width; column += kInt16Lanes) {
+        const int first = smaller(column, width - kInt16Lanes);
         const auto half = [&](int at) {
           return lane_indices() + at >= column ? load(query + at) / unit : Vec{};
         };
-        store_as(packed + kLanes + (column / kChunk * kRows + row) * kLanes,
+        store_as(packed + kLanes + (column / kInt16Lanes * kRows + row) * kLanes,
                  round_to_int16(half(first), half(first + kLanes)));
       }
     }
   }
 
-  SPLITCORE_INLINE static void score_chunk(IntVec (&sums)[kStep * kRows], const float* queries,
-                                           const std::byte* const (&key)[kStep], int64_t column) {
-    BitsVec keys[kStep];
+  // Adds the products of kInt16Lanes columns to `sums`, [key][row], lane by lane.
+  SPLITCORE_INLINE static void score_vector(IntVec (&sums)[kGroupKeys * kRows],
+                                            const float* queries,
+                                            const std::byte* const (&key)[kGroupKeys],
+                                            int64_t column) {
+    BitsVec keys[kGroupKeys];
     SPLITCORE_UNROLL
-    for (int i = 0; i < kStep; ++i)
+    for (int i = 0; i < kGroupKeys; ++i)
       keys[i] = __builtin_bit_cast(BitsVec, load_two_int8_as_16(key[i] + column));
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const auto query = in_register(load_as<BitsVec>(queries + row * kLanes));
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep; ++i) add_int16_dots(sums[i * kRows + row], query, keys[i]);
+      for (int i = 0; i < kGroupKeys; ++i) add_int16_dots(sums[i * kRows + row], query, keys[i]);
     }
   }
 
-  // A lane sums at most 1024 / kLanes products below 2^22, so it cannot overflow.
+  // Sets `scores`, [key][kRows], to queries . keys. It writes scores for whole groups of keys.
+  // A row has at most 1024 columns, so a lane sums at most 1024 / kLanes products below 2^22, and
+  // cannot overflow.
   static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool /*add*/,
                     float* scores) noexcept {
     const Vec row_scales = load(packed);
@@ -110,52 +130,55 @@ struct Int8DecodePanel {
       return;
     }
     const int64_t width = keys.width;
-    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
-    for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
+    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       prefetcher.advance();
-      const std::byte* key[kStep];
+      const std::byte* key[kGroupKeys];
       find_rows(keys, first, key);
-      IntVec sums[kStep * kRows] = {};
+      IntVec sums[kGroupKeys * kRows] = {};
       int64_t column = 0;
-      for (; column + kRunColumns <= width; column += kRunColumns) {
+      for (; column + kUnrolledColumns <= width; column += kUnrolledColumns) {
         SPLITCORE_UNROLL
-        for (int i = 0; i < kRunColumns; i += kChunk) {
-          score_chunk(sums, queries + (column + i) * kRows / 2, key, column + i);
+        for (int i = 0; i < kUnrolledColumns; i += kInt16Lanes) {
+          score_vector(sums, queries + (column + i) * kRows / 2, key, column + i);
         }
       }
-      for (; column < width; column += kChunk) {
-        score_chunk(sums, queries + column * kRows / 2, key,
-                    column + kChunk <= width ? column : width - kChunk);
+      for (; column < width; column += kInt16Lanes) {
+        score_vector(sums, queries + column * kRows / 2, key,
+                     column + kInt16Lanes <= width ? column : width - kInt16Lanes);
       }
-      Vec products[kStep * kRows];
+      Vec products[kGroupKeys * kRows];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep * kRows; ++i) products[i] = __builtin_convertvector(sums[i], Vec);
+      for (int i = 0; i < kGroupKeys * kRows; ++i) {
+        products[i] = __builtin_convertvector(sums[i], Vec);
+      }
       store(scores, sum_each(products) * row_scales);
     }
   }
 
-  // One pass over the keys, for the kVectors (an even number) of columns that start at `column`.
-  // Only the last kKept of those go into the totals.
+  // Makes one sweep over the keys, two at a time, for the kVectors vectors of V that start at
+  // `column`. kVectors must be even. Only the last kKept vectors go into the accumulator, and
+  // `accumulator` points at the first of those.
   template <int kVectors, int kKept = kVectors>
   SPLITCORE_INLINE static void accumulate_columns(const uint32_t* pairs, const auto& values,
                                                   int64_t column, Prefetcher& prefetcher, Vec unit,
                                                   Vec rescale, float* accumulator) {
-    IntVec tile[kVectors][kRows] = {};
-    for (int64_t first = 0; first < values.count; first += kBatchKeys) {
+    IntVec sums[kVectors][kRows] = {};
+    for (int64_t first = 0; first < values.count; first += kUnrolledKeys) {
       prefetcher.advance();
       SPLITCORE_UNROLL
-      for (int64_t key = first; key < first + kBatchKeys; key += 2) {
-        BitsVec chunks[kVectors];
+      for (int64_t key = first; key < first + kUnrolledKeys; key += 2) {
+        BitsVec value_pairs[kVectors];
         SPLITCORE_UNROLL
         for (int i = 0; i < kVectors; i += 2) {
           interleave(load_two_int8_as_16(values.at(key, column) + i * kLanes),
-                     load_two_int8_as_16(values.at(key + 1, column) + i * kLanes), chunks + i);
+                     load_two_int8_as_16(values.at(key + 1, column) + i * kLanes), value_pairs + i);
         }
         SPLITCORE_UNROLL
         for (int row = 0; row < kRows; ++row) {
           const BitsVec pair = BitsVec{} + pairs[key * kRows + row];
           SPLITCORE_UNROLL
-          for (int i = 0; i < kVectors; ++i) add_int16_dots(tile[i][row], pair, chunks[i]);
+          for (int i = 0; i < kVectors; ++i) add_int16_dots(sums[i][row], pair, value_pairs[i]);
         }
       }
     }
@@ -163,53 +186,54 @@ struct Int8DecodePanel {
     for (int row = 0; row < kRows; ++row) {
       SPLITCORE_UNROLL
       for (int i = kVectors - kKept; i < kVectors; ++i) {
-        const Vec sums = restore_order(__builtin_convertvector(tile[i & ~1][row], Vec),
-                                       __builtin_convertvector(tile[i | 1][row], Vec), i % 2);
-        float* const total = accumulator + ((i - (kVectors - kKept)) * kRows + row) * kLanes;
-        store(total, multiply_add(sums, splat(unit[row]), load(total) * rescale[row]));
+        const Vec ordered = restore_order(__builtin_convertvector(sums[i & ~1][row], Vec),
+                                          __builtin_convertvector(sums[i | 1][row], Vec), i % 2);
+        float* const at = accumulator + ((i - (kVectors - kKept)) * kRows + row) * kLanes;
+        store(at, multiply_add(ordered, splat(unit[row]), load(at) * rescale[row]));
       }
     }
   }
 
-  // units(i) is the vector of weights from index i, in units. A sum of kMaxStripKeys products
-  // cannot overflow.
+  // Computes accumulator = accumulator * rescale + unit * (rounded weights . values). units(i)
+  // gives the vector of weights that starts at index i of [key][kRows], divided by `unit`. A sum of
+  // kMaxStripKeys products cannot overflow.
   template <class Units>
   SPLITCORE_INLINE static void accumulate_units(const Units& units, const auto& values,
                                                 const Lookahead& ahead, Vec unit, Vec rescale,
                                                 float* accumulator) {
-    // Entry [key][row] holds the weights of this key and the next; those of odd keys go unused.
-    // Keys past the last have weight 0.
+    // Entry [key][row] holds the int16 weights of this key and the next, so only the entries of
+    // even keys are used. Keys past the last have weight 0.
     uint32_t pairs[kMaxStripKeys * kRows];
     const auto rounded = [&](int at) {
       return lane_indices() + at < values.count * kRows ? round_to_int32(units(at)) : IntVec{};
     };
-    const int batches = (values.count + kBatchKeys - 1) / kBatchKeys;
-    for (int i = 0; i < batches * kBatchKeys * kRows; i += kLanes) {
+    const int iterations = (values.count + kUnrolledKeys - 1) / kUnrolledKeys;
+    for (int i = 0; i < iterations * kUnrolledKeys * kRows; i += kLanes) {
       const auto first = __builtin_bit_cast(BitsVec, rounded(i));
       store_as(pairs + i, (first & 0xFFFF) | __builtin_bit_cast(BitsVec, rounded(i + kRows)) << 16);
     }
 
-    constexpr int kPassColumns = kPassVectors * kLanes;
+    constexpr int kSweepColumns = kSweepVectors * kLanes;
     const int width = values.width;
-    Prefetcher prefetcher(ahead, (width / kPassColumns + width % kPassColumns / kChunk +
-                                  vectors_for(width % kChunk)) *
-                                     batches);
+    Prefetcher prefetcher(ahead, (width / kSweepColumns + width % kSweepColumns / kInt16Lanes +
+                                  vectors_for(width % kInt16Lanes)) *
+                                     iterations);
     int column = 0;
-    for (; column + kPassColumns <= width; column += kPassColumns) {
-      accumulate_columns<kPassVectors>(pairs, values, column, prefetcher, unit, rescale,
-                                       accumulator + column * kRows);
+    for (; column + kSweepColumns <= width; column += kSweepColumns) {
+      accumulate_columns<kSweepVectors>(pairs, values, column, prefetcher, unit, rescale,
+                                        accumulator + column * kRows);
     }
-    for (; column + kChunk <= width; column += kChunk) {
+    for (; column + kInt16Lanes <= width; column += kInt16Lanes) {
       accumulate_columns<2>(pairs, values, column, prefetcher, unit, rescale,
                             accumulator + column * kRows);
     }
     for (; column < width; column += kLanes) {
-      accumulate_columns<2, 1>(pairs, values, smaller(column + kLanes, width) - kChunk, prefetcher,
-                               unit, rescale, accumulator + column * kRows);
+      accumulate_columns<2, 1>(pairs, values, smaller(column + kLanes, width) - kInt16Lanes,
+                               prefetcher, unit, rescale, accumulator + column * kRows);
     }
   }
 
-  // Totals are laid out as in DecodePanel.
+  // Does the work of `accumulate`, where `values` is StridedRows or ListedRows.
   SPLITCORE_INLINE static void accumulate_rows(const float* weights, const auto& values,
                                                const Lookahead& ahead, const PanelSoftmax& state,
                                                float* accumulator) {
@@ -219,7 +243,8 @@ struct Int8DecodePanel {
     accumulate_units(units, values, ahead, fixed.unit, load(state.rescale), accumulator);
     if (!any(fixed.is_peaked)) return;
 
-    // Peaked rows get 15 more bits. The others add zeros, and so keep their bits.
+    // Add what rounding took from the weights of peaked rows, which gives them 15 more bits. The
+    // other rows add zeros, so their results do not depend on the peaked rows beside them.
     const auto remainders = [&](int at) {
       const Vec remainder = units(at) - __builtin_convertvector(round_to_int32(units(at)), Vec);
       return fixed.is_peaked ? remainder * 32768 : Vec{};
@@ -227,9 +252,11 @@ struct Int8DecodePanel {
     accumulate_units(remainders, values, {}, fixed.unit / 32768, splat(1), accumulator);
   }
 
+  // Computes accumulator = accumulator * state.rescale + weights . values. `weights` is
+  // [key][kRows], and must be zero after the last key, up to a whole vector.
   static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* accumulator) noexcept {
-    with_row_form<kBatchKeys>(
+    with_row_form<kUnrolledKeys>(
         values, [&](const auto rows) __attribute__((always_inline)) {
           accumulate_rows(weights, rows, ahead, state, accumulator);
         });
@@ -243,6 +270,7 @@ constexpr void use_integer_decode(PanelKernels& kernels) {
   kernels.accumulate[kInt8Row] = Int8DecodePanel<kRows>::accumulate;
 }
 
+// Replaces the table's decode kernels for int8 rows by the ones in this file.
 constexpr void use_integer_decode(AttentionKernels& table) {
   use_integer_decode<1>(table.decode[0]);
   use_integer_decode<2>(table.decode[1]);

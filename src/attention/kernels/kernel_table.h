@@ -2,8 +2,8 @@
 // never throw or allocate.
 //
 // A panel is the query rows that one kernel call takes, and a strip is its keys. For each panel and
-// strip, a driver calls the stages in this order: score, the score terms and masks, softmax,
-// accumulate. Between the stages, scores and weights are float32 [key][row].
+// strip, a driver calls the kernels in this order: score, the score terms and masks, softmax,
+// accumulate. Between the kernels, scores and weights are float32 [key][row].
 //
 // This header is compiled with each instruction set's flags, so it must not define a function that
 // the linker could see: see simd/simd.h.
@@ -18,7 +18,7 @@ namespace splitcore {
 
 inline constexpr int kMaxPanelRows = 3 * kMaxLanes;
 inline constexpr int kMaxStripKeys = 128;
-// Kernels take keys in whole groups, so a buffer of scores has room for this many more.
+// Kernels take whole groups of keys, so a buffer of scores needs room for this many keys more.
 inline constexpr int kScoreSlackKeys = 2 * kMaxLanes;
 
 // How much of a panel's scores over a strip a mask leaves as they are: none, some or all.
@@ -28,7 +28,7 @@ inline constexpr int kPrefetchChunkBytes = 256;
 
 // Memory that a kernel prefetches while it computes: `chunks` chunks of kPrefetchChunkBytes. It
 // takes their addresses from two lists in turn, because one core reads a tenth faster from two
-// streams than from one (Zen 3, `decode`).
+// streams than from one (the `decode` benchmark on Zen 3).
 struct Lookahead {
   const int64_t* addresses;
   const int64_t* other_addresses;
@@ -63,13 +63,13 @@ struct PanelSlopes {
 // `staged` is float32 [rows][pitch], padded with zeros to a whole vector.
 using PackQueries = void (*)(const float* staged, int pitch, int width, float scale, float* packed);
 
-// The stages for panels of one size.
+// The kernels for panels of one size.
 //
 // Prefill panels have their rows in the vector lanes, and take K and V as float32. Decode panels
 // have the columns in the lanes, and take K and V as they are stored, if a row is at least a vector
 // wide. Packed queries and the accumulator each take rows * (width rounded up to a vector) floats.
 //
-// A stage's result depends only on the values of its rows of K or V, and never on whether their
+// A kernel's result depends only on the values of its rows of K or V, and never on whether their
 // `RowList` has a stride or a list of offsets. Batch invariance relies on that.
 struct PanelKernels {
   int rows;
@@ -99,8 +99,8 @@ struct PanelKernels {
   void (*unpack_accumulator)(const float* accumulator, int width, float* staged, int pitch);
 };
 
-inline constexpr int kDecodePanels = 3;   // Of 1, 2 and 4 rows.
-inline constexpr int kPrefillPanels = 3;  // Of 1, 2 and 3 vectors of rows.
+inline constexpr int kDecodePanels = 3;   // They have 1, 2 and 4 rows.
+inline constexpr int kPrefillPanels = 3;  // They have 1, 2 and 3 vectors of rows.
 
 // A strip of K or V, packed for dot-product instructions into 32-bit words of two or four elements.
 struct PackedStrip {
@@ -113,7 +113,7 @@ struct PackedStrip {
   int width;
 };
 
-// Replacements for the score and accumulate stages of prefill panels, which use int8 or bfloat16
+// Replacements for the score and accumulate kernels of prefill panels, which use int8 or bfloat16
 // dot-product instructions. Scores and the accumulator keep their layouts.
 struct DotKernels {
   struct Panel {
@@ -137,7 +137,8 @@ struct DotKernels {
   void (*leave)();
 };
 
-// Kernels over arrays of floats. Each count must be a multiple of the lanes, or is rounded up.
+// Kernels over arrays of floats. The two that take doubles use exactly `count` elements. The others
+// round `count` up to a whole vector.
 struct VectorKernels {
   // sums = sums * own + values * weight
   void (*blend)(float* sums, float own, const float* values, float weight, int count);

@@ -12,9 +12,9 @@
 namespace splitcore {
 namespace {
 
-// The stages that are written once for both kinds of panel.
+// Fills the entries that prefill and decode panels set in the same way.
 template <class Panel, int kRows>
-constexpr PanelKernels common_stages() {
+constexpr PanelKernels common_kernels() {
   PanelKernels kernels{};
   kernels.rows = kRows;
   kernels.pack_queries = Panel::pack_queries;
@@ -29,7 +29,7 @@ constexpr PanelKernels common_stages() {
 template <int kVectors>
 constexpr PanelKernels prefill_kernels() {
   using Panel = PrefillPanel<kVectors>;
-  PanelKernels kernels = common_stages<Panel, Panel::kRows>();
+  PanelKernels kernels = common_kernels<Panel, Panel::kRows>();
   kernels.score[kFloat32Row] = Panel::score;
   kernels.accumulate[kFloat32Row] = Panel::accumulate;
   return kernels;
@@ -38,7 +38,7 @@ constexpr PanelKernels prefill_kernels() {
 template <int kRows>
 constexpr PanelKernels decode_kernels() {
   using Panel = DecodePanel<kRows>;
-  PanelKernels kernels = common_stages<Panel, kRows>();
+  PanelKernels kernels = common_kernels<Panel, kRows>();
   kernels.scale_keys = scale_keys<kRows>;
   const auto add = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
     kernels.score[encoding] = Panel::template score<Elements>;

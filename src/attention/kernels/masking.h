@@ -1,4 +1,5 @@
-// Masks for partial tiles. A hidden score is replaced and not added to, since it may be NaN.
+// The kernels that classify masks and apply them to scores. To hide a score they overwrite it with
+// minus infinity, because adding minus infinity would leave a NaN as it is.
 #pragma once
 
 #include "attention/kernels/kernel_table.h"
@@ -8,12 +9,14 @@
 namespace splitcore {
 namespace {
 
+// Reads rows of a dense mask or a bias, whose elements are `stride` bytes apart. Returns kEmpty if
+// they hide every key, kFull if they change no score, and otherwise kPartial.
 template <class Elements>
 Visibility classify_mask(const RowList& rows, int64_t stride) noexcept {
   IntVec shows{};
   IntVec changes{};
   for (int row = 0; row < rows.count; ++row) {
-    // Heads and queries often share a row of the mask.
+    // A broadcast mask gives several heads or queries the same row.
     if (row > 0 && rows.row(row) == rows.row(row - 1)) continue;
     for_each_vector<Elements>(rows.row(row), stride, rows.width,
                               [&](int64_t /*column*/, Vec bias, int count) {
@@ -25,6 +28,8 @@ Visibility classify_mask(const RowList& rows, int64_t stride) noexcept {
   return any(shows) ? Visibility::kFull : Visibility::kEmpty;
 }
 
+// Hides the scores, [keys][kRows], of the keys outside each row's windows. It may write up to the
+// next whole vector of scores.
 template <int kRows>
 void hide_outside(const PanelWindows& windows, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
@@ -45,16 +50,18 @@ SPLITCORE_INLINE void add_or_hide(float* scores, Vec bias) {
   store(scores, bias == -kInfinity ? bias : load(scores) + bias);
 }
 
+// Adds `bias`, float32 [kRows][pitch], to `scores`, [keys][kRows]. A bias of minus infinity hides
+// the score. Both arrays need room up to the next multiple of kLanes keys.
 template <int kRows>
 void add_bias(const float* bias, int pitch, int keys, float* scores) noexcept {
   if constexpr (kRows < kLanes) {
     for (int key = 0; key < keys; key += kLanes / kRows) {
-      Vec step{};
+      Vec gathered{};
       SPLITCORE_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        step[lane] = bias[lane % kRows * pitch + key + lane / kRows];
+        gathered[lane] = bias[lane % kRows * pitch + key + lane / kRows];
       }
-      add_or_hide(scores + key * kRows, step);
+      add_or_hide(scores + key * kRows, gathered);
     }
   } else {
     for (int key = 0; key < keys; key += kLanes) {

@@ -17,7 +17,7 @@ class Prefetcher {
         chunks_(ahead.chunks),
         iterations_(iterations) {}
 
-  // Prefetches one iteration's share of the chunks into L2.
+  // Prefetches one iteration's chunks into L2: on average, chunks_ / iterations_ of them.
   SPLITCORE_INLINE void advance() {
     for (credit_ += chunks_; credit_ >= iterations_; credit_ -= iterations_) {
       SPLITCORE_UNROLL
@@ -32,6 +32,7 @@ class Prefetcher {
   }
 
  private:
+  // The two lists of addresses, which swap places after each chunk.
   const int64_t* next_;
   const int64_t* after_;
   int chunks_;

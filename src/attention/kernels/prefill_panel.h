@@ -1,5 +1,5 @@
-// Prefill: panels with their rows in the vector lanes. Elements of K and V are broadcast, so
-// neither is transposed, and softmax needs no horizontal step.
+// The float32 prefill kernels. A panel's rows lie in the vector lanes, and single elements of K and
+// V are broadcast. So neither K nor V is transposed, and the softmax never reduces across lanes.
 #pragma once
 
 #include "attention/kernels/key_addresses.h"
@@ -8,29 +8,33 @@
 namespace splitcore {
 namespace {
 
-// Packed queries and totals are both [width][kRows].
+// The kernels for a panel of kVectors * kLanes rows. The packed queries and the accumulator are
+// both float32 [column][kRows], with the columns rounded up to a multiple of kLanes.
 template <int kVectors>
 struct PrefillPanel {
   static constexpr int kRows = kVectors * kLanes;
-  // Keys, or columns of V, in a register tile. Two FMA pipes of latency 4 need 8 accumulators.
-  static constexpr int kKeyStep = kVectors == 1 || kRegisters == 32 ? 8 : 4;
-  static constexpr int kColumnStep = smaller(kKeyStep, kLanes);
+  // A register tile is all the rows by this many keys in `score`, or columns of V in `accumulate`.
+  // Two FMA units with a latency of 4 cycles need at least 8 independent sums to stay busy.
+  static constexpr int kGroupKeys = kVectors == 1 || kRegisters == 32 ? 8 : 4;
+  static constexpr int kGroupColumns = smaller(kGroupKeys, kLanes);
 
-  // tile += element(0 .. kStep) x one column of the panel
-  template <int kStep, class Element>
-  SPLITCORE_INLINE static void add_outer_product(Vec (&tile)[kStep][kVectors], const float* column,
-                                                 const Element& element) {
+  // Adds element(i) * of_rows to sums[i], for each i. `of_rows` has one float for each row.
+  template <int kCount, class Element>
+  SPLITCORE_INLINE static void add_outer_product(Vec (&sums)[kCount][kVectors],
+                                                 const float* of_rows, const Element& element) {
     Vec rows[kVectors];
     SPLITCORE_UNROLL
-    for (int v = 0; v < kVectors; ++v) rows[v] = load(column + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) rows[v] = load(of_rows + v * kLanes);
     SPLITCORE_UNROLL
-    for (int i = 0; i < kStep; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const Vec factor = splat(element(i));
       SPLITCORE_UNROLL
-      for (int v = 0; v < kVectors; ++v) tile[i][v] = multiply_add(factor, rows[v], tile[i][v]);
+      for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add(factor, rows[v], sums[i][v]);
     }
   }
 
+  // Transposes `staged`, [kRows][pitch], into `packed`, and multiplies it by `scale`. The staged
+  // rows must be padded to a whole vector.
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
     for (int row = 0; row < kRows; row += kLanes) {
@@ -45,32 +49,36 @@ struct PrefillPanel {
     }
   }
 
+  // Does the work of `score` for one run of columns. Each score is a single chain of additions.
   SPLITCORE_INLINE static void score_run(const float* packed, const RowList& keys,
                                          const Lookahead& ahead, bool add, float* scores) {
-    constexpr int kStep = kKeyStep;
-    Prefetcher prefetcher(ahead, (keys.count + kStep - 1) / kStep);
-    for (int first = 0; first < keys.count; first += kStep, scores += kStep * kRows) {
+    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       prefetcher.advance();
-      const std::byte* key[kStep];
+      const std::byte* key[kGroupKeys];
       find_rows(keys, first, key);
-      Vec tile[kStep][kVectors] = {};
+      Vec sums[kGroupKeys][kVectors] = {};
 #pragma GCC unroll 4
       for (int64_t column = 0; column < keys.width; ++column) {
-        add_outer_product(tile, packed + column * kRows,
+        add_outer_product(sums, packed + column * kRows,
                           [&](int i) { return reinterpret_cast<const float*>(key[i])[column]; });
       }
       SPLITCORE_UNROLL
-      for (int i = 0; i < kStep; ++i) {
+      for (int i = 0; i < kGroupKeys; ++i) {
         SPLITCORE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           float* const at = scores + i * kRows + v * kLanes;
-          store(at, __builtin_expect(add, false) ? load(at) + tile[i][v] : tile[i][v]);
+          store(at, __builtin_expect(add, false) ? load(at) + sums[i][v] : sums[i][v]);
         }
       }
     }
   }
 
-  // One chain of additions over a wide row would lose more precision than plain attention does.
+  // Sets `scores`, [key][kRows], to queries . keys, or with `add`, adds that to them. The keys must
+  // be dense float32 rows, and need no padding. It writes scores for whole groups of keys.
+  //
+  // The columns are summed in runs, because one chain of additions over a wide row would lose more
+  // precision than plain attention does.
   static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
                     float* scores) noexcept {
     constexpr int kRunColumns = 128;
@@ -82,32 +90,34 @@ struct PrefillPanel {
     }
   }
 
-  // Rows of `values` are padded to whole vectors.
+  // Computes accumulator = accumulator * state.rescale + weights . values, where `weights` is
+  // [key][kRows]. The values must be evenly spaced float32 rows, padded to a whole vector.
   static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* accumulator) noexcept {
-    constexpr int kStep = kColumnStep;
-    Prefetcher prefetcher(ahead, (values.width + kStep - 1) / kStep);
-    for (int64_t column = 0; column < values.width; column += kStep, accumulator += kStep * kRows) {
+    Prefetcher prefetcher(ahead, (values.width + kGroupColumns - 1) / kGroupColumns);
+    for (int64_t column = 0; column < values.width;
+         column += kGroupColumns, accumulator += kGroupColumns * kRows) {
       prefetcher.advance();
       const std::byte* const first = values.base + column * int64_t{sizeof(float)};
-      Vec tile[kStep][kVectors] = {};
+      Vec sums[kGroupColumns][kVectors] = {};
 #pragma GCC unroll 4
       for (int64_t key = 0; key < values.count; ++key) {
         const auto* value = reinterpret_cast<const float*>(first + key * values.stride_bytes);
-        add_outer_product(tile, weights + key * kRows, [&](int i) { return value[i]; });
+        add_outer_product(sums, weights + key * kRows, [&](int i) { return value[i]; });
       }
       SPLITCORE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Vec rescale = load(state.rescale + v * kLanes);
         SPLITCORE_UNROLL
-        for (int i = 0; i < kStep; ++i) {
-          float* const total = accumulator + i * kRows + v * kLanes;
-          store(total, multiply_add(load(total), rescale, tile[i][v]));
+        for (int i = 0; i < kGroupColumns; ++i) {
+          float* const at = accumulator + i * kRows + v * kLanes;
+          store(at, multiply_add(load(at), rescale, sums[i][v]));
         }
       }
     }
   }
 
+  // Transposes the accumulator into `staged`, [kRows][pitch], and writes whole vectors of each row.
   static void unpack_accumulator(const float* accumulator, int width, float* staged,
                                  int pitch) noexcept {
     for (int row = 0; row < kRows; row += kLanes) {

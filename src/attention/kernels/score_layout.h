@@ -5,18 +5,19 @@
 namespace splitcore {
 namespace {
 
-// Scores [key][kRows] as steps of whole vectors. A wide panel's step is one key in several
-// vectors; a narrow panel's is several keys in one vector.
+// How scores, [key][kRows], fall into vectors, so that one kernel can serve panels of any size. A
+// group of kKeys keys fills kVectors whole vectors, or kFloats floats. With at least kLanes rows,
+// a group is one key in one or more vectors. With fewer rows, it is several keys in one vector.
 template <int kRows>
 struct ScoreLayout {
   static constexpr int kVectors = larger(kRows / kLanes, 1);
   static constexpr int kKeys = larger(kLanes / kRows, 1);
   static constexpr int kFloats = kVectors * kLanes;
 
-  // Each lane's key within its step.
+  // The key that each lane holds, counted from the first of its group.
   SPLITCORE_INLINE static IntVec lane_keys() { return lane_indices() / kRows; }
 
-  // Leaves in each lane the combination of all the lanes of its row.
+  // Reduces one vector over its keys with `combine`. Every lane gets the result for its own row.
   template <int kDistance = kRows, class Combine>
   SPLITCORE_INLINE static Vec across_keys(Vec value, const Combine& combine) {
     if constexpr (kDistance >= kLanes) {

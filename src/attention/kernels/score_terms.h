@@ -1,4 +1,5 @@
-// What may be done to a tile's scores between the dot products and the masks.
+// The kernels that adjust scores after the dot products and before the masks. Scores are float32
+// [keys][kRows], and each kernel may read and write them up to the next whole vector.
 #pragma once
 
 #include "attention/kernels/exp.h"
@@ -8,22 +9,25 @@
 namespace splitcore {
 namespace {
 
-// For narrow panels: multiplies each key's scores or weights by its factor.
+// Multiplies each key's scores or weights by its factor, and zeroes the rest of the last vector. It
+// assumes that kRows <= kLanes, as in decode panels, and reads up to a vector past the last factor.
 template <int kRows>
 void scale_keys(const float* factors, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
   for (int key = 0; key < keys; key += Layout::kKeys, scores += kLanes) {
-    // Past the last key, the factors are whatever was left in the buffer.
+    // The factors past the last key are left over in the buffer, so those products are dropped.
     const Vec scaled = load(scores) * permute(load(factors + key), Layout::lane_keys());
     store(scores, Layout::lane_keys() + key < keys ? scaled : Vec{});
   }
 }
 
+// Replaces each of `count` scores by cap * tanh(score / cap).
 inline void soft_cap(float cap, int count, float* scores) noexcept {
   const float inverse = 1 / cap;
   for (int i = 0; i < count; i += kLanes) store(scores + i, tanh(load(scores + i) * inverse) * cap);
 }
 
+// Applies ALiBi: score -= slope * |position - key|, with keys counted from the strip's first.
 template <int kRows>
 void subtract_distances(const PanelSlopes& alibi, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
@@ -31,8 +35,9 @@ void subtract_distances(const PanelSlopes& alibi, int keys, float* scores) noexc
     const Vec slope = -load(alibi.slope + first);
     const Vec position = load(alibi.position + first);
     Vec key = __builtin_convertvector(Layout::lane_keys(), Vec);
-    for (int step = 0; step < keys; step += Layout::kKeys, key += float{Layout::kKeys}) {
-      float* const at = scores + step * kRows + first;
+    for (int first_key = 0; first_key < keys;
+         first_key += Layout::kKeys, key += float{Layout::kKeys}) {
+      float* const at = scores + first_key * kRows + first;
       store(at, multiply_add(slope, magnitude(position - key), load(at)));
     }
   }

@@ -1,4 +1,3 @@
-// One tile's step of the online softmax.
 #pragma once
 
 #include "attention/kernels/exp.h"
@@ -8,30 +7,41 @@
 namespace splitcore {
 namespace {
 
+// Advances the online softmax over one strip. For each row, it computes:
+//
+//   new_max = max(state.max, the row's scores)
+//   weight = exp(score - new_max), which replaces the score
+//   state.rescale = exp(state.max - new_max)
+//   state.sum = state.sum * state.rescale + the sum of the row's weights
+//   state.max = new_max
+//
+// `scores` is float32 [keys][kRows], with room for kScoreSlackKeys more keys. The weights after the
+// last key are zero, at least up to a whole vector.
 template <int kRows>
 void softmax_strip(float* scores, int keys, PanelSoftmax& state) noexcept {
   using Layout = ScoreLayout<kRows>;
-  // Vectors for one lot of rows are taken this many steps at a time, to hide their latency.
-  constexpr int kSteps = 2;
-  static_assert(kSteps * Layout::kKeys <= kScoreSlackKeys);
-  constexpr int kBatchFloats = kSteps * Layout::kFloats;
+  // Each iteration takes this many of ScoreLayout's groups of keys, to hide their latency.
+  constexpr int kGroups = 2;
+  static_assert(kGroups * Layout::kKeys <= kScoreSlackKeys);
+  constexpr int kIterationFloats = kGroups * Layout::kFloats;
   float* const end = scores + keys * kRows;
+  // Pad with hidden scores, so that the loops below need no special last iteration.
   SPLITCORE_UNROLL
-  for (int i = 0; i < kBatchFloats; i += kLanes) store(end + i, splat(-kInfinity));
+  for (int i = 0; i < kIterationFloats; i += kLanes) store(end + i, splat(-kInfinity));
 
   for (int first = 0; first < Layout::kFloats; first += kLanes) {
     const Vec old_max = load(state.max + first);
-    Vec tops[kSteps];
+    Vec tops[kGroups];
     SPLITCORE_UNROLL
     for (Vec& top : tops) top = old_max;
-    for (const float* batch = scores; batch < end; batch += kBatchFloats) {
+    for (const float* at = scores; at < end; at += kIterationFloats) {
       SPLITCORE_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        tops[i] = maximum(load(batch + i * Layout::kFloats + first), tops[i]);
+      for (int i = 0; i < kGroups; ++i) {
+        tops[i] = maximum(load(at + i * Layout::kFloats + first), tops[i]);
       }
     }
     SPLITCORE_UNROLL
-    for (int i = 1; i < kSteps; ++i) tops[0] = maximum(tops[i], tops[0]);
+    for (int i = 1; i < kGroups; ++i) tops[0] = maximum(tops[i], tops[0]);
     const Vec new_max = Layout::across_keys(tops[0], [](Vec a, Vec b) { return maximum(a, b); });
     // A row that has seen no key yet must not subtract minus infinity from itself.
     const Vec base = new_max == -kInfinity ? Vec{} : new_max;
@@ -39,15 +49,14 @@ void softmax_strip(float* scores, int keys, PanelSoftmax& state) noexcept {
     exp_nonpositive(rescale);
 
     Vec sum{};
-    for (float* batch = scores; batch < end; batch += kBatchFloats) {
-      Vec weights[kSteps];
+    for (float* at = scores; at < end; at += kIterationFloats) {
+      Vec weights[kGroups];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kSteps; ++i)
-        weights[i] = load(batch + i * Layout::kFloats + first) - base;
+      for (int i = 0; i < kGroups; ++i) weights[i] = load(at + i * Layout::kFloats + first) - base;
       exp_nonpositive(weights);
       SPLITCORE_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        store(batch + i * Layout::kFloats + first, weights[i]);
+      for (int i = 0; i < kGroups; ++i) {
+        store(at + i * Layout::kFloats + first, weights[i]);
         sum += weights[i];
       }
     }

@@ -1,4 +1,5 @@
-// Weighted sums of rows, with which partial results are merged. See `VectorKernels`.
+// Weighted sums of rows, with which partial results are merged. `VectorKernels` in kernel_table.h
+// gives each kernel's formula.
 #pragma once
 
 #include "simd/simd.h"

@@ -1,4 +1,5 @@
-// The generic kernels, plus the integer ones that both AVX2 and AVX-512 have the instructions for.
+// Fills the table of attention kernels for AVX2 or AVX-512: the kernels that every instruction set
+// has, plus integer ones for prefill with Compute::kInt8 and for decode over int8 caches.
 #pragma once
 
 #include "attention/kernels/decode_int8_panel.h"

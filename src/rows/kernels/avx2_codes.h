@@ -1,4 +1,4 @@
-// Quicker ways through a block of 32 small floats.
+// Faster AVX2 conversions of E4M3 and E2M1 codes, which work on a block of 32 codes at a time.
 #pragma once
 
 #include <immintrin.h>
@@ -11,11 +11,13 @@ namespace {
 
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
-// A code that is just shifted into a float32's fields reads as its value over kShortfall.
+// Reads E4M3 codes by shifting them into a float32's fields, with no correction of the exponent's
+// bias. The result is the code's value divided by kShortfall.
 struct ShiftedE4M3Elements {
   static constexpr int kBits = 8;
   static constexpr float kShortfall = 0x1p120F;
 
+  // Assumes that no code is NaN.
   SPLITCORE_INLINE static Vec read_finite(const std::byte* from) {
     return from_bits((__builtin_bit_cast(BitsVec, load_int8(from)) << 20) & 0x87F00000);
   }
@@ -36,9 +38,12 @@ struct ShiftedE4M3Elements {
   }
 };
 
-// Makes up the shortfall in the scales, where they have room for it. Subnormal codes become
-// subnormal floats that way, which Intel's cores are slow to multiply; so it is kept to block and
-// channel scales, under which those codes are rare.
+// Computes the same as dequantize_rows<Float8E4M3Elements>. Where it can, it multiplies the scales
+// by kShortfall and reads the codes with ShiftedE4M3Elements. That needs scales that stay finite,
+// and no offsets.
+//
+// The shift turns subnormal codes into subnormal floats, which Intel's cores multiply slowly. So it
+// is used only with per-column scales or several scales in a row, under which those codes are rare.
 inline void dequantize_e4m3(const RowList& rows, int64_t stride, const Scaling& scaling,
                             float* staged, int pitch) noexcept {
   constexpr int kMostScales = 1024;
@@ -59,13 +64,14 @@ inline void dequantize_e4m3(const RowList& rows, int64_t stride, const Scaling& 
   dequantize_rows<Float8E4M3Elements>(rows, stride, scaling, staged, pitch);
 }
 
-// Byte shuffles look up the two halves of each code's bfloat16.
+// Reads paired E2M1 codes by table look-up. Every E2M1 value is exact in bfloat16, so two byte
+// shuffles find the top two bytes of its float32, and the other two are zero.
 struct TabledE2M1Elements : PairedNibbleElements<Float4E2M1Codes> {
   struct Table {
     uint8_t bytes[16];
   };
 
-  // Byte `index` of each code's float32.
+  // Returns byte `index` of the float32 value of each of the 16 codes.
   static constexpr Table table_of(int index) {
     Table table{};
     for (int code = 0; code < 16; ++code) {
@@ -83,7 +89,8 @@ struct TabledE2M1Elements : PairedNibbleElements<Float4E2M1Codes> {
   SPLITCORE_INLINE static void read_block(const std::byte* from, Vec (&values)[4]) {
     static constexpr Table kLow = table_of(2);
     static constexpr Table kHigh = table_of(3);
-    // One byte to each 16-bit lane, in the order that the unpacking undoes.
+    // This shuffle puts each byte of two codes in its own 16-bit lane. It orders them so that the
+    // unpack instructions below, which work within 128-bit halves, leave the values in order.
     const __m256i spread = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15) |
                            _mm256_set1_epi16(-0x100);
     const auto pairs = __builtin_bit_cast(TwoBits16Vec, pick_bytes(from, spread));

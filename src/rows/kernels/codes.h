@@ -1,4 +1,5 @@
-// A vector's worth of each quantised format's codes, as float32.
+// The `Elements` types (see elements.h) for quantised encodings. Each reads one vector of codes as
+// float32, and applies no scale or offset.
 #pragma once
 
 #include "simd/simd.h"
@@ -13,7 +14,7 @@ struct Int8Elements {
   }
 };
 
-// The top byte of a float16.
+// An E5M2 code is the top byte of a float16.
 struct Float8E5M2Elements {
   static constexpr int kBits = 8;
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
@@ -21,17 +22,19 @@ struct Float8E5M2Elements {
   }
 };
 
-// Placed in a float16, whose exponent has one more bit and a bias that is 8 higher.
+// An E4M3 code is shifted into a float16's fields. A float16's exponent has one more bit, and a
+// bias that is 8 higher, so the result is multiplied by 2^8.
 struct Float8E4M3Elements {
   static constexpr int kBits = 8;
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
     const Bits16Vec half = (load_int8_as_16(from) << 7) & 0xBFFF;
-    // Only the NaN code, all ones, carries into the spare exponent bit.
+    // Adding 0x80 carries into the spare exponent bit only for the NaN code, whose seven low bits
+    // are all ones. Setting that bit makes the float16 a NaN too.
     return from_float16(half | ((half + 0x80) & 0x4000)) * 256;
   }
 };
 
-// Both kinds of 4-bit code are decoded from the top of a lane.
+// Int4Codes and Float4E2M1Codes decode a 4-bit code that lies in the top four bits of each lane.
 struct Int4Codes {
   SPLITCORE_INLINE static Vec decode(BitsVec top) {
     return __builtin_convertvector(__builtin_bit_cast(IntVec, top) >> 28, Vec);
@@ -45,7 +48,7 @@ struct Float4E2M1Codes {
   }
 };
 
-// One code in the low half of each byte.
+// One 4-bit code in each byte, in the low four bits.
 template <class Codes>
 struct SingleNibbleElements {
   static constexpr int kBits = 8;
@@ -54,7 +57,7 @@ struct SingleNibbleElements {
   }
 };
 
-// Two codes in each byte, the first in the low half.
+// Two 4-bit codes in each byte, with the first in the low four bits.
 template <class Codes>
 struct PairedNibbleElements {
   static constexpr int kBits = 4;
@@ -68,12 +71,12 @@ struct PairedNibbleElements {
   }
 };
 
-// An MX scale: a bare exponent.
+// The scale of an MX block. The code is an exponent alone, and stands for 2^(code - 127).
 struct Float8E8M0Elements {
   static constexpr int kBits = 8;
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
     const BitsVec code = load_bits8(from);
-    // The top mantissa bit makes code 0 into 2^-127, and code 255 into NaN.
+    // Setting the top mantissa bit turns code 0 into the subnormal 2^-127, and code 255 into NaN.
     const BitsVec extreme = __builtin_bit_cast(BitsVec, (code == 0) | (code == 255));
     return from_bits(code << 23 | (extreme & 0x400000));
   }

@@ -1,4 +1,5 @@
-// Kernels over whole rows: conversion at any stride, mask classes and merging.
+// The kernels that convert whole rows to and from float32. Throughout, `stride` is the number of
+// bytes from one element of a row to the next, or from one pair to the next for paired 4-bit codes.
 #pragma once
 
 #include "rows/kernel_table.h"
@@ -7,18 +8,19 @@
 namespace splitcore {
 namespace {
 
-// What a stride steps over: an element, or a byte of two.
+// The stride of a dense row, and the number of elements that lie at each multiple of a stride.
 template <class Elements>
-constexpr int kUnitBytes = larger(Elements::kBits / 8, 1);
+constexpr int kDenseStride = larger(Elements::kBits / 8, 1);
 template <class Elements>
-constexpr int kUnitElements = larger(8 / Elements::kBits, 1);
+constexpr int kElementsPerStride = larger(8 / Elements::kBits, 1);
 
-// Reads `count` elements and nothing beyond them; the other lanes are zero.
+// Reads `count` elements, at most kLanes, and nothing beyond them. The other lanes are zero.
 template <class Elements>
 [[gnu::noinline]] Vec gather(const std::byte* from, int64_t stride, int count) {
-  constexpr int kBytes = kUnitBytes<Elements>;
+  constexpr int kBytes = kDenseStride<Elements>;
   if constexpr (kBytes <= 4) {
-    // Whole words are joined in a register, since a wide load must wait for narrow stores.
+    // Dense elements that fill whole words are assembled in a register. Going through a buffer is
+    // slower, because a vector load stalls until the smaller stores that feed it have finished.
     if (const int bits = count * Elements::kBits; stride == kBytes && bits % 32 == 0) {
       constexpr int kWords = kLanes * kBytes / 4;
       BitsVec words{};
@@ -31,28 +33,31 @@ template <class Elements>
     }
   }
   std::byte dense[kLanes * kBytes] = {};
-  for (int unit = 0; unit * kUnitElements<Elements> < count; ++unit) {
-    __builtin_memcpy(dense + unit * kBytes, from + unit * stride, kBytes);
+  for (int index = 0; index * kElementsPerStride<Elements> < count; ++index) {
+    __builtin_memcpy(dense + index * kBytes, from + index * stride, kBytes);
   }
   return lane_indices() < count ? Elements::read(dense) : Vec{};
 }
 
+// Writes the first `count` lanes as elements, and nothing beyond them.
 template <class Elements>
 inline void scatter(std::byte* to, int64_t stride, int count, Vec values) {
-  std::byte dense[kLanes * kUnitBytes<Elements>];
+  std::byte dense[kLanes * kDenseStride<Elements>];
   Elements::write(dense, values);
   for (int lane = 0; lane < count; ++lane) {
-    __builtin_memcpy(to + lane * stride, dense + lane * kUnitBytes<Elements>, kUnitBytes<Elements>);
+    __builtin_memcpy(to + lane * stride, dense + lane * kDenseStride<Elements>,
+                     kDenseStride<Elements>);
   }
 }
 
 // How many of a row's leading elements can be moved as whole vectors.
 template <class Elements>
 SPLITCORE_INLINE int dense_width(int width, int64_t stride) {
-  return stride == kUnitBytes<Elements> ? width / kLanes * kLanes : 0;
+  return stride == kDenseStride<Elements> ? width / kLanes * kLanes : 0;
 }
 
-// Calls visit(column, values, lanes in use) for each vector of a row.
+// Calls visit(column, values, count) for each vector of a row, and reads nothing past the row.
+// `count` is the number of lanes in use, and the other lanes are zero.
 template <class Elements, class Visit>
 SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int width,
                                       const Visit& visit) {
@@ -64,18 +69,21 @@ SPLITCORE_INLINE void for_each_vector(const std::byte* row, int64_t stride, int 
   }
   for (; column < width; column += kLanes) {
     const int count = smaller(kLanes, static_cast<int>(width - column));
-    visit(column, gather<Elements>(row + column / kUnitElements<Elements> * stride, stride, count),
+    visit(column,
+          gather<Elements>(row + column / kElementsPerStride<Elements> * stride, stride, count),
           count);
   }
 }
 
+// Converts rows to `staged`, float32 [rows][pitch], and pads each with zeros to a whole vector.
 template <class Elements>
 void widen_rows(const RowList& list, int64_t stride, float* staged, int pitch) noexcept {
-  const RowList rows = list;  // A copy, which the compiler knows that no store can change.
+  const RowList rows = list;  // A local copy, which no store can alias.
   const int width = rows.width;
-  // The last vector may run on into the next row, where that one follows at once and holds it.
+  // A row's last, incomplete vector can be loaded whole if the next row directly follows it in
+  // memory, and is wide enough to hold the excess.
   const bool may_run_on = width % kLanes != 0 && 2 * width >= kLanes && Elements::kBits >= 8 &&
-                          stride == kUnitBytes<Elements>;
+                          stride == kDenseStride<Elements>;
   for (int row = 0; row < rows.count; ++row, staged += pitch) {
     const std::byte* const from = rows.row(row);
     if (may_run_on && row + 1 < rows.count &&
@@ -92,6 +100,8 @@ void widen_rows(const RowList& list, int64_t stride, float* staged, int pitch) n
   }
 }
 
+// Stores values * factor as one row of `width` elements, and writes nothing past the row. It reads
+// `values` up to the next whole vector.
 template <class Elements>
 void store_row(const float* values, float factor, int width, std::byte* row,
                int64_t stride) noexcept {
@@ -106,6 +116,7 @@ void store_row(const float* values, float factor, int width, std::byte* row,
   }
 }
 
+// True if no value is infinite or NaN. `count` is rounded up to a whole vector.
 inline bool all_finite(const float* values, int64_t count) noexcept {
   constexpr uint32_t kExponent = 0x7F800000;
   IntVec special{};

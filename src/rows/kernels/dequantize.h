@@ -1,3 +1,5 @@
+// The kernel that turns rows of codes into float32 values. In this file a block is
+// Scaling::kBlockWidth columns, the size of an MX block, whichever way the scales are laid out.
 #pragma once
 
 #include "rows/kernels/convert.h"
@@ -7,7 +9,8 @@ namespace {
 
 constexpr int kBlockVectors = Scaling::kBlockWidth / kLanes;
 
-// A whole block at once, where that takes fewer instructions.
+// Reads one block of dense codes. `Elements` may have its own `read_block`, if converting a whole
+// block takes fewer instructions than converting it one vector at a time.
 template <class Elements>
 SPLITCORE_INLINE void read_block(const std::byte* from, Vec (&codes)[kBlockVectors]) {
   if constexpr (requires { Elements::read_block(from, codes); }) {
@@ -20,7 +23,8 @@ SPLITCORE_INLINE void read_block(const std::byte* from, Vec (&codes)[kBlockVecto
   }
 }
 
-// factor(array, row, block, column within it) is the vector of scales or offsets for that place.
+// Does the work of `dequantize_rows` for one layout of the scales. `factor` loads a vector of
+// scales or offsets, and takes (array, row, block, column within the block).
 template <class Elements, bool kHasOffset, class Factor>
 SPLITCORE_INLINE void dequantize_with(RowList rows, int64_t stride, Scaling scaling, float* staged,
                                       int pitch, const Factor& factor) {
@@ -53,6 +57,8 @@ SPLITCORE_INLINE void dequantize_with(RowList rows, int64_t stride, Scaling scal
   }
 }
 
+// Sets `staged`, float32 [rows][pitch], to (code + offset) * scale, and pads each row with zeros to
+// a whole vector. Per-column scales and offsets are read up to the next whole vector.
 template <class Elements>
 void dequantize_rows(const RowList& rows, int64_t stride, const Scaling& scaling, float* staged,
                      int pitch) noexcept {
@@ -69,9 +75,9 @@ void dequantize_rows(const RowList& rows, int64_t stride, const Scaling& scaling
       return load(array + block * Scaling::kBlockWidth + column);
     });
   } else {
-    run([blocks, step = int64_t{blocks > 1 ? 1 : 0}](const float* array, int64_t row, int64_t block,
-                                                     int64_t /*column*/) {
-      return splat(array[row * blocks + block * step]);
+    run([blocks, block_stride = int64_t{blocks > 1 ? 1 : 0}](const float* array, int64_t row,
+                                                             int64_t block, int64_t /*column*/) {
+      return splat(array[row * blocks + block * block_stride]);
     });
   }
 }

@@ -1,4 +1,11 @@
-// A vector's worth of each encoding, to and from float32.
+// Types that convert one vector of elements between an encoding and float32. The kernels take one
+// as their template argument `Elements`. Each has:
+//
+//   kBits              The bits that one element takes in memory.
+//   read(from)         Converts the kLanes consecutive elements at `from` to float32.
+//   write(to, value)   The reverse, only for the encodings that an output can have.
+//
+// codes.h has the types for quantised encodings.
 #pragma once
 
 #include "simd/simd.h"
@@ -6,7 +13,7 @@
 namespace splitcore {
 namespace {
 
-// The bytes from a dense row's start to this column.
+// The bytes from the start of a dense row to `column`, which must be even for 4-bit elements.
 template <class Elements>
 SPLITCORE_INLINE int64_t bytes_before(int64_t column) {
   return Elements::kBits < 8 ? column >> 1 : column * (Elements::kBits / 8);
@@ -34,7 +41,8 @@ struct BFloat16Elements {
   SPLITCORE_INLINE static void write(std::byte* to, Vec value) { store_bfloat16(to, value); }
 };
 
-// For biases. A finite value stays finite, since only minus infinity hides a key.
+// Reads a float64 bias. A finite value is clamped to float32's range, since only minus infinity
+// may hide a key.
 struct Float64Elements {
   static constexpr int kBits = 64;
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
@@ -48,7 +56,7 @@ struct Float64Elements {
   }
 };
 
-// As a bias: true is 0, and false is minus infinity.
+// Reads a boolean mask as a bias: true is 0, and false is minus infinity.
 struct BoolElements {
   static constexpr int kBits = 8;
   SPLITCORE_INLINE static Vec read(const std::byte* from) {

@@ -8,9 +8,10 @@
 namespace splitcore {
 namespace {
 
+// Sets terms[i] = first + i * difference. It writes whole vectors, so it may go past `count`.
 inline void fill_progression(int64_t* terms, int count, int64_t first,
                              int64_t difference) noexcept {
-  // Unsigned, because the spare terms after the last may wrap.
+  // The terms are unsigned, because the spare ones after the last may overflow.
   using Terms = uint64_t __attribute__((vector_size(sizeof(Vec))));
   constexpr int kTerms = sizeof(Terms) / sizeof(uint64_t);
   const auto stride = static_cast<uint64_t>(difference);

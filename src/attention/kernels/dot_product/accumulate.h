@@ -1,5 +1,6 @@
-// weights . V on packed words. Within a step, integer codes have a unit for each row of weights
-// and each column of V.
+// Computes weights . values with dot-product instructions, and packs both operands. The
+// sums run over keys, so each word holds neighbouring keys. With an integer format, each row of
+// weights and each column of V has its own unit within a strip.
 #pragma once
 
 #include "attention/kernels/dot_product/product.h"
@@ -15,12 +16,13 @@ struct DotAccumulate {
   static constexpr int kKeyMultiple = kWordKeys * Product::kDepthMultiple;
   static constexpr int kMostDepth = kMaxStripKeys / kWordKeys;
 
+  // The words from one column of packed V to the next: its keys, padded to whole vectors of words.
   SPLITCORE_INLINE static int pitch_of(const PackedStrip& values) {
     return rounded_up(values.keys, kWordKeys * kLanes) / kWordKeys;
   }
 
-  // Packs one vector from each of the rows of `from` into words [depth][to_pitch], with zeros past
-  // the last key. Returns the lanes' units.
+  // Packs the first kLanes columns of `from`, float32 [keys][pitch], into `to`, words
+  // [depth][to_pitch]. Keys past the last count as zero. Returns each column's unit.
   template <class Format>
   SPLITCORE_INLINE static Vec pack_lanes(const float* from, int pitch, int keys, int depth,
                                          uint32_t* to, int to_pitch) {
@@ -45,6 +47,8 @@ struct DotAccumulate {
     return unit;
   }
 
+  // Packs and transposes `staged`, float32 [keys][pitch], into words [column][pitch_of(packed)],
+  // and sets each column's unit. The staged rows must be padded to a whole vector.
   static void pack_values(const float* staged, int pitch, const PackedStrip& packed) noexcept {
     const int depth = pitch_of(packed);
     for (int column = 0; column < packed.width; column += kLanes) {
@@ -64,6 +68,9 @@ struct DotAccumulate {
     }
   }
 
+  // Computes accumulator = accumulator * state.rescale + weights . values, over the keys
+  // [first, first + count) of the strip. `first` must be a multiple of kKeyMultiple. `weights` is
+  // float32 [count][kRows], and is packed here. The accumulator has PrefillPanel's layout.
   template <int kVectors>
   static void accumulate(const float* weights, const PackedStrip& values, int first, int count,
                          const Lookahead& ahead, const PanelSoftmax& state,
@@ -80,9 +87,9 @@ struct DotAccumulate {
     Product::template multiply<kVectors>(
         {values.words + first / kWordKeys, pitch_of(values), values.width, depth}, words,
         ahead, [&](int64_t column, int v, Vec sums) __attribute__((always_inline)) {
-          float* const total = accumulator + column * kRows + v * kLanes;
+          float* const at = accumulator + column * kRows + v * kLanes;
           if constexpr (ValueFormat::kHasUnit) sums = sums * row_units[v] * column_units[column];
-          store(total, multiply_add(load(total), load(state.rescale + v * kLanes), sums));
+          store(at, multiply_add(load(at), load(state.rescale + v * kLanes), sums));
         });
   }
 };

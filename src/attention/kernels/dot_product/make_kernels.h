@@ -1,4 +1,5 @@
-// Fills DotKernels from a product for the scores and one for the totals.
+// Fills DotKernels from two of the products that product.h describes: one for queries . keys, and
+// one for weights . values.
 #pragma once
 
 #include "attention/kernels/dot_product/accumulate.h"
@@ -25,14 +26,15 @@ constexpr DotKernels make_dot_kernels() {
           .leave = ScoreProduct::leave};
 }
 
-// The instruction set's header must offer the instructions that these take.
-
-// x86: signed bytes by unsigned ones, which may saturate, and then 16-bit integers.
+// The kernels for Compute::kInt8 on x86, from the add_*_dots functions of simd/x86.h. The scores
+// multiply queries in signed bytes by keys in unsigned bytes. Weights and values are 16-bit
+// integers. kSaturates says that kAddByteDots saturates each pair of products at 16 bits.
 template <auto kAddByteDots, bool kSaturates, auto kAddInt16Dots>
 constexpr DotKernels make_mixed_int8() {
-  // Two rounded queries come to 128 at most, and 128 * 255 fits 16 bits.
+  // With kSaturates, the magnitudes of a pair of query codes add up to at most 128 after rounding.
+  // A key's code is at most 255, and 128 * 255 fits in 16 bits.
   using Queries = IntegerFormat<8, 127, 0, kSaturates>;
-  // A step's products cannot overflow.
+  // The range of the values is limited so that a whole strip's products add up within 32 bits.
   using Weights = IntegerFormat<16, INT16_MAX>;
   using Values = IntegerFormat<16, INT32_MAX / INT16_MAX / kMaxStripKeys>;
   return make_dot_kernels<VectorProduct<OffsetBytes, Queries, IntVec, kAddByteDots>,

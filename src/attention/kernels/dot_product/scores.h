@@ -1,7 +1,9 @@
-// q.k on packed words. Integer codes have a unit for each query and each key.
+// Computes queries . keys with dot-product instructions, and packs both operands. With an
+// integer format, each query and each key has its own unit: the value that a code of 1 stands for.
 //
-// Keys share a large offset in some columns, which would use up their 8 bits. So each step's mean
-// is taken from its keys, and q.mean is added to the scores in float32.
+// In some columns all keys have a large common offset, which would use up their 8 bits. So with an
+// integer format, the strip's mean key is subtracted from its keys before they are rounded, and
+// query . mean is added to the scores in float32.
 #pragma once
 
 #include "attention/kernels/dot_product/product.h"
@@ -15,11 +17,13 @@ struct DotScores {
   using KeyFormat = typename Product::RowFormat;
   using QueryFormat = typename Product::PanelFormat;
 
+  // The words in one packed query or key, with its padding.
   SPLITCORE_INLINE static int depth_for(int width) {
     return rounded_up(rounded_up(width, kLanes) / kPerWord<KeyFormat>, Product::kDepthMultiple);
   }
 
-  // A column that is not finite keeps its offset, so that only the key at fault is lost.
+  // Sets packed.mean to the mean of the staged keys. A column whose mean is not finite gets 0, so
+  // that one key's NaN or infinity does not spread to the other keys.
   SPLITCORE_INLINE static void find_mean(const float* staged, int pitch,
                                          const PackedStrip& packed) {
     const int keys = packed.keys;
@@ -35,35 +39,41 @@ struct DotScores {
     }
   }
 
-  static void pack_keys(const float* staged, int pitch, const PackedStrip& step) noexcept {
-    const PackedStrip packed = step;  // A store of bytes could alias the original.
+  // Packs `staged`, float32 [keys][pitch], into words [keys][depth], and sets each key's unit. The
+  // staged rows must be padded with zeros to a whole vector.
+  static void pack_keys(const float* staged, int pitch, const PackedStrip& strip) noexcept {
+    const PackedStrip packed = strip;  // A store of bytes could alias the original.
     if constexpr (KeyFormat::kHasUnit) find_mean(staged, pitch, packed);
     const int depth = depth_for(packed.width);
     for (int key = 0; key < packed.keys; ++key, staged += pitch) {
-      const auto part = [&](int column) {
+      const auto vector_at = [&](int column) {
         const Vec values = load(staged + column);
         return KeyFormat::kHasUnit ? values - load(packed.mean + column) : values;
       };
       packed.units[key] =
-          pack_along<KeyFormat>(packed.width, part, packed.words + key * depth, depth);
+          pack_along<KeyFormat>(packed.width, vector_at, packed.words + key * depth, depth);
     }
   }
 
-  // Packed queries are each row's unit times the scale, and then words [depth][kRows].
+  // Packs `staged`, float32 [kRows][pitch], padded with zeros to a whole vector. `packed` gets
+  // kRows floats, each a row's unit times `scale`, and then words [depth][kRows].
   template <int kRows>
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
     const int depth = depth_for(width);
     uint32_t words[kMaxWidth / 2];
     for (int row = 0; row < kRows; ++row, staged += pitch) {
-      const auto part = [&](int column) { return load(staged + column); };
-      packed[row] = pack_along<QueryFormat>(width, part, words, depth) * scale;
+      const auto vector_at = [&](int column) { return load(staged + column); };
+      packed[row] = pack_along<QueryFormat>(width, vector_at, words, depth) * scale;
       for (int word = 0; word < depth; ++word) {
         store_as(packed + (1 + word) * kRows + row, words[word]);
       }
     }
   }
 
+  // Sets `scores`, [count][kRows], to queries . keys for the keys [first, first + count) of the
+  // strip. `exact` is the same queries in PrefillPanel's packing, for the product with the mean. It
+  // may write scores up to the next multiple of kLanes keys.
   template <int kVectors>
   static void score(const float* packed, const float* exact, const PackedStrip& keys, int first,
                     int count, const Lookahead& ahead, float* scores) noexcept {

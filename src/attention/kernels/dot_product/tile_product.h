@@ -1,4 +1,4 @@
-// The products of product.h on AMX tiles, which are as wide and as high as a vector has lanes.
+// The matrix product that product.h describes, on AMX. An AMX tile is kLanes rows of kLanes words.
 #pragma once
 
 #include <type_traits>
@@ -8,6 +8,8 @@
 namespace splitcore {
 namespace {
 
+// Multiplies kLanes rows at a time by the whole panel. The rows must be signed bytes or bfloat16.
+// The calling thread must have called `enter`.
 template <class Rows, class Panel>
 struct TileProduct {
   using RowFormat = Rows;
@@ -24,17 +26,18 @@ struct TileProduct {
     Prefetcher prefetcher(ahead, vectors_for(rows.count));
     for (int64_t first = 0; first < rows.count; first += kLanes) {
       prefetcher.advance();
-      for_each<kVectors>([]<int kVector> { zero_tile<kSums + kVector>(); });
+      for_each<kVectors>([]<int kVector> { zero_tile<kSumsTile + kVector>(); });
       for (int64_t word = 0; word < rows.depth; word += kLanes) {
-        load_tile<kRows>(rows.words + first * rows.pitch + word, rows.pitch * sizeof(uint32_t));
+        load_tile<kRowsTile>(rows.words + first * rows.pitch + word, rows.pitch * sizeof(uint32_t));
         for_each<kVectors>([&]<int kVector> {
-          load_tile<kPanel + kVector>(panel + (word * kVectors + kVector) * kLanes, kPanelBytes);
+          load_tile<kPanelTile + kVector>(panel + (word * kVectors + kVector) * kLanes,
+                                          kPanelBytes);
           add_tiles<kVector>();
         });
       }
       std::conditional_t<Rows::kHasUnit, IntVec, Vec> sums[kLanes][kVectors];
       for_each<kVectors>(
-          [&]<int kVector> { store_tile<kSums + kVector>(&sums[0][kVector], kPanelBytes); });
+          [&]<int kVector> { store_tile<kSumsTile + kVector>(&sums[0][kVector], kPanelBytes); });
       for (int i = 0; i < kLanes; ++i) {
         SPLITCORE_UNROLL
         for (int v = 0; v < kVectors; ++v) finish(first + i, v, to_floats(sums[i][v]));
@@ -43,11 +46,13 @@ struct TileProduct {
   }
 
  private:
-  // Tile registers. The sums and the panel have one for each vector.
-  static constexpr int kSums = 0;
-  static constexpr int kPanel = kSums + kPrefillPanels;
-  static constexpr int kRows = kPanel + kPrefillPanels;
+  // The numbers of the AMX tile registers. The sums and the panel each take one register for each
+  // of the panel's vectors, starting from these.
+  static constexpr int kSumsTile = 0;
+  static constexpr int kPanelTile = kSumsTile + kPrefillPanels;
+  static constexpr int kRowsTile = kPanelTile + kPrefillPanels;
 
+  // Calls visit<0>() to visit<kCount - 1>(), because a register's number must be a constant.
   template <int kCount, class Visit>
   SPLITCORE_INLINE static void for_each(const Visit& visit) {
     if constexpr (kCount > 1) for_each<kCount - 1>(visit);
@@ -58,9 +63,9 @@ struct TileProduct {
   SPLITCORE_INLINE static void add_tiles() {
     if constexpr (Rows::kHasUnit) {
       constexpr bool kSignedPanel = std::is_same_v<Panel, SignedBytes>;
-      add_byte_tiles<kSums + kVector, kRows, kPanel + kVector, kSignedPanel>();
+      add_byte_tiles<kSumsTile + kVector, kRowsTile, kPanelTile + kVector, kSignedPanel>();
     } else {
-      add_bfloat16_tiles<kSums + kVector, kRows, kPanel + kVector>();
+      add_bfloat16_tiles<kSumsTile + kVector, kRowsTile, kPanelTile + kVector>();
     }
   }
 };
