@@ -13,7 +13,8 @@
 namespace splitcore {
 namespace {
 
-// Far past any memory, and low enough that sums of a few such offsets cannot wrap.
+// The limit on an array's bytes. It is far beyond any memory, yet low enough that the sum of a few
+// such offsets cannot overflow.
 constexpr double kMaxBytes = 0x1p56;
 constexpr int64_t kMaxElementBytes = int64_t{1} << 31;
 constexpr int64_t kMaxSplitRank = 1024;
@@ -38,6 +39,7 @@ std::vector<int64_t> equal_sizes(int64_t pieces, int64_t length) {
   return sizes;
 }
 
+// Checks that the sizes add up to `length`, and replaces a size of -1 by what the others leave.
 void complete_sizes(std::vector<int64_t>& sizes, int64_t length) {
   check_between("the number of sizes", std::ssize(sizes), 1, kMaxSplitPieces);
   std::optional<size_t> inferred;
@@ -75,7 +77,7 @@ int64_t bytes_of(const auto& view) {
 
 int64_t address_of(const void* data) { return reinterpret_cast<intptr_t>(data); }
 
-// Returns the addresses that it spans.
+// Checks x against the problem, and returns the range of addresses that its elements lie in.
 Range check_input(const SplitProblem& problem, const RawView& x) {
   if (!std::ranges::equal(x.shape, problem.shape)) {
     fail("x has shape ", list_text(x.shape), "; the plan expected ", list_text(problem.shape));
@@ -94,13 +96,13 @@ Range check_input(const SplitProblem& problem, const RawView& x) {
   if (x.strides_bytes.empty()) return {address, address + bytes_of(x)};
   Range spanned{address, address + x.element_bytes};
   for (size_t axis = 0; axis < x.shape.size(); ++axis) {
-    const int64_t steps = x.shape[axis] - 1;
+    const int64_t last_index = x.shape[axis] - 1;
     const int64_t stride = x.strides_bytes[axis];
-    if (std::abs(static_cast<double>(steps) * static_cast<double>(stride)) > kMaxBytes) {
+    if (std::abs(static_cast<double>(last_index) * static_cast<double>(stride)) > kMaxBytes) {
       fail("x has shape ", list_text(x.shape), " and byte strides ", list_text(x.strides_bytes),
            "; expected it to span at most 2^56 bytes");
     }
-    (stride < 0 ? spanned.begin : spanned.end) += steps * stride;
+    (stride < 0 ? spanned.begin : spanned.end) += last_index * stride;
   }
   return spanned;
 }
@@ -113,14 +115,14 @@ bool is_contiguous(const MutableRawView& view) {
   return true;
 }
 
-// Returns its bytes.
+// Checks the output at `index`, and returns its size in bytes.
 int64_t check_output(size_t index, const MutableRawView& out, int64_t element_bytes,
                      std::span<const int64_t> shape) {
   if (out.element_bytes != element_bytes) {
     fail<TypeError>(entry_name("out", index), " has elements of ", out.element_bytes,
                     " bytes; expected ", element_bytes);
   }
-  // A predicate keeps this short comparison from becoming a call to memcmp.
+  // With a predicate, this short comparison stays inline and does not become a call to memcmp.
   if (!std::ranges::equal(out.shape, shape, [](int64_t a, int64_t b) { return a == b; })) {
     fail(entry_name("out", index), " has shape ", list_text(out.shape), "; expected ",
          list_text(shape));
@@ -137,7 +139,8 @@ int64_t check_output(size_t index, const MutableRawView& out, int64_t element_by
   return bytes;
 }
 
-// An output may lie in a gap of x, unless x has too many axes to search.
+// Checks an output that lies within x's range of addresses. That is allowed if it falls in a gap
+// between x's elements, and x has few enough axes for check_disjoint to tell.
 void check_between_elements(size_t index, const void* data, int64_t bytes, const RawView& x) {
   const FusedAxes fused(x, {0, std::ssize(x.shape)});
   std::vector<int64_t> shape{x.element_bytes};
@@ -152,19 +155,20 @@ void check_between_elements(size_t index, const void* data, int64_t bytes, const
                  TensorView(x.data, DType::kUInt8, Dims(shape), Dims(strides)));
 }
 
-// Reorders `spans`, the addresses of the outputs that are not empty.
-void check_outputs_apart(std::vector<Range>& spans, std::span<const MutableRawView> out) {
+// Checks that no two outputs overlap. `ranges` holds the addresses of those that are not empty, and
+// may be reordered.
+void check_outputs_apart(std::vector<Range>& ranges, std::span<const MutableRawView> out) {
   const auto out_of_order = [](Range a, Range b) { return a.end > b.begin; };
-  if (std::ranges::adjacent_find(spans, out_of_order) == spans.end()) return;
-  sort_ranges(spans);
-  const auto clash = std::ranges::adjacent_find(spans, out_of_order);
-  if (clash == spans.end()) return;
-  const int64_t shared = clash[1].begin;
-  const auto holds_shared = [&](const MutableRawView& view) {
-    return address_of(view.data) <= shared && shared < address_of(view.data) + bytes_of(view);
+  if (std::ranges::adjacent_find(ranges, out_of_order) == ranges.end()) return;
+  sort_ranges(ranges);
+  const auto clash = std::ranges::adjacent_find(ranges, out_of_order);
+  if (clash == ranges.end()) return;
+  const int64_t common = clash[1].begin;
+  const auto holds_common = [&](const MutableRawView& view) {
+    return address_of(view.data) <= common && common < address_of(view.data) + bytes_of(view);
   };
-  const auto first = std::ranges::find_if(out, holds_shared);
-  const auto second = std::find_if(first + 1, out.end(), holds_shared);
+  const auto first = std::ranges::find_if(out, holds_common);
+  const auto second = std::find_if(first + 1, out.end(), holds_common);
   fail(entry_name("out", second - out.begin()), " overlaps ",
        entry_name("out", first - out.begin()), "; expected separate memory");
 }
@@ -202,9 +206,9 @@ std::vector<std::byte*> check_split_arrays(const SplitProblem& problem, const Ra
          " pieces");
   }
   std::vector<std::byte*> memory;
-  std::vector<Range> spans;
+  std::vector<Range> ranges;
   memory.reserve(out.size());
-  spans.reserve(out.size());
+  ranges.reserve(out.size());
   std::vector<int64_t> shape = problem.shape;
   for (size_t index = 0; index < out.size(); ++index) {
     shape[problem.axis] = problem.sizes[index];
@@ -212,10 +216,10 @@ std::vector<std::byte*> check_split_arrays(const SplitProblem& problem, const Ra
     if (bytes == 0) continue;
     void* const data = out[index].data;
     memory.push_back(static_cast<std::byte*>(data));
-    spans.push_back({address_of(data), address_of(data) + bytes});
-    if (!intersect(spans.back(), input).empty()) check_between_elements(index, data, bytes, x);
+    ranges.push_back({address_of(data), address_of(data) + bytes});
+    if (!intersect(ranges.back(), input).empty()) check_between_elements(index, data, bytes, x);
   }
-  check_outputs_apart(spans, out);
+  check_outputs_apart(ranges, out);
   return memory;
 }
 
@@ -224,7 +228,7 @@ Placement check_split_devices(const RawView& x, std::span<const MutableRawView> 
   placement.add("x", x.device, bytes_of(x) > 0 ? x.data : nullptr);
   for (size_t index = 0; index < out.size(); ++index) {
     const MutableRawView& piece = out[index];
-    // A name takes longer to make than a narrow piece does to copy.
+    // Skip the common case, because formatting a name takes longer than copying a narrow piece.
     if (x.device == Device::kCpu && piece.device == Device::kCpu) continue;
     placement.add(entry_name("out", index).c_str(), piece.device,
                   bytes_of(piece) > 0 ? piece.data : nullptr);

@@ -9,26 +9,28 @@
 
 namespace splitcore {
 
-// Neighbouring axes of an array as one index, with as few axes as their strides allow.
+// Treats a range of an array's axes as one flat index. It drops axes of size 1, and fuses
+// neighbouring axes where their strides allow, so that finding an offset takes few divisions.
 class FusedAxes {
  public:
   struct Axis {
     int64_t size;
     int64_t stride_bytes;
   };
-  // Each holds two or more of at most 2^56 elements.
+  // An array has at most 2^56 elements, and each axis that is kept at least doubles their number.
   static constexpr int kMaxAxes = 56;
 
-  // From a checked view that is not empty.
+  // `view` must have passed its checks, and must not be empty.
   FusedAxes(const RawView& view, Range axes);
 
-  // Fastest first, and at least one.
+  // The fused axes, with the fastest-varying first. There is always at least one.
   std::span<const Axis> axes() const { return {axes_, count_}; }
   const Axis& fastest() const { return axes_[0]; }
   bool is_dense(int64_t element_bytes) const {
     return count_ == 1 && fastest().stride_bytes == element_bytes;
   }
 
+  // The offset of the element that has this flat index, in row-major order.
   SPLITCORE_HOST_DEVICE int64_t offset_bytes(int64_t index) const {
     int64_t offset = 0;
     for (size_t axis = 0; axis + 1 < count_; ++axis) {

@@ -9,26 +9,28 @@
 namespace splitcore {
 namespace {
 
-// From sweeps around `qkv`, `features` and `many` on Zen 3.
-constexpr int64_t kSmallBytes = 1024;
-constexpr int64_t kWidePieceBytes = 256;
-constexpr int64_t kGroupBytes = 1024;
-constexpr int64_t kWorkerBytes = 128 << 10;
-constexpr int64_t kStreamingBytes = 16 << 20;
-// Starting on a piece takes as long as copying this much.
+// These are tuned on shapes around the `qkv`, `features` and `many` benchmarks on Zen 3.
+constexpr int64_t kSmallBytes = 1024;          // The largest input for kElements.
+constexpr int64_t kWidePieceBytes = 256;       // Narrower pieces are tiled.
+constexpr int64_t kGroupBytes = 1024;          // The widest tiled group that group_by_width makes.
+constexpr int64_t kWorkerBytes = 128 << 10;    // The least input that is worth a worker.
+constexpr int64_t kStreamingBytes = 16 << 20;  // The least input whose stores bypass the cache.
+// The fixed cost of each piece, as the number of bytes that could be copied in the same time.
 constexpr int64_t kPieceCostBytes = 256;
 
+// Sets the schedule's rows and edges. If only one piece has any bytes, the split is a plain copy,
+// and the whole input counts as one row.
 void fuse_axes(const SplitProblem& problem, SplitSchedule& schedule) {
   const std::span shape(problem.shape);
-  const int64_t step_bytes = product(shape.subspan(problem.axis + 1)) * problem.element_bytes;
+  const int64_t bytes_per_index = product(shape.subspan(problem.axis + 1)) * problem.element_bytes;
   schedule.row_axes = problem.axis;
   schedule.rows = product(shape.first(problem.axis));
   schedule.edges.reserve(problem.sizes.size() + 1);
   int64_t edge = 0;
   schedule.edges.push_back(edge);
-  if (step_bytes == 0 || schedule.rows == 0) return;
+  if (bytes_per_index == 0 || schedule.rows == 0) return;
   for (const int64_t size : problem.sizes) {
-    if (size > 0) schedule.edges.push_back(edge += size * step_bytes);
+    if (size > 0) schedule.edges.push_back(edge += size * bytes_per_index);
   }
   if (schedule.pieces() == 1) {
     schedule.edges.back() *= schedule.rows;
@@ -50,6 +52,7 @@ bool can_shuffle(const SplitSchedule& schedule) {
   return (bytes & (bytes - 1)) == 0;
 }
 
+// Divides the pieces into untiled groups of wide pieces, and tiled groups of narrow ones.
 std::vector<ColumnGroup> group_by_width(const SplitSchedule& schedule) {
   std::vector<ColumnGroup> groups;
   for (int64_t first = 0, end = 0; first < schedule.pieces(); first = end) {
@@ -89,7 +92,8 @@ void choose_strategy(SplitSchedule& schedule) {
   }
 }
 
-// Makes the largest share smallest. Whole rows are read faster, so more columns must gain 3%.
+// Returns the number of column bands that makes the largest worker's share cheapest. Whole rows are
+// faster to read, so a larger number of bands must win by 3%.
 int64_t choose_column_bands(const SplitSchedule& schedule, int64_t workers) {
   const int64_t most = std::clamp<int64_t>(schedule.row_bytes() / kMaxTiledBytes, 1, workers);
   int64_t best = 1;
@@ -106,6 +110,8 @@ int64_t choose_column_bands(const SplitSchedule& schedule, int64_t workers) {
   return best;
 }
 
+// Sets the grid of workers. Each cut moves back to the start of its tiled group or its element, and
+// is dropped if it then meets the cut before it.
 void choose_grid(int64_t workers, int64_t element_bytes, SplitSchedule& schedule) {
   const int64_t bands = choose_column_bands(schedule, workers);
   schedule.row_bands = std::min(workers / bands, schedule.rows);

@@ -1,4 +1,6 @@
-// Plans a split. The input is seen as rows of bytes, and each piece as a range of columns.
+// Plans a split. The input is seen as a matrix of bytes: the axes before the split axis count its
+// rows, and each piece is a range of its columns. A tile is a rectangle of that matrix that stays
+// in the cache while its pieces are copied out one by one.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +23,16 @@ struct SplitProblem {
 enum class SplitStrategy : uint8_t {
   kEmpty,
   kFlat,      // One row, so each piece is one run of the input.
-  kElements,  // Too small to repay any set-up.
+  kElements,  // A plain loop, for an input too small to repay any set-up.
   kRows,      // Wide pieces, copied in the order of the input.
-  kShuffle,   // A few pieces of one element each, separated in registers.
+  kShuffle,   // A few equal pieces of up to 8 bytes, separated in registers.
   kTiles,     // Narrow pieces, copied one after another from a tile in the cache.
-  kMixed,     // Rows for some columns, tiles for the others.
+  kMixed,     // kRows for some columns, and kTiles for the others.
 };
 
 std::string_view name_of(SplitStrategy strategy);
 
-// Neighbouring pieces that are copied in the same way.
+// Neighbouring pieces that are copied in the same way: from tiles if `tiled`, or else row by row.
 struct ColumnGroup {
   Range pieces;
   bool tiled = false;
@@ -46,10 +48,10 @@ struct SplitSchedule {
   // Piece i has the bytes [edges[i], edges[i + 1]) of each row. Empty pieces are left out.
   std::vector<int64_t> edges;
   std::vector<ColumnGroup> groups;
-  // The outputs are too large for the cache.
+  // True if the outputs are too large for the cache, so that stores should bypass it.
   bool streaming = false;
-  // Each worker takes one of the even bands of rows, and the columns between two cuts. No cut is
-  // inside an element or a tiled group.
+  // The workers form a grid. The rows are divided evenly into `row_bands` bands, and the columns at
+  // `column_cuts`, which runs from 0 to row_bytes(). No cut is inside an element or a tiled group.
   int64_t row_bands = 0;
   std::vector<int64_t> column_cuts;
 
@@ -57,7 +59,7 @@ struct SplitSchedule {
   int64_t row_bytes() const { return edges.back(); }
   int64_t column_bands() const { return std::ssize(column_cuts) - 1; }
   Range columns_of(Range pieces) const { return {edges[pieces.begin], edges[pieces.end]}; }
-  // The groups from the one that holds this byte of a row.
+  // Returns the group that holds `column`, and all the groups after it.
   std::span<const ColumnGroup> groups_from(int64_t column) const;
 };
 

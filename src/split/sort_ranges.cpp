@@ -7,7 +7,7 @@
 
 namespace splitcore {
 
-// A radix sort on the bits that differ.
+// A radix sort from the lowest digit up, which skips the bits that are the same in every range.
 void sort_ranges(std::vector<Range>& ranges) {
   constexpr size_t kFewRanges = 256;
   constexpr uint64_t kDigits = 1024;

@@ -6,7 +6,7 @@
 
 namespace splitcore {
 
-// By `begin`, taken as unsigned, in linear time.
+// Sorts ranges by `begin`, taken as unsigned, in linear time.
 void sort_ranges(std::vector<Range>& ranges);
 
 }  // namespace splitcore

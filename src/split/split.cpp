@@ -22,7 +22,8 @@ struct detail::SplitState {
 
 namespace {
 
-// The view borrows the tensor's shape, and `strides_bytes`, which it fills.
+// Checks a tensor and returns it as a raw view. The view borrows the tensor's shape, and also
+// `strides_bytes`, which this function fills.
 template <class Void>
 BasicRawView<Void> raw_view(const Name& name, const BasicTensorView<Void>& tensor, DType dtype,
                             Dims& strides_bytes) {

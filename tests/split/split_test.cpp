@@ -27,7 +27,8 @@ class BackwardExecutor final : public Executor {
   int runs = 0;
 };
 
-// Every buffer has its exact size, so that a sanitiser sees any access past it.
+// Splits a random matrix by columns, and compares each piece with the input. Every buffer has its
+// exact size, so that a sanitiser sees any access past its end.
 void expect_columns_split(int64_t rows, const Sizes& sizes, int64_t element_bytes, bool transposed,
                           Executor* executor = nullptr) {
   const int64_t columns = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});

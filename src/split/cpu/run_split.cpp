@@ -11,19 +11,24 @@
 namespace splitcore {
 namespace {
 
-// From sweeps around `features` and `many` on Zen 3.
+// A tile has about kTileBytes, but at least kMinTileRows rows, or kStagedRows if it is staged.
+// These are tuned on shapes around the `features` and `many` benchmarks on Zen 3.
 constexpr int64_t kTileBytes = 16 << 10;
 constexpr int64_t kMinTileRows = 32;
 constexpr int64_t kStagedRows = 64;
 // This many rows stay in the first-level cache whatever their pitch.
 constexpr int64_t kCacheWays = 8;
 
-// Staged rows are an odd number of lines apart, so that they spread over the cache's sets.
+// The pitch of staged rows. Rows wider than a cache line are an odd number of lines apart, so that
+// they spread over the cache's sets.
 constexpr int64_t staged_pitch(int64_t width) {
   if (width <= kCacheLineBytes) return width;
   return (ceil_div(width, kCacheLineBytes) | 1) * kCacheLineBytes;
 }
 
+// Copies the workers' shares of one split. Tiles are read in place if the input is contiguous, and
+// its rows are short or few enough not to evict each other from the cache. Otherwise each tile is
+// staged: copied first to a buffer that belongs to the task.
 class SplitRunner {
  public:
   SplitRunner(const SplitSchedule& schedule, const SplitKernels& kernels, const RawView& x,
@@ -39,7 +44,7 @@ class SplitRunner {
         tile_rows_(
             std::max(in_place_ ? kMinTileRows : kStagedRows, kTileBytes / schedule.row_bytes())) {}
 
-  // For each thread.
+  // The size of the staging buffer that each task needs.
   int64_t stage_bytes() const {
     if (in_place_) return 0;
     int64_t pitch = 0;
@@ -50,15 +55,16 @@ class SplitRunner {
     return round_up(pitch * tile_rows_, kCacheLineBytes);
   }
 
+  // Copies one cell of the schedule's grid of workers. `stage` has room for stage_bytes().
   void run_share(int64_t share, std::byte* stage) const {
     const int64_t band = share % schedule_.column_bands();
     const Range columns{schedule_.column_cuts[band], schedule_.column_cuts[band + 1]};
     const Range rows =
         even_piece(schedule_.rows, schedule_.row_bands, share / schedule_.column_bands());
     const std::span<const ColumnGroup> groups = schedule_.groups_from(columns.begin);
-    const int64_t step = needs_no_tiling() ? rows.size() : tile_rows_;
-    for (int64_t first = rows.begin; first < rows.end; first += step) {
-      const Range tile{first, std::min(first + step, rows.end)};
+    const int64_t rows_at_once = needs_no_tiling() ? rows.size() : tile_rows_;
+    for (int64_t first = rows.begin; first < rows.end; first += rows_at_once) {
+      const Range tile{first, std::min(first + rows_at_once, rows.end)};
       for (const ColumnGroup& group : groups) {
         const Range own = intersect(columns, schedule_.columns_of(group.pieces));
         if (own.empty()) break;
@@ -72,14 +78,15 @@ class SplitRunner {
   }
 
  private:
-  // The kernel then reads the input in order, or makes tiles of its own.
+  // True if one kernel call can take all of a share's rows, because the kernel reads the input in
+  // order or divides it into tiles itself.
   bool needs_no_tiling() const {
     if (schedule_.groups.size() > 1 || !input_.is_contiguous()) return false;
     return !schedule_.groups.front().tiled || schedule_.strategy == SplitStrategy::kShuffle ||
            streams_tiles_;
   }
 
-  // The caller sets its source.
+  // Describes a rectangle of the input for a kernel. The caller must set `from`.
   SplitBlock block_of(Range rows, Range columns, Range pieces) const {
     return {.from = nullptr,
             .pitch = input_.pitch(),
@@ -140,7 +147,7 @@ class SplitRunner {
   const SplitKernels& kernels_;
   StridedMatrix input_;
   std::span<std::byte* const> outputs_;
-  bool in_place_;  // Tiles are read where they lie, and not first gathered into a stage.
+  bool in_place_;  // True if tiles are read from the input, and not staged.
   bool streams_tiles_;
   int64_t tile_rows_;
 };

@@ -9,7 +9,8 @@
 
 namespace splitcore {
 
-// `outputs` has one entry for each piece that is not empty.
+// Runs a planned split on the CPU. The arrays must have passed check_split_arrays, and `outputs`
+// has one address for each piece that is not empty.
 void run_split(const SplitSchedule& schedule, const SplitKernels& kernels, const RawView& x,
                std::span<std::byte* const> outputs, Executor& executor);
 

@@ -8,6 +8,7 @@ namespace {
 // An innermost loop shorter than this is mostly overhead.
 constexpr int64_t kShortLoop = 8;
 
+// Calls `copy_grid`, and swaps the two loops if the inner one would be too short.
 void copy_plane(const SplitKernels& kernels, const std::byte* from, std::byte* to, CopyAxis outer,
                 CopyAxis inner, int64_t run_bytes) {
   if (inner.count < kShortLoop && inner.count < outer.count) std::swap(outer, inner);
@@ -31,33 +32,35 @@ void StridedMatrix::gather(const SplitKernels& kernels, Range rows, Range column
   });
 }
 
-// A line is one pass along the fastest axis of the columns. Each step takes part of a line, or as
-// many whole ones as are evenly spaced.
+// Copies `elements` of each of some evenly spaced rows. A fiber is the elements of a row that
+// differ only in the fastest column axis. Each iteration copies some of one fiber, or as many whole
+// fibers as are evenly spaced.
 void StridedMatrix::gather_run(const SplitKernels& kernels, const std::byte* from, CopyAxis rows,
                                Range elements, std::byte* to) const {
-  const auto [line_size, line_stride] = columns_.fastest();
+  const auto [fiber_size, fiber_stride] = columns_.fastest();
   for (int64_t first = elements.begin; first < elements.end;) {
     const int64_t left = elements.end - first;
-    const CopyAxis line{std::min(left, line_size - first % line_size), line_stride, element_bytes_};
-    const int64_t line_bytes = line.count * element_bytes_;
-    CopyAxis lines{1, 0, line_bytes};
-    if (line.count == line_size && columns_.axes().size() > 1) {
+    const CopyAxis fiber{std::min(left, fiber_size - first % fiber_size), fiber_stride,
+                         element_bytes_};
+    const int64_t fiber_bytes = fiber.count * element_bytes_;
+    CopyAxis fibers{1, 0, fiber_bytes};
+    if (fiber.count == fiber_size && columns_.axes().size() > 1) {
       const auto [size, stride] = columns_.axes()[1];
-      lines = {std::min(left / line_size, size - first / line_size % size), stride, line_bytes};
+      fibers = {std::min(left / fiber_size, size - first / fiber_size % size), stride, fiber_bytes};
     }
     const std::byte* const source = from + columns_.offset_bytes(first);
     std::byte* const target = to + (first - elements.begin) * element_bytes_;
-    if (line_stride == element_bytes_) {
-      copy_plane(kernels, source, target, rows, lines, line_bytes);
+    if (fiber_stride == element_bytes_) {
+      copy_plane(kernels, source, target, rows, fibers, fiber_bytes);
     } else {
       const auto [few, many] =
-          rows.count < lines.count ? std::pair(rows, lines) : std::pair(lines, rows);
+          rows.count < fibers.count ? std::pair(rows, fibers) : std::pair(fibers, rows);
       for (int64_t index = 0; index < few.count; ++index) {
         copy_plane(kernels, source + index * few.from_stride_bytes,
-                   target + index * few.to_stride_bytes, many, line, element_bytes_);
+                   target + index * few.to_stride_bytes, many, fiber, element_bytes_);
       }
     }
-    first += lines.count * line.count;
+    first += fibers.count * fiber.count;
   }
 }
 

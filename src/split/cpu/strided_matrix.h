@@ -13,7 +13,7 @@ namespace splitcore {
 
 class StridedMatrix {
  public:
-  // The first `row_axes` count the rows.
+  // The first `row_axes` axes count the rows, and the others make up each row.
   StridedMatrix(const RawView& view, int row_axes);
 
   bool has_contiguous_rows() const { return columns_.is_dense(element_bytes_); }
@@ -24,7 +24,7 @@ class StridedMatrix {
   const std::byte* row(int64_t index) const { return data_ + rows_.offset_bytes(index); }
   int64_t pitch() const { return rows_.fastest().stride_bytes; }
 
-  // Calls visit(run) for the runs of rows within which `pitch()` holds.
+  // Divides `rows` into runs whose rows lie `pitch()` apart, and calls visit(run) for each.
   template <class Visit>
   void for_each_run(Range rows, const Visit& visit) const {
     const int64_t size = rows_.fastest().size;
@@ -34,7 +34,8 @@ class StridedMatrix {
     }
   }
 
-  // Copies a block, whose columns are whole elements, to rows that are `to_pitch` apart.
+  // Copies a rectangle to dense rows that lie `to_pitch` bytes apart. `columns` counts bytes, and
+  // must begin and end at whole elements.
   void gather(const SplitKernels& kernels, Range rows, Range columns, std::byte* to,
               int64_t to_pitch) const;
 

@@ -1,4 +1,5 @@
-// Copies of short runs of bytes, for which a call to memcpy would cost more than the copy.
+// Copies of short runs of bytes, for which a call to memcpy would cost more than the copy. The
+// source and the destination must not overlap. In the split kernels, a line is a cache line.
 #pragma once
 
 #include "simd/simd.h"
@@ -10,11 +11,13 @@ namespace {
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kVectorBytes = sizeof(BitsVec);
 
+// The bytes from `address` to the next line boundary, or 0 if it lies on one.
 SPLITCORE_INLINE int64_t bytes_to_line(const std::byte* address) {
   return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kLineBytes);
 }
 
-// The line may lie past the array, where a pointer must not point.
+// Prefetches base + offset into L2. The sum is formed as an integer because it may lie past the
+// array, where pointer arithmetic is undefined.
 SPLITCORE_INLINE void prefetch_line(const std::byte* base, int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
@@ -32,7 +35,7 @@ SPLITCORE_INLINE void move_bytes(const std::byte* from, std::byte* to) {
   }
 }
 
-// Copies more than kBytes / 2 bytes, and at most kBytes.
+// Copies `bytes` bytes as two moves that may overlap. It needs kBytes / 2 < bytes <= kBytes.
 template <int64_t kBytes>
 SPLITCORE_INLINE void move_both_ends(const std::byte* from, std::byte* to, int64_t bytes) {
   constexpr int64_t kHalf = (kBytes + 1) / 2;
@@ -40,7 +43,7 @@ SPLITCORE_INLINE void move_both_ends(const std::byte* from, std::byte* to, int64
   move_bytes<kHalf>(from + bytes - kHalf, to + bytes - kHalf);
 }
 
-// Copies at least a cache line. Past the first, the stores are aligned.
+// Copies `bytes` bytes, at least kLineBytes. All moves but the first and last store aligned lines.
 SPLITCORE_INLINE void move_lines(const std::byte* from, std::byte* to, int64_t bytes) {
   move_bytes<kLineBytes>(from, to);
   const int64_t last = bytes - kLineBytes;
@@ -62,9 +65,10 @@ SPLITCORE_INLINE void with_size_class(int64_t bytes, const Visit& visit) {
   visit.template operator()<kBytes>();
 }
 
+// Copies any number of bytes, and touches nothing outside them.
 SPLITCORE_INLINE void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
-  // glibc's memcpy can write past the cache from here. On rows of 2 to 8 KiB it was
-  // at times many times slower than a plain loop (Zen 3).
+  // Runs this long go to memcpy, because glibc can bypass the cache for them. Shorter ones do not:
+  // on rows of 2 to 8 KiB, memcpy was at times many times slower than a plain loop (Zen 3).
   constexpr int64_t kLibraryBytes = 8 << 20;
   if (bytes >= kLibraryBytes) {
     __builtin_memcpy(to, from, bytes);
@@ -75,17 +79,18 @@ SPLITCORE_INLINE void copy_run(const std::byte* from, std::byte* to, int64_t byt
   }
 }
 
-// When the source runs along the outer axis, the inner one is taken in strips, so that each line
-// of the source is used up before it leaves the cache.
+// Calls move(source, target) at each point of the grid. If the source is denser along the outer
+// axis, the copy is a transpose. The inner axis is then taken a few runs at a time, so that each
+// line of the source is used up before it leaves the cache.
 template <class Move>
 SPLITCORE_INLINE void walk_grid(const std::byte* from, std::byte* to, CopyAxis outer,
                                 CopyAxis inner, const Move& move) {
-  constexpr int64_t kStrip = 8;  // The ways of the first-level cache on Zen 3.
+  constexpr int64_t kInnerRuns = 8;  // The associativity of L1 on Zen 3.
   const auto distance = [](int64_t stride) { return stride < 0 ? -stride : stride; };
   const bool transposed = distance(outer.from_stride_bytes) < distance(inner.from_stride_bytes);
-  const int64_t strip = transposed ? kStrip : inner.count;
-  for (int64_t first = 0; first < inner.count; first += strip) {
-    const int64_t end = first + strip < inner.count ? first + strip : inner.count;
+  const int64_t inner_runs = transposed ? kInnerRuns : inner.count;
+  for (int64_t first = 0; first < inner.count; first += inner_runs) {
+    const int64_t end = first + inner_runs < inner.count ? first + inner_runs : inner.count;
     for (int64_t row = 0; row < outer.count; ++row) {
       const std::byte* const source = from + row * outer.from_stride_bytes;
       std::byte* const target = to + row * outer.to_stride_bytes;
@@ -97,6 +102,8 @@ SPLITCORE_INLINE void walk_grid(const std::byte* from, std::byte* to, CopyAxis o
   }
 }
 
+// Copies outer.count * inner.count runs of `run_bytes` bytes. It picks the kind of move once, from
+// the size of a run.
 inline void copy_grid(const std::byte* from, std::byte* to, CopyAxis outer, CopyAxis inner,
                       int64_t run_bytes) noexcept {
   const auto walk = [&](const auto& move) { walk_grid(from, to, outer, inner, move); };

@@ -1,4 +1,4 @@
-// The split kernels that every instruction set shares.
+// The split kernels that every instruction set has. kernel_table.h says what each one assumes.
 #pragma once
 
 #include "split/kernels/copy.h"
@@ -6,19 +6,20 @@
 namespace splitcore {
 namespace {
 
-// One row of one piece, or the part of it that lies in a block.
-struct Segment {
+// One row of one piece, or as much of it as lies in a SplitBlock.
+struct PieceRow {
   const std::byte* from;
   std::byte* to;
   int64_t bytes;
-  // The piece's previous or next row is in the block, and touches this one in the output.
+  // True if the same call also copies the output bytes just before this row (`follows`), or just
+  // after it (`continues`). Those belong to the piece's previous or next row.
   bool follows;
   bool continues;
 };
 
-// In the order of the input.
+// Calls visit(PieceRow) for each piece of each row of `block`, in the order of the input.
 template <class Visit>
-SPLITCORE_INLINE void for_each_segment(SplitBlock block, const Visit& visit) {
+SPLITCORE_INLINE void for_each_piece_row(SplitBlock block, const Visit& visit) {
   for (int64_t row = 0; row < block.rows; ++row) {
     for (int64_t piece = 0; piece < block.pieces; ++piece) {
       const int64_t left = block.edges[piece];
@@ -26,7 +27,7 @@ SPLITCORE_INLINE void for_each_segment(SplitBlock block, const Visit& visit) {
       const int64_t begin = left < block.begin ? block.begin : left;
       const int64_t end = right > block.end ? block.end : right;
       const bool whole = end - begin == right - left;
-      visit(Segment{
+      visit(PieceRow{
           .from = block.from + row * block.pitch + (begin - block.begin),
           .to = block.outputs[piece] + (block.first_row + row) * (right - left) + (begin - left),
           .bytes = end - begin,
@@ -37,14 +38,18 @@ SPLITCORE_INLINE void for_each_segment(SplitBlock block, const Visit& visit) {
 }
 
 inline void copy_rows(const SplitBlock& block) noexcept {
-  for_each_segment(
-      block, [](const Segment& segment) { copy_run(segment.from, segment.to, segment.bytes); });
+  for_each_piece_row(block, [](const PieceRow& piece_row) {
+    copy_run(piece_row.from, piece_row.to, piece_row.bytes);
+  });
 }
 
-// Packs rows of `width` bytes. Each but the last is one move of the next power of two, whose
-// excess the following row overwrites.
-SPLITCORE_INLINE void pack_rows(const std::byte* from, int64_t pitch, std::byte* to, int64_t width,
-                                int64_t rows) {
+// Copies `rows` rows of `width` bytes, which lie `pitch` apart, to dense rows at `to`. There must
+// be at least one row.
+//
+// A row of up to a line is copied by one move of the next power of two, and the next row overwrites
+// the excess. The last row is copied exactly, so nothing past either array is touched.
+SPLITCORE_INLINE void compact_rows(const std::byte* from, int64_t pitch, std::byte* to,
+                                   int64_t width, int64_t rows) {
   if (width > kLineBytes) {
     for (int64_t row = 0; row < rows; ++row)
       move_lines(from + row * pitch, to + row * width, width);
@@ -53,29 +58,31 @@ SPLITCORE_INLINE void pack_rows(const std::byte* from, int64_t pitch, std::byte*
   with_size_class(width, [&]<int64_t kBytes> {
     const std::byte* source = from;
     std::byte* target = to;
-    const int64_t source_step = pitch;
-    const int64_t target_step = width;
+    const int64_t source_pitch = pitch;
+    const int64_t target_pitch = width;
 #pragma GCC unroll 4
     for (int64_t left = rows - 1; left > 0; --left) {
       move_bytes<kBytes>(source, target);
-      source += source_step;
-      target += target_step;
+      source += source_pitch;
+      target += target_pitch;
     }
-    move_both_ends<kBytes>(source, target, target_step);
+    move_both_ends<kBytes>(source, target, target_pitch);
   });
 }
 
-template <auto kPackRows>
+// Copies all the rows of one piece with kCompactRows, then those of the next piece, and so on.
+template <auto kCompactRows>
 void copy_tile(const SplitBlock& block) noexcept {
   const SplitBlock tile = block;  // A store of bytes could alias the original.
   for (int64_t piece = 0; piece < tile.pieces; ++piece) {
     const int64_t width = tile.edges[piece + 1] - tile.edges[piece];
-    kPackRows(tile.from + (tile.edges[piece] - tile.begin), tile.pitch,
-              tile.outputs[piece] + tile.first_row * width, width, tile.rows);
+    kCompactRows(tile.from + (tile.edges[piece] - tile.begin), tile.pitch,
+                 tile.outputs[piece] + tile.first_row * width, width, tile.rows);
   }
 }
 
-// With constant strides, compilers turn this loop into shuffles, or into NEON's ld2 to ld4.
+// Separates dense rows of kPieces Elements into one output for each. The strides are constants, so
+// compilers vectorise the loop into shuffles, or into NEON's ld2 to ld4.
 template <class Element, int kPieces>
 void shuffle_rows(const SplitBlock& block) noexcept {
   constexpr int64_t kBytes = sizeof(Element);
@@ -112,7 +119,7 @@ constexpr SplitKernels make_split_kernels() {
   SplitKernels kernels{};
   kernels.copy_rows = copy_rows;
   kernels.stream_rows = copy_rows;
-  kernels.copy_tile = copy_tile<pack_rows>;
+  kernels.copy_tile = copy_tile<compact_rows>;
   add_shuffles<2>(kernels);
   kernels.copy_grid = copy_grid;
   return kernels;

@@ -1,4 +1,4 @@
-// Split of rows that are a few bytes long. For instruction sets that have `shuffle_bytes`.
+// A faster copy for rows that are a few bytes long. The instruction set must have `shuffle_bytes`.
 #pragma once
 
 #include "split/kernels/copy_pieces.h"
@@ -6,27 +6,29 @@
 namespace splitcore {
 namespace {
 
-// As pack_rows. Where 16 bytes hold several rows, one shuffle packs them all.
-SPLITCORE_INLINE void pack_short_rows(const std::byte* from, int64_t pitch, std::byte* to,
-                                      int64_t width, int64_t rows) {
+// Does the same as compact_rows. If 16 bytes of the input hold several of the piece's rows, one
+// byte shuffle compacts them all.
+SPLITCORE_INLINE void compact_short_rows(const std::byte* from, int64_t pitch, std::byte* to,
+                                         int64_t width, int64_t rows) {
   constexpr int64_t kBytes = sizeof(SixteenBytes);
   int64_t row = 0;
   if (pitch + width <= kBytes) {
-    const int64_t step = (kBytes - width) / pitch + 1;
+    const int64_t rows_per_shuffle = (kBytes - width) / pitch + 1;
     uint8_t sources[kBytes] = {};
     uint8_t* next = sources;
     for (int64_t first = 0; first + width <= kBytes; first += pitch) {
       for (int64_t at = first; at < first + width; ++at) *next++ = static_cast<uint8_t>(at);
     }
     const auto order = load_as<SixteenBytes>(sources);
-    // The excess of each store must fall on later rows, and one row must remain.
+    // Stop early enough that each store's excess falls on later rows, and that at least one row is
+    // left for compact_rows.
     const int64_t end = rows - kBytes / width;
 #pragma GCC unroll 4
-    for (; row < end; row += step) {
+    for (; row < end; row += rows_per_shuffle) {
       store_as(to + row * width, shuffle_bytes(load_as<SixteenBytes>(from + row * pitch), order));
     }
   }
-  pack_rows(from + row * pitch, pitch, to + row * width, width, rows - row);
+  compact_rows(from + row * pitch, pitch, to + row * width, width, rows - row);
 }
 
 }  // namespace

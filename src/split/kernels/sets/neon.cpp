@@ -5,7 +5,7 @@ namespace splitcore {
 
 constinit const SplitKernels kNeonSplit = [] {
   SplitKernels kernels = make_split_kernels();
-  kernels.copy_tile = copy_tile<pack_short_rows>;
+  kernels.copy_tile = copy_tile<compact_short_rows>;
   return kernels;
 }();
 
