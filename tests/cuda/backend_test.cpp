@@ -22,15 +22,15 @@ class OnGpuModel : public testing::Test, public test::Machine {
 
   Device device() const override { return Device::kCuda; }
   CudaStream stream() const override { return stream_; }
-  void lend(std::span<const std::byte> memory) override { lend(memory, 0); }
+  void lend(std::span<const std::byte> memory) override { add_memory(memory, 0); }
   void finish() override {
     model_synchronize(stream_);
-    for (const void* const data : std::exchange(lent_, {})) model_remove_memory(data);
+    for (const void* const data : std::exchange(added_memory_, {})) model_remove_memory(data);
   }
 
  protected:
   MutableTensorView on_gpu(Tensor& tensor, int gpu = 0) {
-    lend(tensor.all<std::byte>(), gpu);
+    add_memory(tensor.all<std::byte>(), gpu);
     MutableTensorView view = tensor.view();
     view.device = Device::kCuda;
     return view;
@@ -59,12 +59,12 @@ class OnGpuModel : public testing::Test, public test::Machine {
   Tensor out_{DType::kFloat32, {1, 1, 1, 4}};
 
  private:
-  void lend(std::span<const std::byte> memory, int gpu) {
+  void add_memory(std::span<const std::byte> memory, int gpu) {
     model_add_memory(memory.data(), memory.size(), gpu);
-    lent_.push_back(memory.data());
+    added_memory_.push_back(memory.data());
   }
 
-  std::vector<const void*> lent_;
+  std::vector<const void*> added_memory_;
 };
 
 TEST_F(OnGpuModel, RandomCallsMatchFloat64) {

@@ -82,7 +82,11 @@ void describe_scoring(const AttentionCall& call, AttentionJob& job) {
   const bool only_scaled = !call.softcap && !call.bias && !call.alibi_slopes;
   // The unit is positive, so that it keeps maxima, and far from the ends of float32.
   const bool folds = only_scaled && call.scale > 0x1p-64F && call.scale < 0x1p64F;
-  (folds ? job.score_unit : job.scale) = call.scale;
+  if (folds) {
+    job.score_unit = call.scale;
+  } else {
+    job.scale = call.scale;
+  }
   job.softcap = call.softcap.value_or(0);
   job.bias = call.bias.value_or(RowArray{});
   job.keep = call.keep.value_or(RowArray{});

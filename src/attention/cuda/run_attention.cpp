@@ -32,12 +32,12 @@ struct PassArrays {
 // What the host sends with each run. It is laid out alike on both sides, and copied in one piece.
 // A plan therefore owns nothing on a GPU, and a captured graph does not depend on the plan.
 struct Tables {
-  Tables(Arena& arena, const GpuPlan& table, const Passes& passes, int64_t batch, bool has_rules)
+  Tables(Arena& arena, const GpuPlan& plan, const Passes& passes, int64_t batch, bool has_rules)
       : sequences(arena.take<JobSequence>(batch)),
         rules(arena.take<BandRule>(has_rules ? batch : 0)),
         cascade_queries(arena.take<CascadeQuery>(std::ssize(passes.cascade_queries))),
-        cascade(arena, table.cascade),
-        main(arena, table.main),
+        cascade(arena, plan.cascade),
+        main(arena, plan.main),
         end(arena.take<std::byte>(0)) {}
 
   std::byte* begin() const { return reinterpret_cast<std::byte*>(sequences); }
@@ -55,10 +55,10 @@ JobPartials take_rows(Arena& arena, int64_t rows, int64_t v_width) {
 }
 
 struct Workspace {
-  Workspace(Arena& arena, const GpuPlan& table, const Passes& passes, const HeadShape& shape,
+  Workspace(Arena& arena, const GpuPlan& plan, const Passes& passes, const HeadShape& shape,
             int64_t batch, bool has_rules)
-      : tables(arena, table, passes, batch, has_rules),
-        parts(take_rows(arena, std::max(table.cascade.partial_rows, table.main.partial_rows),
+      : tables(arena, plan, passes, batch, has_rules),
+        parts(take_rows(arena, std::max(plan.cascade.partial_rows, plan.main.partial_rows),
                         shape.v_width)),
         cascade_rows(take_rows(arena,
                                std::ssize(passes.cascade_queries) * shape.kv_heads * shape.group,
@@ -69,19 +69,19 @@ struct Workspace {
   JobPartials cascade_rows;
 };
 
-void send_tables(const GpuPlan& table, const Passes& passes, const AttentionCall& call,
+void send_tables(const GpuPlan& plan, const Passes& passes, const AttentionCall& call,
                  bool has_rules, Queue queue, const Tables& on_gpu) {
   const auto bytes = static_cast<size_t>(on_gpu.end - on_gpu.begin());
   const ThreadBuffer buffer(bytes + kCacheLineBytes);
   Arena arena(buffer.data());
-  const Tables tables(arena, table, passes, call.batch, has_rules);
+  const Tables tables(arena, plan, passes, call.batch, has_rules);
   place_sequences(call, passes, [&](int64_t index, const Sequence& sequence) {
     std::construct_at(tables.sequences + index, JobSequence{sequence});
     if (has_rules) tables.rules[index] = BandRule::of(*call.mask, index);
   });
   std::ranges::copy(passes.cascade_queries, tables.cascade_queries);
-  tables.cascade.fill(table.cascade);
-  tables.main.fill(table.main);
+  tables.cascade.fill(plan.cascade);
+  tables.main.fill(plan.main);
   backend().upload(queue, {tables.begin(), bytes}, on_gpu.begin());
 }
 
@@ -104,24 +104,24 @@ void run_pass(AttentionJob job, const PassTasks& pass, const PassArrays& arrays,
 
 }  // namespace
 
-size_t workspace_bytes(const GpuPlan& table, const Passes& passes, const HeadShape& shape,
+size_t workspace_bytes(const GpuPlan& plan, const Passes& passes, const HeadShape& shape,
                        int64_t batch) {
   Arena counter;
-  const Workspace measured(counter, table, passes, shape, batch, /*has_rules=*/true);
+  const Workspace measured(counter, plan, passes, shape, batch, /*has_rules=*/true);
   return counter.buffer_bytes();
 }
 
-void run_attention(const GpuPlan& table, const Passes& passes, const AttentionCall& call,
+void run_attention(const GpuPlan& plan, const Passes& passes, const AttentionCall& call,
                    std::span<std::byte> memory, CudaStream stream) {
   if (call.has_no_rows()) return;
   const Queue queue{call.gpu, stream};
   const HeadShape shape = HeadShape::of(call);
   std::optional<SequenceJob> check = describe_sequences(call);
-  const GpuBuffer buffer(queue, workspace_bytes(table, passes, shape, call.batch), memory);
+  const GpuBuffer buffer(queue, workspace_bytes(plan, passes, shape, call.batch), memory);
   Arena arena(buffer.data());
-  const Workspace workspace(arena, table, passes, shape, call.batch, check.has_value());
+  const Workspace workspace(arena, plan, passes, shape, call.batch, check.has_value());
   const Tables& tables = workspace.tables;
-  send_tables(table, passes, call, check.has_value(), queue, tables);
+  send_tables(plan, passes, call, check.has_value(), queue, tables);
   if (check) {
     check->sequences = tables.sequences;
     check->rules = tables.rules;
@@ -129,9 +129,9 @@ void run_attention(const GpuPlan& table, const Passes& passes, const AttentionCa
   }
 
   AttentionJob job = describe_attention(call);
-  job.prefill_tile_keys = table.prefill_tile_keys;
-  job.decode_tile_keys = table.decode_tile_keys;
-  job.cut_rule = table.cut_rule;
+  job.prefill_tile_keys = plan.prefill_tile_keys;
+  job.decode_tile_keys = plan.decode_tile_keys;
+  job.cut_rule = plan.cut_rule;
   job.sequences = tables.sequences;
   job.parts = workspace.parts;
   job.cascade_rows = workspace.cascade_rows;
@@ -139,9 +139,9 @@ void run_attention(const GpuPlan& table, const Passes& passes, const AttentionCa
     AttentionJob cascade = job;
     cascade.cascade_queries = tables.cascade_queries;
     cascade.has_blank_rows = false;
-    run_pass(cascade, table.cascade, tables.cascade, queue);
+    run_pass(cascade, plan.cascade, tables.cascade, queue);
   }
-  run_pass(job, table.main, tables.main, queue);
+  run_pass(job, plan.main, tables.main, queue);
 }
 
 }  // namespace splitcore::cuda

@@ -41,7 +41,8 @@ template <int kLanes, class Value, class Join>
 SPLITCORE_DEVICE Value reduce(Value value, const Join& join) {
   const int lane = lane_index();
   SPLITCORE_UNROLL
-  for (int step = 1; step < kLanes; step *= 2) value = join(value, shuffle(value, lane ^ step));
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = join(value, shuffle(value, lane ^ distance));
   return value;
 }
 

@@ -76,7 +76,7 @@ void run_split(const SplitSchedule& schedule, const RawView& x, std::span<std::b
   }
   const int64_t blocks = job.tile_rows > 0 ? job.tiles()
                                            : ceil_div(job.rows * job.row_bytes / job.unit_bytes,
-                                                      kBlockThreads * kSplitUnitsEach);
+                                                      kBlockThreads * kSplitUnitsPerThread);
   backend().split(Launch::over(blocks, queue), job);
 }
 

@@ -18,7 +18,7 @@ struct SplitPiece {
 inline constexpr int kSplitTileBytes = 16384;
 inline constexpr int kSplitTileRows = 1024;
 // The units that one thread of the direct kernel has in flight.
-inline constexpr int kSplitUnitsEach = 4;
+inline constexpr int kSplitUnitsPerThread = 4;
 
 struct SplitJob {
   static constexpr int kFewPieces = 128;

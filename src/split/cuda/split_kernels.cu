@@ -40,25 +40,25 @@ SPLITCORE_DEVICE const std::byte* source_of(const SplitJob& job, int64_t row, in
 template <class Unit>
 SPLITCORE_KERNEL(kBlockThreads, 1)
 void split_directly(SPLITCORE_ARGUMENT SplitJob job) {
-  constexpr int64_t kStepBytes = kBlockThreads * sizeof(Unit);
-  constexpr int64_t kBlockBytes = kSplitUnitsEach * kStepBytes;
+  constexpr int64_t kStrideBytes = kBlockThreads * sizeof(Unit);
+  constexpr int64_t kBlockBytes = kSplitUnitsPerThread * kStrideBytes;
   const int64_t bytes = job.rows * job.row_bytes;
   for (int64_t first = block_index() * kBlockBytes + thread_index() * sizeof(Unit); first < bytes;
        first += block_count() * kBlockBytes) {
-    Unit units[kSplitUnitsEach] = {};
-    std::byte* targets[kSplitUnitsEach] = {};
+    Unit units[kSplitUnitsPerThread] = {};
+    std::byte* targets[kSplitUnitsPerThread] = {};
     SPLITCORE_UNROLL
-    for (int step = 0; step < kSplitUnitsEach; ++step) {
-      const int64_t byte = first + step * kStepBytes;
+    for (int index = 0; index < kSplitUnitsPerThread; ++index) {
+      const int64_t byte = first + index * kStrideBytes;
       if (byte >= bytes) break;
       const int64_t row = byte / job.row_bytes;
       const int64_t column = byte - row * job.row_bytes;
-      units[step] = load<Unit>(source_of(job, row, column));
-      targets[step] = target_in(piece_at(job, column), row, column);
+      units[index] = load<Unit>(source_of(job, row, column));
+      targets[index] = target_in(piece_at(job, column), row, column);
     }
     SPLITCORE_UNROLL
-    for (int step = 0; step < kSplitUnitsEach; ++step) {
-      if (targets[step] != nullptr) store(targets[step], units[step]);
+    for (int index = 0; index < kSplitUnitsPerThread; ++index) {
+      if (targets[index] != nullptr) store(targets[index], units[index]);
     }
   }
 }
@@ -67,12 +67,12 @@ void split_directly(SPLITCORE_ARGUMENT SplitJob job) {
 template <class Unit, class Visit>
 SPLITCORE_DEVICE void for_each_unit(int rows, int row_bytes, const Visit& visit) {
   const int units = row_bytes / static_cast<int>(sizeof(Unit));
-  const int row_step = kBlockThreads / units;
-  const int unit_step = kBlockThreads % units;
+  const int row_advance = kBlockThreads / units;
+  const int unit_advance = kBlockThreads % units;
   for (int row = thread_index() / units, unit = thread_index() % units; row < rows;) {
     visit(row, unit * static_cast<int>(sizeof(Unit)));
-    unit += unit_step;
-    row += row_step + (unit >= units ? 1 : 0);
+    unit += unit_advance;
+    row += row_advance + (unit >= units ? 1 : 0);
     unit -= unit >= units ? units : 0;
   }
 }

@@ -186,7 +186,7 @@ size_t model_queued(CUstream_st* stream) { return stream_of(stream).queued.size(
 void model_synchronize(CUstream_st* stream) {
   for (const auto& [start, region] : machine.memory)
     ASAN_UNPOISON_MEMORY_REGION(start, region.bytes);
-  for (const auto& step : std::exchange(stream_of(stream).queued, {})) step();
+  for (const auto& operation : std::exchange(stream_of(stream).queued, {})) operation();
   for (const auto& [start, region] : machine.memory) ASAN_POISON_MEMORY_REGION(start, region.bytes);
 }
 
@@ -195,6 +195,6 @@ const void* model_capture(CUstream_st* stream) {
 }
 
 void model_replay(const void* graph, CUstream_st* stream) {
-  for (const auto& step : *static_cast<const Work*>(graph))
-    stream_of(stream).queued.push_back(step);
+  for (const auto& operation : *static_cast<const Work*>(graph))
+    stream_of(stream).queued.push_back(operation);
 }

@@ -54,15 +54,15 @@ SPLITCORE_KERNEL(kBlockThreads, 1) void check_sequences(SPLITCORE_ARGUMENT Seque
   // One bad length among packed keys moves all that follow, and nothing tells which it is.
   const bool adds_up =
       !job.varlen_keys || total_length(job.keys, {0, job.batch}) == job.keys.capacity;
-  int64_t packed_keys = job.varlen_keys ? total_length(job.keys, {0, own.begin}) : 0;
+  int64_t varlen_start = job.varlen_keys ? total_length(job.keys, {0, own.begin}) : 0;
   for (int64_t index = own.begin; index < own.end; ++index) {
     JobSequence& sequence = job.sequences[index];
     Span queries{sequence.q_start, sequence.band.queries()};
-    Span keys{job.varlen_keys ? packed_keys
+    Span keys{job.varlen_keys ? varlen_start
               : job.paged     ? 0
                               : sequence.kv_start,
               sequence.band.keys().end - job.shared_keys};
-    if (job.varlen_keys && adds_up) packed_keys += integer_at(job.keys.lens, index);
+    if (job.varlen_keys && adds_up) varlen_start += integer_at(job.keys.lens, index);
     const bool fits =
         adds_up && read_span(job.queries, index, queries) && read_span(job.keys, index, keys);
     // No thread reads the sequence after this barrier.

@@ -35,7 +35,7 @@ SPLITCORE_DEVICE Quad read_quad(const MergeJob& job, const MergePart& part, cons
   for (int index = 0; index < 4; ++index) {
     if (column + index >= job.out_format.width) break;
     values.at[index] =
-        kTotalsScale *
+        kAccumulatorScale *
         read_float(job.part_dtype, row + (column + index) * part.element_stride_bytes);
   }
   return values;
@@ -51,7 +51,7 @@ SPLITCORE_KERNEL(kBlockThreads, 1) void merge(SPLITCORE_ARGUMENT MergeJob job) {
                       read_quad(job, *part, place, column));
       }
       store_quad(job.out_format, place.in(job.out), column, merged.accumulator,
-                 merged.state.normaliser() / kTotalsScale);
+                 merged.state.normaliser() / kAccumulatorScale);
       if (column == 0 && job.lse.data != nullptr) store(place.in(job.lse), merged.state.lse());
     }
   }

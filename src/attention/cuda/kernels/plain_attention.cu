@@ -137,7 +137,7 @@ class PlainBlock {
       const float weight = weight_of(job_, score, max);
       state = {max, fmaf(state.sum, rescale, weight)};
       memory_.weights[lane_index()][first_row() + row] =
-          score == kMinusInfinity ? kHiddenWeight : weight * kTotalsScale;
+          score == kMinusInfinity ? kHiddenWeight : weight * kAccumulatorScale;
       if (lane_index() == 0) memory_.rescales[first_row() + row] = rescale;
     }
   }
@@ -167,8 +167,8 @@ class PlainBlock {
     }
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      float& total = memory_.results.accumulator[0][row][column];
-      total = fmaf(total, memory_.rescales[row], sums[row]);
+      float& accumulated = memory_.results.accumulator[0][row][column];
+      accumulated = fmaf(accumulated, memory_.rescales[row], sums[row]);
     }
   }
 

@@ -8,7 +8,7 @@ namespace splitcore::cuda {
 // Totals of weighted values are kept multiplied by this. No row has 2^31 keys and no weight is
 // above 1, so finite values cannot overflow float32 before they are divided by the sum of the
 // weights.
-inline constexpr float kTotalsScale = 0x1p-32F;
+inline constexpr float kAccumulatorScale = 0x1p-32F;
 
 // Where a row's totals go, and what they are multiplied by.
 struct RowTarget {
@@ -35,7 +35,7 @@ SPLITCORE_DEVICE RowTarget output_target(const AttentionJob& job, QueryRow place
     store(job.lse.row(place.sequence, place.head, slot), state.lse());
   }
   return {job.out.row(place.sequence, place.head, slot),
-          weight * state.normaliser() / kTotalsScale};
+          weight * state.normaliser() / kAccumulatorScale};
 }
 
 // A row's totals over more and more of its keys, four columns wide.
@@ -44,13 +44,13 @@ struct MergedQuad {
   Quad accumulator{};
 
   // An empty part's totals may hold anything.
-  SPLITCORE_DEVICE void absorb(SoftmaxState other, const Quad& other_totals) {
+  SPLITCORE_DEVICE void absorb(SoftmaxState other, const Quad& other_accumulator) {
     if (other.empty()) return;
     const SoftmaxState::Weights weights = state.merge(other);
     SPLITCORE_UNROLL
     for (int index = 0; index < 4; ++index) {
       accumulator.at[index] =
-          fmaf(accumulator.at[index], weights.own, other_totals.at[index] * weights.other);
+          fmaf(accumulator.at[index], weights.own, other_accumulator.at[index] * weights.other);
     }
   }
 };
@@ -85,7 +85,7 @@ struct BlockResults {
       const int column = index % kWidth;
       const RowTarget target = targets[row];
       if (target.row == nullptr || column >= format.width) continue;
-      store_quad(format, target.row, column, merge_totals(row, column), target.factor);
+      store_quad(format, target.row, column, merge_accumulators(row, column), target.factor);
     }
   }
 
@@ -102,7 +102,7 @@ struct BlockResults {
     return state;
   }
 
-  SPLITCORE_DEVICE Quad merge_totals(int row, int column) const {
+  SPLITCORE_DEVICE Quad merge_accumulators(int row, int column) const {
     if (kParts == 1) return load<Quad>(&accumulator[0][row][column]);
     Quad sum{};
     SPLITCORE_UNROLL

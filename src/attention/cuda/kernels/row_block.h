@@ -77,7 +77,8 @@ SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) 
 }
 
 // The task's share of its block's keys, which may be fewer than were planned.
-SPLITCORE_DEVICE KeySet share_of(const AttentionJob& job, const Task& task, const KeySet& keys) {
+SPLITCORE_DEVICE KeySet keys_of_task(const AttentionJob& job, const Task& task,
+                                     const KeySet& keys) {
   const int64_t tile_keys = task.is_decode ? job.decode_tile_keys : job.prefill_tile_keys;
   return keys_in_run({task.first_tile, task.end_tile}, task.planned, keys, tile_keys, job.cut_rule);
 }
@@ -87,7 +88,7 @@ SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& ta
       .all = {}, .unmasked = {}, .kv_start = 0, .sequence = task.sequence, .head = task.head};
   // The pooled rows are of many sequences, so each is masked by itself.
   if (job.cascade_queries != nullptr) {
-    keys.all = share_of(job, task, {{}, {0, job.shared_keys}});
+    keys.all = keys_of_task(job, task, {{}, {0, job.shared_keys}});
     return keys;
   }
   const JobSequence& sequence = job.sequences[task.sequence];
@@ -95,7 +96,7 @@ SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& ta
   if (!has_query(sequence, queries.begin)) return keys;
   const Band band = sequence.band.from_key(sequence.in_cascade() ? job.shared_keys : 0);
   const Coverage coverage = band.coverage(intersect(queries, {0, band.queries()}));
-  keys.all = share_of(job, task, coverage.by_any);
+  keys.all = keys_of_task(job, task, coverage.by_any);
   if (job.bias.data == nullptr && job.keep.data == nullptr) {
     const Range before_tree{0, band.tree_keys().begin};
     keys.unmasked =

@@ -5,9 +5,9 @@
 
 namespace splitcore::cuda {
 
-// One thread's scores, placed as in a tensor core's result: its rows are `kRowStep` apart, and it
+// One thread's scores, placed as in a tensor core's result: its rows are `kRowStride` apart, and it
 // has two neighbouring keys of every eight.
-template <int kRows, int kKeys, int kRowStep>
+template <int kRows, int kKeys, int kRowStride>
 class ThreadScores {
  public:
   float at[kRows][kKeys] = {};
@@ -53,7 +53,7 @@ class ThreadScores {
   SPLITCORE_DEVICE void for_rows(const Start& start) {
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const auto visit = start(first_row_[row * kRowStep]);
+      const auto visit = start(first_row_[row * kRowStride]);
       SPLITCORE_UNROLL
       for (int column = 0; column < kKeys; ++column) visit(key_at(column), at[row][column]);
     }

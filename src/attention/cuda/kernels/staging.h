@@ -48,8 +48,8 @@ class StagedRows {
   SPLITCORE_DEVICE void finish(const JobOperand& operand) {
     if (operand.transfer != Transfer::kCodes) return;
     SPLITCORE_UNROLL_BY(1)
-    for (int step = 0; step < kSteps; ++step) {
-      for_each_code_run(operand, step, [&](int column, uint16_t* run) {
+    for (int round = 0; round < kRounds; ++round) {
+      for_each_code_run(operand, round, [&](int column, uint16_t* run) {
         if (!operand.has_row_scale) return dequantize_each(operand, column, run);
         const float scale = operand.keeps_codes ? 1 : load<float>(run + kChunkColumns);
         if (operand.data.dtype == DType::kInt8) return scale_all<DType::kInt8>(run, scale);
@@ -86,10 +86,10 @@ class StagedRows {
  private:
   static constexpr int kWarpRows = kRows / kBlockWarps;
   static constexpr int kRowLanes = 8;
-  static constexpr int kStepRows = kWarpLanes / kRowLanes;
-  static constexpr int kSteps = kWarpRows / kStepRows;
+  static constexpr int kRoundRows = kWarpLanes / kRowLanes;
+  static constexpr int kRounds = kWarpRows / kRoundRows;
   static constexpr int kRunCodes = sizeof(Chunk);
-  static_assert(kWarpRows <= kWarpLanes && kWarpRows % kStepRows == 0);
+  static_assert(kWarpRows <= kWarpLanes && kWarpRows % kRoundRows == 0);
 
   // The factors of a run of codes whose scale is not the whole row's.
   struct alignas(16) RunFactors {
@@ -98,12 +98,12 @@ class StagedRows {
   };
 
   SPLITCORE_DEVICE static int first_row() { return warp_index() * kWarpRows; }
-  // The warp's row that this lane reads in a step, which is also the lane that has its address.
-  SPLITCORE_DEVICE static int row_in(int step) {
-    return step * kStepRows + lane_index() / kRowLanes;
+  // The warp's row that this lane reads in a round, which is also the lane that has its address.
+  SPLITCORE_DEVICE static int row_in(int round) {
+    return round * kRoundRows + lane_index() / kRowLanes;
   }
-  SPLITCORE_DEVICE uint16_t* first_value(const JobOperand& operand, int step) {
-    return at(first_row() + row_in(step), operand.first_column);
+  SPLITCORE_DEVICE uint16_t* first_value(const JobOperand& operand, int round) {
+    return at(first_row() + row_in(round), operand.first_column);
   }
 
   template <int kColumns = kWidth, class Visit>
@@ -128,30 +128,31 @@ class StagedRows {
     const int columns = static_cast<int>(operand.data.width) - column;
     uint16_t* const to = first_value(operand, 0) + column;
     // With the shuffles first, no copy waits for one.
-    const std::byte* rows[kSteps];
+    const std::byte* rows[kRounds];
     SPLITCORE_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      rows[step] = shuffle(own, step * kStepRows + lane / kRowLanes);
+    for (int round = 0; round < kRounds; ++round) {
+      rows[round] = shuffle(own, round * kRoundRows + lane / kRowLanes);
     }
     SPLITCORE_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const std::byte* const row = rows[step];
+    for (int round = 0; round < kRounds; ++round) {
+      const std::byte* const row = rows[round];
       SPLITCORE_UNROLL
       for (int next = 0; next < kWidth; next += kRowLanes * kChunkColumns) {
         if (row == nullptr || next >= columns) continue;
-        copy_async<16>(to + step * kStepRows * kPitch + next,
+        copy_async<16>(to + round * kRoundRows * kPitch + next,
                        row + (column + next) * sizeof(uint16_t));
       }
     }
   }
 
   template <class Visit>
-  SPLITCORE_DEVICE void for_each_code_run(const JobOperand& operand, int step, const Visit& visit) {
+  SPLITCORE_DEVICE void for_each_code_run(const JobOperand& operand, int round,
+                                          const Visit& visit) {
     const auto width = static_cast<int>(operand.data.width);
     SPLITCORE_UNROLL_BY(1)
     for (int column = lane_index() % kRowLanes * kRunCodes; column < width;
          column += kRowLanes * kRunCodes) {
-      visit(column, first_value(operand, step) + column);
+      visit(column, first_value(operand, round) + column);
     }
   }
 
@@ -167,9 +168,9 @@ class StagedRows {
   // factors in the second. The thread that copied it converts it, so that needs no barrier.
   SPLITCORE_DEVICE void start_codes(const JobOperand& operand, RowStart own) {
     SPLITCORE_UNROLL_BY(1)
-    for (int step = 0; step < kSteps; ++step) {
-      const RowStart row = shuffle_start(operand, own, row_in(step));
-      for_each_code_run(operand, step, [&](int column, uint16_t* run) {
+    for (int round = 0; round < kRounds; ++round) {
+      const RowStart row = shuffle_start(operand, own, row_in(round));
+      for_each_code_run(operand, round, [&](int column, uint16_t* run) {
         copy_async<16>(run, row.data + column);
         uint16_t* const factors = run + kChunkColumns;
         if (!operand.has_row_scale) {
@@ -211,12 +212,12 @@ class StagedRows {
 
   SPLITCORE_DEVICE void convert_elements(const JobOperand& operand, RowStart own) {
     SPLITCORE_UNROLL_BY(1)
-    for (int step = 0; step < kSteps; ++step) {
-      const RowStart row = shuffle_start(operand, own, row_in(step));
+    for (int round = 0; round < kRounds; ++round) {
+      const RowStart row = shuffle_start(operand, own, row_in(round));
       const int width = row.data == nullptr ? 0 : static_cast<int>(operand.data.width);
       SPLITCORE_UNROLL_BY(1)
       for (int column = lane_index() % kRowLanes; column < width; column += kRowLanes) {
-        first_value(operand, step)[column] = to_16_bits(
+        first_value(operand, round)[column] = to_16_bits(
             operand.keeps_codes ? decode(operand.data.dtype, read_code(operand.data, row, column))
                                 : read_value(operand, row, column));
       }

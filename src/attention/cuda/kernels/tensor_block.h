@@ -8,10 +8,10 @@
 namespace splitcore::cuda {
 
 // The wide or the narrow tile of `kTensorTiles[kKernel]`.
-template <DType kDType, int kKernel, bool kNarrow>
+template <DType kDType, int kKernel, bool kIsDecode>
 class TensorBlock {
   static constexpr TensorTiles kTiles = kTensorTiles[kKernel];
-  static constexpr BlockTile kTile = kNarrow ? kTiles.decode : kTiles.prefill;
+  static constexpr BlockTile kTile = kIsDecode ? kTiles.decode : kTiles.prefill;
   static constexpr int kQkWidth = kTiles.qk_width;
   static constexpr int kVWidth = kTiles.v_width;
   static constexpr int kKeys = kTile.keys;
@@ -84,10 +84,10 @@ class TensorBlock {
   static constexpr int kWarpRows = kRows / kRowWarps;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kWarpColumns = kVWidth / kColumnWarps;
-  // float16 has no room for `kTotalsScale` in its weights, but its values cannot overflow either.
-  // So its totals are scaled only at the end.
-  static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kTotalsScale;
-  static constexpr float kResultScale = kTotalsScale / kWeightScale;
+  // float16 has no room for `kAccumulatorScale` in its weights, but its values cannot overflow
+  // either. So its totals are scaled only at the end.
+  static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kAccumulatorScale;
+  static constexpr float kResultScale = kAccumulatorScale / kWeightScale;
   // A thread has one row of every eight, and two columns of every eight.
   static constexpr int kThreadRows = kWarpRows / 8;
   using Scores = ThreadScores<kThreadRows, kWarpKeys / 4, 8>;
@@ -190,7 +190,7 @@ class TensorBlock {
       const float rescale = weight_of(job_, old_max, max_[row]);
       sum_[row] *= rescale;
       SPLITCORE_UNROLL
-      for (float& total : accumulator_[row]) total *= rescale;
+      for (float& accumulated : accumulator_[row]) accumulated *= rescale;
     }
     if (masked) set_aside_non_finite(scores, v);
     multiply_values(scores, v);
