@@ -10,6 +10,7 @@ list(TRANSFORM SPLITCORE_CUDA_ARCHITECTURES REPLACE "(.+)" "-gencode=arch=comput
 target_compile_options(
   splitcore_cuda
   PRIVATE ${machine_code} -gencode=arch=compute_${oldest},code=compute_${oldest}
-          # A row must round alike in every kernel that may finish it, so each fmaf is spelt out.
+          # A row must round the same way in every kernel that may finish it. So nvcc may not fuse
+          # multiplications and additions, and the kernels call fmaf where they want that.
           --fmad=false
           -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)

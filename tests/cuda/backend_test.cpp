@@ -1,5 +1,5 @@
-// The GPU's kernels on the model. Under the sanitizers, this checks their memory accesses, and that
-// the host never touches a GPU's memory.
+// Runs the CUDA kernels on the software model of a GPU. Under the sanitizers, this also checks
+// their memory accesses, and that the host never touches a GPU's memory.
 #include <gtest/gtest.h>
 
 #include <numeric>
@@ -36,7 +36,8 @@ class OnGpuModel : public testing::Test, public test::Machine {
     return view;
   }
 
-  // What attention over tensors on these GPUs throws.
+  // Runs attention with tensors on these GPUs, and returns the message that it throws, or "". Also
+  // checks that the call frees its memory and restores the current GPU.
   template <class Exception>
   std::string error_with(int q_gpu, int kv_gpu, CudaStream stream = nullptr) {
     std::string message;

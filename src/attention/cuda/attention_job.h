@@ -12,59 +12,64 @@ namespace splitcore::cuda {
 
 // How the tensor-core kernels bring an operand's rows into shared memory.
 enum class Transfer : uint8_t {
-  kNone,
+  kNone,      // The operand is absent.
   kCopy,      // Asynchronously, 16 bytes at a time.
-  kCodes,     // The same for 8-bit codes, which are then dequantised in place.
-  kElements,  // One by one, from any strides and format.
+  kCodes,     // Copied likewise as 8-bit codes, and then dequantised in place.
+  kElements,  // Element by element, which works for any strides and format.
 };
 
+// An operand (q, K, V or an extra part), with its quantisation and the way to stage it.
 struct JobOperand {
   RowArray data;
   RowArray scale;
   RowArray offset;
-  // A scale serves 2 to the power of these.
+  // One scale covers 2^shift tokens, or columns. A shift is 0 unless MX blocks lie along its axis.
   uint8_t scale_token_shift = 0;
   uint8_t scale_column_shift = 0;
-  bool has_row_scale = false;  // One scale for a whole row, and no offset.
-  // Its codes are staged as they are, which rounds nothing, and that scale multiplies the scores.
+  bool has_row_scale = false;  // True if a whole row has one scale, and there is no offset.
+  // True if the codes are staged without their row scale, which multiplies the scores afterwards.
+  // Codes are exact as 16-bit floats, so nothing is rounded. Only the main part of K does this.
   bool keeps_codes = false;
   Transfer transfer = Transfer::kNone;
-  int32_t first_column = 0;  // In the dot product.
+  int32_t first_column = 0;  // Where it starts in the dot product. Only an extra part is not at 0.
 };
 
 // The dot product has a main and an extra part.
 inline constexpr int kDotParts = 2;
 
+// The keys and values of the shared prefix, or those of the sequences themselves.
 struct KeySource {
   JobOperand k[kDotParts];
   JobOperand v;
 };
 
-// Rows that results are stored in.
+// The format of rows that receive results: the output's, or those of partial results.
 struct RowFormat {
   DType dtype = DType::kFloat32;
-  bool takes_quads = false;  // Whether four elements can be stored at once.
+  bool takes_quads = false;  // True if four neighbouring elements can be written with one store.
   int32_t width = 0;
   int64_t element_stride_bytes = 0;
 };
 
-// Rows over only some of their keys.
+// Partial results in the workspace: a softmax state and an accumulator for each row.
 struct JobPartials {
   SoftmaxState* states = nullptr;
   float* accumulator = nullptr;  // [rows][AttentionJob::partial_format.width]
 };
 
 struct JobSequence : Sequence {
-  bool refused = false;  // For a bad length or page id. Its rows are NaN.
+  bool refused = false;  // True if it has a bad length, start or page id. Its rows become NaN.
 };
 
-// One pass of a call.
+// The argument of the two kernels that run one pass of a call. See `attend` and `finish_rows` in
+// `Backend`.
 struct AttentionJob {
   static constexpr int kPlainKernel = -1;
 
   DType dtype = DType::kFloat32;
-  int32_t kernel = kPlainKernel;  // Or an index of `kTensorTiles`.
+  int32_t kernel = kPlainKernel;  // `kPlainKernel`, or an index into `kTensorTiles`.
 
+  // The pass's schedule. See `PassTasks` and `GpuPlan`.
   const Task* tasks = nullptr;
   const int32_t* worker_starts = nullptr;
   const TaskMerge* merges = nullptr;
@@ -82,18 +87,19 @@ struct AttentionJob {
   int32_t qk_width = 0;
   bool varlen = false;
   bool paged = false;
-  bool v_starts_k = false;      // V is the first columns of K, as in MLA.
-  bool has_blank_rows = false;  // Whether there may be padding or refused sequences.
+  bool v_starts_k = false;      // True if V is the first columns of K, as in MLA.
+  bool has_blank_rows = false;  // True if `out` may have rows of padding or of refused sequences.
 
   JobOperand q[kDotParts];
   KeySource sources[2];  // The shared prefix, then the sequences' own keys.
   PageTable pages;
   DenseMaskIndex mask_index;
 
-  // The kernels hold scores in units of this. It is the scale where nothing else is done to them,
-  // which saves a multiplication, and else 1.
+  // The call's scale is in one of these two, and the other is 1. Dot products are multiplied by
+  // `scale` at once. `score_unit` is applied later, inside the exponent, which saves a
+  // multiplication for each score. Until then, the kernels hold scores and maxima in that unit.
   float score_unit = 1;
-  float scale = 1;    // What is left to multiply the products by.
+  float scale = 1;
   float softcap = 0;  // Zero for none.
   RowArray bias;
   RowArray keep;
@@ -105,20 +111,24 @@ struct AttentionJob {
   MutableRowArray lse;
   RowFormat out_format;
   RowFormat partial_format;
-  JobPartials parts;
-  JobPartials cascade_rows;  // [pooled query][head], over the shared prefix.
+  JobPartials parts;         // The partial results of split row blocks.
+  JobPartials cascade_rows;  // The results over the shared prefix, as [cascade query][head].
 };
 
-// The queries' or the keys' lengths and starts that lie on the GPU, as rows of one integer.
+// The lengths and starts in GPU memory, of either the queries or the keys. Each array has one
+// integer for each sequence.
 struct SpanSource {
   RowArray lens;
   RowArray starts;
-  int64_t capacity = 0;
-  bool may_be_shorter = false;  // Than the host's length, which is never passed.
-  bool takes_rest = false;      // The length is what the start leaves of the capacity.
+  int64_t capacity = 0;  // The slots that a sequence can have.
+  // True if a length may be below the host's length. It may never be above it.
+  bool may_be_shorter = false;
+  // True if no lengths were given, so that each is the capacity minus the start.
+  bool takes_rest = false;
 };
 
-// Completes the sequences that the host placed, and refuses those with bad lengths or page ids.
+// The argument of `check_sequences`. That kernel updates the sequences that the host sent with the
+// lengths and starts on the GPU, and refuses those that have a bad length, start or page id.
 struct SequenceJob {
   JobSequence* sequences = nullptr;
   const BandRule* rules = nullptr;
@@ -126,7 +136,9 @@ struct SequenceJob {
   int64_t shared_keys = 0;
   SpanSource queries;
   SpanSource keys;
-  bool varlen_keys = false;  // Their starts then follow from the lengths on the GPU.
+  // True if the keys lie end to end and only the GPU knows their lengths. The kernel then finds the
+  // starts by adding up the lengths.
+  bool varlen_keys = false;
   bool paged = false;
   PageTable pages;
   int64_t pool_pages = 0;

@@ -8,6 +8,7 @@
 namespace splitcore::cuda {
 namespace {
 
+// True if every row is dense, and both starts and ends at a multiple of `bytes`.
 template <class Byte>
 bool rows_are_aligned(const BasicRowArray<Byte>& rows, int64_t bytes) {
   const int64_t offsets = reinterpret_cast<intptr_t>(rows.data) | rows.batch_stride_bytes |
@@ -45,8 +46,10 @@ KeySource source_of(const KvRows& rows) {
   return source;
 }
 
-// Tensor cores cannot take dequantised keys without rounding them. A scale for each key can wait
-// for the scores, if it covers the whole dot product or MLA's latent part.
+// True if the tensor-core kernel can take these keys without rounding them. Dequantised keys would
+// be rounded to 16 bits, so a quantised K must keep its codes, with its scale applied to the
+// scores. The kernel can apply it after the whole dot product, or after MLA's latent part, which is
+// as wide as the kernel's V.
 bool keys_stay_exact(const KeySource& source, const TensorTiles& tiles) {
   const auto& [k, extra] = source.k;
   if (extra.scale.data != nullptr) return false;
@@ -54,6 +57,7 @@ bool keys_stay_exact(const KeySource& source, const TensorTiles& tiles) {
          (k.keeps_codes && (extra.data.width == 0 || k.data.width == tiles.v_width));
 }
 
+// Chooses a tensor-core kernel if one fits the dtype and widths, and needs no rounding of q or K.
 int kernel_for(const AttentionJob& job, int64_t v_width) {
   const std::optional<int> kernel = tensor_kernel_for(job.dtype, job.qk_width, v_width);
   const bool has_plain_queries = job.q[0].scale.data == nullptr && job.q[1].scale.data == nullptr;
@@ -80,7 +84,8 @@ bool v_starts_k(const KeySource& source) {
 
 void describe_scoring(const AttentionCall& call, AttentionJob& job) {
   const bool only_scaled = !call.softcap && !call.bias && !call.alibi_slopes;
-  // The unit is positive, so that it keeps maxima, and far from the ends of float32.
+  // With no cap, bias or ALiBi, apply the scale inside the exponent. It must be positive, so that
+  // the largest score stays the largest, and far from the limits of float32.
   const bool folds = only_scaled && call.scale > 0x1p-64F && call.scale < 0x1p64F;
   if (folds) {
     job.score_unit = call.scale;

@@ -7,11 +7,12 @@
 namespace splitcore {
 namespace {
 
-// Each of the 132 multiprocessors gets an even share of the peaks.
+// The peak rates of one multiprocessor, of which an H100 SXM has 132.
 constexpr double kTensorOperationsPerNs = 989.4e3 / 132;
 constexpr double kPlainOperationsPerNs = 66.9e3 / 132;
 constexpr double kBytesPerNs = 3350.0 / 132;
-// An estimate of one trip to memory, of which a block waits for a few before its first tile.
+// An estimate of the latency of GPU memory. A thread block waits for a few such reads before its
+// first tile.
 constexpr double kLatencyNs = 500;
 
 double stored_bytes(const HeadShape& shape) {
@@ -21,8 +22,9 @@ double stored_bytes(const HeadShape& shape) {
 
 }  // namespace
 
-// A tile is computed whole, whatever the mask hides and however few rows there are, so its cost
-// goes by its keys alone. Several blocks of one head are taken to share K and V through the cache.
+// The kernels compute a whole tile, whatever the mask hides and however few rows it has, so a
+// tile's cost depends only on its keys. Prefill is not charged for reading K and V, on the
+// assumption that the row blocks of one head find them in the cache.
 MachineModel gpu_model(const HeadShape& shape, int workers, int workers_each) {
   const std::optional<int> kernel = tensor_kernel_for(shape.dtype, shape.qk_width, shape.v_width);
   const BlockTile prefill = kernel ? kTensorTiles[*kernel].prefill : kPlainTile;

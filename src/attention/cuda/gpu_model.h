@@ -6,8 +6,9 @@
 
 namespace splitcore {
 
-// The GPU kernels' tiles, with costs from an H100 SXM's published peaks. No GPU has been timed for
-// it. `workers_each` workers share a multiprocessor.
+// The planner's model of a GPU: the kernels' tile sizes, with costs from an H100 SXM's published
+// peaks. No cost was measured on a GPU. `workers_each` is the number of workers on each
+// multiprocessor.
 MachineModel gpu_model(const HeadShape& shape, int workers,
                        int workers_each = kBlocksPerMultiprocessor);
 

@@ -1,4 +1,4 @@
-// The shapes of the GPU's kernels, which its machine model and the kernels both go by.
+// The tile sizes of the GPU's attention kernels. Both the kernels and the planner's model use them.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,9 @@
 
 namespace splitcore {
 
-// The scores that a block of threads holds at once. Its warps part the rows, then the keys, and
-// any that are left part V's columns.
+// The rows and keys whose scores a thread block holds at once. The rows are divided between
+// `row_warps` warps and the keys between `key_warps`. If the thread block has more warps than the
+// product of those, V's columns are divided as well.
 struct BlockTile {
   int rows;
   int keys;
@@ -17,7 +18,7 @@ struct BlockTile {
   int key_warps = 1;
 };
 
-// One tensor-core kernel. Narrower heads are padded with zeros.
+// The widths and tiles of one tensor-core kernel. Narrower heads are padded with zeros.
 struct TensorTiles {
   int qk_width;
   int v_width;
@@ -25,8 +26,9 @@ struct TensorTiles {
   BlockTile decode;
 };
 
-// They compile without spills (nvcc 13.0; 64 keys at width 128 do not) and fit in the 99 KiB of
-// shared memory that all GPUs from compute capability 8.0 have. None was chosen by timing.
+// These sizes compile without register spills under nvcc 13.0, which a prefill tile of 64 keys at
+// width 128 does not. They also fit in the 99 KiB of shared memory that every GPU of compute
+// capability 8.0 or more has. None was chosen by timing.
 inline constexpr TensorTiles kTensorTiles[] = {
     {64, 64, {.rows = 128, .keys = 64, .row_warps = 4}, {.rows = 16, .keys = 128, .key_warps = 4}},
     {128,
@@ -40,7 +42,8 @@ inline constexpr int kTensorKernels = sizeof kTensorTiles / sizeof(TensorTiles);
 
 inline constexpr BlockTile kPlainTile{.rows = 16, .keys = 32, .row_warps = 4};
 
-// An index of `kTensorTiles`, or none for the plain kernel.
+// The index of the first entry of `kTensorTiles` that is wide enough. Returns nothing if there is
+// none or the dtype is float32, and the plain kernel must run.
 constexpr std::optional<int> tensor_kernel_for(DType dtype, int64_t qk_width, int64_t v_width) {
   for (int index = 0; dtype != DType::kFloat32 && index < kTensorKernels; ++index) {
     const TensorTiles& tiles = kTensorTiles[index];

@@ -1,10 +1,11 @@
+// The argument of the kernel that runs the public `merge`. Every pointer is to GPU memory.
 #pragma once
 
 #include "attention/cuda/attention_job.h"
 
 namespace splitcore::cuda {
 
-// The axes before a result's width, fastest first.
+// The most axes that can index a result's rows. Sizes and strides list the fastest axis first.
 inline constexpr int kMergeAxes = Dims::kMaxRank - 1;
 
 template <class Byte>
@@ -26,7 +27,7 @@ struct MergeJob {
   int64_t rows;
   int64_t sizes[kMergeAxes];
   MergeArray<std::byte> out;
-  MergeArray<std::byte> lse;  // Its data may be null.
+  MergeArray<std::byte> lse;  // `data` is null if the caller wants no lse.
   RowFormat out_format;
 };
 

@@ -12,6 +12,7 @@
 namespace splitcore::cuda {
 namespace {
 
+// Room in an arena for the arrays of one `PassTasks`.
 struct PassArrays {
   PassArrays(Arena& arena, const PassTasks& pass)
       : tasks(arena.take<Task>(std::ssize(pass.tasks))),
@@ -29,8 +30,9 @@ struct PassArrays {
   TaskMerge* merges;
 };
 
-// What the host sends with each run. It is laid out alike on both sides, and copied in one piece.
-// A plan therefore owns nothing on a GPU, and a captured graph does not depend on the plan.
+// The arrays that the host sends to the GPU with each run. They have the same layout on both sides,
+// and are copied in one piece. Because every run sends them, a plan owns nothing on a GPU, and a
+// captured graph does not depend on the plan.
 struct Tables {
   Tables(Arena& arena, const GpuPlan& plan, const Passes& passes, int64_t batch, bool has_rules)
       : sequences(arena.take<JobSequence>(batch)),
@@ -69,6 +71,7 @@ struct Workspace {
   JobPartials cascade_rows;
 };
 
+// Builds the tables in host memory, and queues their copy to `on_gpu`.
 void send_tables(const GpuPlan& plan, const Passes& passes, const AttentionCall& call,
                  bool has_rules, Queue queue, const Tables& on_gpu) {
   const auto bytes = static_cast<size_t>(on_gpu.end - on_gpu.begin());
@@ -85,6 +88,7 @@ void send_tables(const GpuPlan& plan, const Passes& passes, const AttentionCall&
   backend().upload(queue, {tables.begin(), bytes}, on_gpu.begin());
 }
 
+// Queues one pass: a thread block for each worker, and then `finish_rows` if it has any work.
 void run_pass(AttentionJob job, const PassTasks& pass, const PassArrays& arrays, Queue queue) {
   job.tasks = arrays.tasks;
   job.worker_starts = arrays.worker_starts;
@@ -94,7 +98,7 @@ void run_pass(AttentionJob job, const PassTasks& pass, const PassArrays& arrays,
   if (!pass.tasks.empty()) {
     backend().attend({queue, static_cast<int>(pass.worker_starts.size()) - 1}, job);
   }
-  // A warp takes a row.
+  // `finish_rows` gives each row to one warp.
   const int64_t blank_rows =
       job.has_blank_rows ? job.out.batch * job.out.heads * job.out.tokens : 0;
   if (const int64_t rows = std::max(job.merge_count * job.most_merge_rows, blank_rows); rows > 0) {

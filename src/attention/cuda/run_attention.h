@@ -11,7 +11,8 @@ namespace splitcore::cuda {
 size_t workspace_bytes(const GpuPlan& plan, const Passes& passes, const HeadShape& shape,
                        int64_t batch);
 
-// Queues the call. `memory` is empty, or GPU memory of at least `workspace_bytes`.
+// Queues all of a call's work on `stream`. `memory` is the caller's workspace, with at least
+// `workspace_bytes` of GPU memory. If it is empty, the call allocates its own.
 void run_attention(const GpuPlan& plan, const Passes& passes, const AttentionCall& call,
                    std::span<std::byte> memory, CudaStream stream);
 

@@ -15,7 +15,9 @@ void add_merge(const Merge& merge, PassTasks& pass) {
   pass.most_merge_rows = std::max(pass.most_merge_rows, merge.block.rows);
 }
 
-// Only the merging kernel reads and writes pooled rows, so their whole blocks become a single part.
+// Converts one pass's schedule. Only `finish_rows` reads and writes the results over the shared
+// prefix. So if a sequence is in the cascade pass, even its unsplit row blocks get a merge, of a
+// single part.
 PassTasks list_pass(const Schedule& schedule, const auto& in_cascade) {
   PassTasks pass;
   pass.partial_rows = schedule.partial_rows;

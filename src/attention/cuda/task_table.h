@@ -8,24 +8,27 @@
 
 namespace splitcore::cuda {
 
-// Rows of one KV head, as `RowBlock` counts them.
+// Which row block a task or a merge belongs to. On the GPU, a row block has one KV head.
 struct TaskRows {
-  int64_t first_row;
+  int64_t first_row;  // Counted as in `RowBlock`.
   // The workspace row where partial results start, or `Item::kWholeBlock`.
   int64_t first_partial_row;
   int32_t sequence;
-  int32_t head;
+  int32_t head;  // The KV head.
 };
 
+// An `Item` of the plan: one row block over a run of its tiles.
 struct Task : TaskRows {
   int16_t rows;
   bool is_decode;
-  // It takes tiles [first_tile, end_tile) of its block, if the lengths are the planned ones.
+  // The task takes tiles [first_tile, end_tile) of its row block if the lengths are the planned
+  // ones. `keys_in_run` finds its keys for any lengths.
   int32_t first_tile;
   int32_t end_tile;
   PlannedBlock planned;
 };
 
+// A `Merge` of the plan: a row block whose `parts` partial results are to be merged.
 struct TaskMerge : TaskRows {
   int32_t rows;
   int32_t parts;
@@ -33,10 +36,11 @@ struct TaskMerge : TaskRows {
 
 struct PassTasks {
   std::vector<Task> tasks;
-  std::vector<int32_t> worker_starts;  // And the end of the last worker's tasks.
+  // Worker i runs the tasks from `worker_starts[i]` up to `worker_starts[i + 1]`.
+  std::vector<int32_t> worker_starts;
   std::vector<TaskMerge> merges;
-  int most_merge_rows = 0;
-  int64_t partial_rows = 0;
+  int most_merge_rows = 0;   // The most rows in any one of `merges`.
+  int64_t partial_rows = 0;  // The workspace rows of all partial results.
 };
 
 // The part of an `AttentionPlan` that only a GPU needs.

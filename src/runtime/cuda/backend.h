@@ -1,4 +1,5 @@
-// All that the library asks of a GPU. Nothing here waits for one.
+// The interface between the library's host code and the code that nvcc compiles. Its functions
+// queue work on a GPU, and none waits for that work to finish.
 #pragma once
 
 #include <algorithm>
@@ -16,34 +17,40 @@ struct MergeJob;
 struct SequenceJob;
 struct SplitJob;
 
+// Where work is queued: a GPU, and one of its streams.
 struct Queue {
-  std::optional<int> gpu;  // By default the current one.
+  std::optional<int> gpu;  // If unset, the current GPU.
   CudaStream stream = nullptr;
 };
 
+// Where a kernel is queued, and how many thread blocks it has.
 struct Launch {
   Queue queue;
   int blocks = 1;
 
-  // For a kernel whose blocks stride over this many units of work.
+  // A launch with one thread block for each of `units` pieces of work, up to a limit. The kernel
+  // must loop over the pieces, since there may be more of them than thread blocks.
   static Launch over(int64_t units, Queue queue) {
     constexpr int64_t kMostBlocks = 4096;
     return {queue, static_cast<int>(std::clamp<int64_t>(units, 1, kMostBlocks))};
   }
 };
 
-// Each throws `CudaError`.
+// The entry points of one build of the kernels. All but `release` throw `CudaError` on failure.
 struct Backend {
-  // Refuses a GPU that cannot run the kernels.
+  // Counts a GPU's multiprocessors. Throws if that GPU cannot run the kernels.
   int (*multiprocessors)(std::optional<int> gpu);
-  // None for host memory.
+  // The GPU whose memory holds `address`, or nothing if it is host memory.
   std::optional<int> (*gpu_of)(const void* address);
+  // Allocate and free GPU memory in stream order.
   std::byte* (*allocate)(Queue, size_t bytes);
   void (*release)(Queue, std::byte* memory) noexcept;
-  // The bytes travel as kernel arguments, so `from` is free again at once, and a graph keeps its
-  // own copy. `to` and the size are multiples of 16.
+  // Queues a copy from the host to the GPU. The bytes travel as kernel arguments, so `from` can be
+  // reused as soon as this returns, and a captured graph keeps its own copy. The address `to` and
+  // the size must be multiples of 16.
   void (*upload)(Queue, std::span<const std::byte> from, std::byte* to);
 
+  // Each of these queues one kernel, whose argument is the job.
   void (*check_sequences)(Launch, const SequenceJob&);
   void (*attend)(Launch, const AttentionJob&);
   void (*finish_rows)(Launch, const AttentionJob&);
@@ -51,14 +58,15 @@ struct Backend {
   void (*split)(Launch, const SplitJob&);
 };
 
-// Null in a build without CUDA.
+// The back end that was compiled into the library, or null in a build without CUDA.
 const Backend* built_backend();
-// Sends later GPU calls to another build of the kernels, or with null to the built one again. The
-// symbol is exported so that the Python tests can install their software model of a GPU.
+// Sends later GPU calls to `backend`, or to the built one again if it is null. The symbol is
+// exported so that the Python tests can install their software model of a GPU.
 extern "C" [[gnu::visibility("default")]] void splitcore_use_cuda_backend(const Backend* backend);
-// Throws if there is none.
+// The back end in use. Throws if there is none.
 const Backend& backend();
 
+// A plan's default number of workers: the thread blocks that the GPU is meant to run at once.
 int usual_workers(std::optional<int> gpu);
 
 }  // namespace splitcore::cuda

@@ -6,7 +6,8 @@
 
 namespace splitcore::cuda {
 
-// GPU memory for one call: the caller's, or else some that is taken and given back in stream order.
+// GPU memory for one call. If the caller gives none, the buffer allocates its own and frees it in
+// stream order, so that it stays valid for all work queued during the buffer's life.
 class GpuBuffer {
  public:
   GpuBuffer(Queue queue, size_t bytes, std::span<std::byte> given = {})
@@ -29,7 +30,7 @@ class GpuBuffer {
   std::byte* data_;
 };
 
-// A copy of a table on the GPU, for the kernels that are queued while it lives.
+// A host array, copied to the GPU for the kernels that are queued during this object's life.
 template <class Entry>
 class GpuTable {
   static_assert(sizeof(Entry) % 16 == 0);

@@ -1,4 +1,4 @@
-// Starting kernels, and CUDA's errors as exceptions.
+// Helpers that launch kernels and turn CUDA's errors into exceptions.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,10 +9,10 @@
 
 namespace splitcore::cuda {
 
-// Throws `CudaError` unless `status` is success. `doing` ends "CUDA failed while ...".
+// Throws `CudaError` unless `status` is success. `doing` completes the message "CUDA failed while".
 void check(cudaError_t status, const char* doing);
 
-// Makes a GPU the current one for a while.
+// Makes `gpu`, if it is set, the current GPU until this object is destroyed.
 class OnGpu {
  public:
   explicit OnGpu(std::optional<int> gpu);
@@ -27,12 +27,14 @@ class OnGpu {
   int index_ = 0;
 };
 
-// Throws if that GPU cannot run the kernels.
+// Throws `CudaError` if the GPU's compute capability is too low for the kernels.
 void check_capability(int gpu);
 
-// What every GPU from compute capability 8.0 can give a block.
+// The shared memory that every GPU of compute capability 8.0 or more can give one thread block.
 inline constexpr size_t kMostSharedBytes = 99 * 1024;
 
+// Queues `kernel(job)`. Each thread block has `kBlockThreads` threads and `kSharedBytes` of shared
+// memory.
 template <size_t kSharedBytes = 0, class Job>
 void start_kernel(void (*kernel)(Job), Launch launch, const Job& job) {
   static_assert(kSharedBytes <= kMostSharedBytes);

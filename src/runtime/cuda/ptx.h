@@ -9,7 +9,7 @@
 
 #define SPLITCORE_DEVICE __device__ __forceinline__
 #define SPLITCORE_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
-// A kernel's argument stays in constant memory, even where it is indexed.
+// Keeps a kernel's argument in constant memory, even where the kernel indexes it at run time.
 #define SPLITCORE_ARGUMENT const __grid_constant__
 #define SPLITCORE_PRAGMA(text) _Pragma(#text)
 #define SPLITCORE_UNROLL SPLITCORE_PRAGMA(unroll)
@@ -17,8 +17,9 @@
 
 namespace splitcore::cuda {
 
-// Read anew at each call. Otherwise the compiler takes every address that depends on it out of the
-// main loop, and runs out of registers.
+// This thread's index in its thread block. The read is volatile so that each call repeats it.
+// Otherwise the compiler hoists every address that depends on the index out of the main loop, and
+// runs out of registers.
 SPLITCORE_DEVICE int thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -35,10 +36,10 @@ SPLITCORE_DEVICE std::byte* shared_memory() {
 }
 
 SPLITCORE_DEVICE void barrier() { __syncthreads(); }
-// A barrier that tells whether `vote` holds in any of the block's threads.
+// A barrier that returns true if `vote` is true in any thread of the thread block.
 SPLITCORE_DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote) != 0; }
 
-// That lane's value. The whole warp takes part.
+// Returns the `value` that lane `lane` passed. Every lane of the warp must make the call.
 SPLITCORE_DEVICE uint32_t shuffle_word(uint32_t value, int lane) {
   return __shfl_sync(0xFFFFFFFF, value, lane);
 }
@@ -60,11 +61,13 @@ SPLITCORE_DEVICE void copy_async(void* to, const void* from) {
   }
 }
 
-// Ends this thread's copies. Other threads see them after a barrier.
+// Waits for the copies that this thread started. Other threads see the data after a barrier.
 SPLITCORE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Loads four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and gets
-// from each matrix the elements 2 * (l % 4) and the next of row l / 4, or of that column.
+// Loads four 8 x 8 matrices of 16-bit elements from shared memory (ldmatrix). Lane l passes the
+// address of row l % 8 of matrix l / 8. In `to[m]` it receives two neighbouring elements of matrix
+// m: those of row l / 4 that start at column 2 * (l % 4). If `kTransposed`, each matrix is
+// transposed first.
 template <bool kTransposed>
 SPLITCORE_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
   if constexpr (kTransposed) {
@@ -78,9 +81,12 @@ SPLITCORE_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
   }
 }
 
-// c[16 x 8] += a[16 x 16] b[16 x 8]. Lane l holds, of c, the columns 2 * (l % 4) and the next, in
-// row l / 4 (`upper`) and 8 rows below (`lower`). `a` is its upper left, lower left, upper right
-// and lower right matrix, and `b` the transposes of its upper and lower one, each as loaded above.
+// Computes c[16 x 8] += a[16 x 16] * b[16 x 8] on the tensor cores, with the whole warp (mma.sync).
+//
+// Lane l holds two neighbouring columns of c, starting at column 2 * (l % 4). `upper` has them for
+// row l / 4, and `lower` for the row 8 below. The operands are 8 x 8 matrices, each in the form
+// that `load_matrices` returns. `a` holds its upper left, lower left, upper right and lower right
+// quarters, and `b` holds the transposes of its upper and lower halves.
 template <DType kDType>
 SPLITCORE_DEVICE void multiply_add(float* upper, float* lower, const uint32_t (&a)[4],
                                    const uint32_t* b) {
@@ -97,7 +103,7 @@ SPLITCORE_DEVICE void multiply_add(float* upper, float* lower, const uint32_t (&
 #undef SPLITCORE_MMA
 }
 
-// Rounds to nearest, with `low` in the low half.
+// Rounds two floats to the nearest values of `kDType`, and puts `low` in the low half of the word.
 template <DType kDType>
 SPLITCORE_DEVICE uint32_t pack_pair(float low, float high) {
   uint32_t pair;
@@ -115,7 +121,7 @@ SPLITCORE_DEVICE float from_float16(uint16_t bits) {
   return value;
 }
 
-// Within 2 units in the last place. Subnormal results are 0.
+// 2^exponent, to within 2 units in the last place. Subnormal results are flushed to 0.
 SPLITCORE_DEVICE float quick_exp2(float exponent) {
   float value;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));

@@ -1,4 +1,4 @@
-// The back end's calls of the CUDA runtime.
+// The back end's calls to the CUDA runtime: device queries, memory and error handling.
 #include <map>
 #include <mutex>
 
@@ -21,7 +21,8 @@ int current_gpu() {
   return gpu;
 }
 
-// The default pool gives its memory back at each synchronisation, and its settings are the user's.
+// Creates the library's own memory pool on a GPU. CUDA's default one does not suit: it gives its
+// memory back at each synchronisation, and its settings belong to the user.
 cudaMemPool_t make_pool(int gpu) {
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
@@ -75,7 +76,8 @@ std::byte* allocate(Queue queue, size_t bytes) {
   return static_cast<std::byte*>(memory);
 }
 
-// It can fail only once the context is broken, which the next call reports.
+// Errors are ignored here. Freeing fails only if the context is broken, and the next call reports
+// that.
 void release(Queue queue, std::byte* memory) noexcept {
   try {
     const OnGpu on_gpu(queue.gpu);
@@ -86,7 +88,7 @@ void release(Queue queue, std::byte* memory) noexcept {
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // It has been reported, and must not come up again in the caller's checks.
+  cudaGetLastError();  // Clears the error, so that the caller's own checks do not find it again.
   fail<CudaError>("CUDA failed while ", doing, ": ", cudaGetErrorString(status), " (",
                   cudaGetErrorName(status), ")");
 }

@@ -6,8 +6,9 @@ namespace splitcore {
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kBlockWarps = 4;
 inline constexpr int kBlockThreads = kBlockWarps * kWarpLanes;
-// A block's registers and shared memory are sized so that this many fit on a multiprocessor. On a
-// GPU where only one fits, equal shares still run as two equal waves.
+// The attention kernels' registers and shared memory are sized so that this many thread blocks fit
+// on a multiprocessor. On a GPU where only one fits, the work is still balanced: the workers have
+// equal shares, so they run as two equal waves.
 inline constexpr int kBlocksPerMultiprocessor = 2;
 
 }  // namespace splitcore

@@ -1,5 +1,5 @@
-// Copies from the host through kernel arguments. Unlike cudaMemcpyAsync, that needs no pinned
-// memory to be asynchronous, and a captured graph keeps the bytes themselves and not their address.
+// Copies host data to the GPU by passing it as kernel arguments. Unlike cudaMemcpyAsync, this needs
+// no pinned memory to be asynchronous, and a captured graph keeps the bytes and not their address.
 #include <cstring>
 
 #include "core/integers.h"
@@ -10,7 +10,8 @@
 namespace splitcore::cuda {
 namespace {
 
-// A launch takes longer with more arguments. CUDA 12.1 raised their limit from 4 to 32 KiB.
+// The two sizes of argument, in 16-byte chunks. The small one exists because a launch takes longer
+// with a larger argument. The large one nearly fills the limit, which is 32 KiB from CUDA 12.1.
 constexpr int kSmallChunks = 128;
 constexpr int kLargeChunks = 2040;
 
@@ -28,7 +29,7 @@ void unpack(SPLITCORE_ARGUMENT Parcel<kChunks> parcel) {
   if (index < parcel.count) parcel.to[index] = parcel.chunks[index];
 }
 
-// Returns how many bytes it sent.
+// Queues one launch with as much of `from` as fits, and returns how many bytes that is.
 template <int kChunks>
 size_t send(Queue queue, std::span<const std::byte> from, std::byte* to) {
   const size_t bytes = std::min(from.size(), kChunks * sizeof(Chunk));

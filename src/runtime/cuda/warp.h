@@ -1,3 +1,4 @@
+// Indices of lanes and warps, and shuffles and reductions within a warp.
 #pragma once
 
 #include <cmath>
@@ -11,7 +12,7 @@ namespace splitcore::cuda {
 SPLITCORE_DEVICE int lane_index() { return thread_index() & (kWarpLanes - 1); }
 SPLITCORE_DEVICE int warp_index() { return thread_index() >> 5; }
 
-// This warp among all of the grid's.
+// This warp's index among all warps of the grid, and the number of those.
 SPLITCORE_DEVICE int64_t grid_warp_index() { return block_index() * kBlockWarps + warp_index(); }
 SPLITCORE_DEVICE int64_t grid_warp_count() { return block_count() * kBlockWarps; }
 
@@ -23,7 +24,7 @@ SPLITCORE_DEVICE To bits_as(From value) {
   return result;
 }
 
-// That lane's value, of 4 or 8 bytes.
+// Returns the `value` that lane `lane` passed. It may have 4 or 8 bytes.
 template <class Value>
 SPLITCORE_DEVICE Value shuffle(Value value, int lane) {
   if constexpr (sizeof(Value) == sizeof(uint32_t)) {  // NOLINT(bugprone-sizeof-expression)
@@ -36,7 +37,8 @@ SPLITCORE_DEVICE Value shuffle(Value value, int lane) {
   }
 }
 
-// Over each `kLanes` neighbouring lanes, all of which get the result.
+// Combines the values of each `kLanes` neighbouring lanes with `join`, and returns the result to
+// all of them. `kLanes` is a power of two.
 template <int kLanes, class Value, class Join>
 SPLITCORE_DEVICE Value reduce(Value value, const Join& join) {
   const int lane = lane_index();
@@ -51,7 +53,7 @@ SPLITCORE_DEVICE Value sum_of_lanes(Value value) {
   return reduce<kLanes>(value, [](Value a, Value b) { return a + b; });
 }
 
-// NaN does not count.
+// The maximum ignores NaN.
 template <int kLanes>
 SPLITCORE_DEVICE float max_of_lanes(float value) {
   return reduce<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });

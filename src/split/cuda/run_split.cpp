@@ -12,12 +12,15 @@ namespace splitcore::cuda {
 namespace {
 
 constexpr int64_t kVectorBytes = 16;
-// Memory is written in sectors of 32 bytes, which a piece this wide mostly fills from one row.
+// Pieces count as wide if their rows have this many bytes on average. GPU memory is written in
+// sectors of 32 bytes, and one row of a wide piece fills most of the sectors that it touches.
 constexpr int64_t kWidePieceBytes = 128;
-// A tile's rows are this wide unless the input has too few, or narrower ones.
+// The usual width of a tile. It is less if the input's rows are narrower, and more if the input has
+// too few rows to fill a tile.
 constexpr int64_t kTileRowBytes = 256;
 
-// The largest power of two, up to a vector, that divides all that was or-ed into `bits`.
+// The largest power of two, up to `kVectorBytes`, that divides all the addresses and sizes whose
+// bitwise or is `bits`.
 int32_t alignment_of(int64_t bits) {
   return 1 << std::countr_zero(static_cast<uint64_t>(bits | kVectorBytes));
 }
@@ -28,6 +31,8 @@ int64_t stride_bits(const FusedAxes& fused) {
   return bits;
 }
 
+// Sets the job's unit, and its tile if it is to use the tiled kernel. The direct kernel takes
+// strided or small inputs, and wide pieces that can be copied 16 bytes at a time.
 void choose_kernel(std::span<const SplitPiece> pieces, SplitJob& job) {
   job.has_dense_rows = job.column_axes.is_dense(job.element_bytes);
   int64_t input_bits =

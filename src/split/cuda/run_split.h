@@ -8,7 +8,7 @@
 
 namespace splitcore::cuda {
 
-// Queues a checked split. `outputs` has the memory of the pieces that are not empty.
+// Queues a split that has passed its checks. `outputs` has the address of each non-empty piece.
 void run_split(const SplitSchedule& schedule, const RawView& x, std::span<std::byte* const> outputs,
                Queue queue);
 

@@ -1,3 +1,5 @@
+// The argument of the split kernels. They see the input as rows of bytes, and each piece as a range
+// of columns.
 #pragma once
 
 #include <cstddef>
@@ -8,16 +10,16 @@
 
 namespace splitcore::cuda {
 
-// A piece has the bytes of each row from `edge` to the next entry's.
+// One output. It takes the bytes of each row from its `edge` up to the next piece's.
 struct SplitPiece {
   int64_t edge;
   std::byte* out;
 };
 
-// The most in a tile.
+// The most bytes and the most rows in a tile.
 inline constexpr int kSplitTileBytes = 16384;
 inline constexpr int kSplitTileRows = 1024;
-// The units that one thread of the direct kernel has in flight.
+// How many units one thread of the direct kernel loads before it stores them.
 inline constexpr int kSplitUnitsPerThread = 4;
 
 struct SplitJob {
@@ -30,16 +32,19 @@ struct SplitJob {
   bool has_dense_rows = false;
   int64_t rows;
   int64_t row_bytes;
-  // What a thread copies at once: a power of two up to 16, which every address is a multiple of.
+  // The size of a unit, which is what a thread copies at once. It is a power of two up to 16, and
+  // every address is a multiple of it.
   int32_t unit_bytes = 0;
 
-  // Zero for the direct kernel. Otherwise blocks pass tiles of this size through shared memory.
+  // The size of the tiles that the tiled kernel passes through shared memory. Both are 0 for the
+  // direct kernel.
   int32_t tile_rows = 0;
   int32_t tile_bytes = 0;
   bool loads_vectors = false;  // Whether a tile's rows can be loaded 16 bytes at a time.
 
   int32_t pieces;
-  // One entry for each piece and one for the end of the row, here if they fit.
+  // The table of pieces, with one more entry for the end of the row. The table lies in `few` if it
+  // fits, and otherwise in GPU memory at `many`.
   SplitPiece few[kFewPieces + 1] = {};
   const SplitPiece* many = nullptr;
 

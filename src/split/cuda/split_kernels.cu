@@ -1,4 +1,5 @@
-// `split`, in units of the job's size.
+// The two kernels of `split`: a direct one and a tiled one. Each is compiled for every `Unit`, the
+// type of 1 to 16 bytes that a thread copies at once.
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/vectors.h"
 #include "runtime/cuda/warp.h"
@@ -8,7 +9,8 @@
 namespace splitcore::cuda {
 namespace {
 
-// nvcc 13.0 lets no function that the host shares call a kernel's lambda.
+// True for the pieces that end at or before `column`. This is not a lambda, because nvcc 13.0 does
+// not let a host-and-device function such as `partition_point` call a lambda from device code.
 struct EndsBy {
   const SplitPiece* pieces;
   int64_t column;
@@ -35,8 +37,9 @@ SPLITCORE_DEVICE const std::byte* source_of(const SplitJob& job, int64_t row, in
   return job.x + job.row_axes.offset_bytes(row) + column;
 }
 
-// Each thread copies units straight to their pieces: 16 bytes of a wide piece, or an element of a
-// small or strided input. All of its loads start before its first store.
+// The direct kernel. Each thread copies units straight from the input to their pieces: 16 bytes of
+// a wide piece, or a unit of a small or strided input. It starts several loads before it stores any
+// of them.
 template <class Unit>
 SPLITCORE_KERNEL(kBlockThreads, 1)
 void split_directly(SPLITCORE_ARGUMENT SplitJob job) {
@@ -63,7 +66,8 @@ void split_directly(SPLITCORE_ARGUMENT SplitJob job) {
   }
 }
 
-// Calls visit(row, byte) for this thread's share of the units, which the block takes row by row.
+// Calls visit(row, byte) for this thread's units of a rectangle. Neighbouring threads take
+// neighbouring units, row by row.
 template <class Unit, class Visit>
 SPLITCORE_DEVICE void for_each_unit(int rows, int row_bytes, const Visit& visit) {
   const int units = row_bytes / static_cast<int>(sizeof(Unit));
@@ -81,7 +85,7 @@ SPLITCORE_DEVICE void for_each_unit(int rows, int row_bytes, const Visit& visit)
 // piece, so both sides touch neighbouring addresses, however narrow the pieces are.
 template <class Unit>
 class SplitTile {
-  // A bank's worth, or more.
+  // The rows are padded in words, which are at least as wide as a bank of shared memory.
   using Word = std::conditional_t<(sizeof(Unit) < sizeof(uint32_t)), uint32_t, Unit>;
   static constexpr int kWordBytes = sizeof(Word);
 

@@ -1,4 +1,5 @@
-// The part of CUDA's runtime that the back end calls, under its own names.
+// Stands in for CUDA's header of this name, with the part of the runtime that the back end calls.
+// machine.cpp implements it.
 #pragma once
 
 #include <cstddef>

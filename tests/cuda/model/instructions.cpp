@@ -35,8 +35,8 @@ struct MatrixLoad {
   const void* row;
 };
 
-// Threads 8m to 8m + 7 give the rows of matrix m. Each four neighbouring threads get one row of it,
-// or one column, in their register m.
+// Lanes 8m to 8m + 7 give the addresses of the rows of matrix m. Each group of four lanes receives
+// one row of that matrix in register m, or one column if it is transposed.
 template <bool kTransposed>
 void execute_load(std::span<void* const, kLanes> lanes) {
   for (int matrix = 0; matrix < 4; ++matrix) {
@@ -64,15 +64,15 @@ struct Product {
   const uint32_t* b;
 };
 
-// Element i of a fragment. The lower-numbered of two is in the low half of their register.
+// Element i of a fragment. Each register holds two, with the lower-numbered one in its low half.
 template <bool kBFloat16>
 float element_of(const uint32_t* registers, int i) {
   const uint32_t bits = registers[i / 2] >> 16 * (i % 2) & 0xFFFF;
   return kBFloat16 ? std::bit_cast<float>(bits << 16) : from_float16(bits);
 }
 
-// "Matrix Fragments for mma.m16n8k16 with floating point type". The manual leaves the order and the
-// rounding of the sums open.
+// Follows the manual's section "Matrix Fragments for mma.m16n8k16 with floating point type". The
+// manual does not specify the order or the rounding of the sums.
 template <bool kBFloat16>
 void execute_product(std::span<void* const, kLanes> lanes) {
   float a[16][16];
@@ -146,7 +146,8 @@ uint16_t to_float16(float value) {
   const int sign = std::signbit(value) ? 0x8000 : 0;
   const float magnitude = std::abs(value);
   if (magnitude >= 65520) return sign | 0x7C00;
-  // In units of the last place. A mantissa that rounds up carries into the exponent.
+  // Rounds the magnitude to a whole number of units in the last place. A mantissa that rounds up
+  // past its range carries into the exponent.
   const int exponent = magnitude < 0x1p-14F ? -14 : std::ilogb(magnitude);
   const auto units = static_cast<int>(std::rint(std::ldexp(magnitude, 10 - exponent)));
   return sign | (((exponent + 14) << 10) + units);

@@ -1,4 +1,5 @@
-// PTX's warp-wide instructions and conversions, by their definitions in NVIDIA's PTX ISA manual.
+// Models of PTX's warp-wide instructions and conversions, written from their definitions in
+// NVIDIA's PTX ISA manual.
 #pragma once
 
 #include <cstdint>

@@ -149,7 +149,7 @@ cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemPool_t p
   return cudaSuccess;
 }
 
-// Work that is queued after this finds the memory spoilt.
+// Queues an overwrite of the memory with NaN, so that any later use of it shows in the results.
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
   const auto allocation = machine.allocations.extract(memory);
   if (allocation.empty()) fault("memory was freed twice");

@@ -1,6 +1,6 @@
-// The modelled machine, as the C++ and Python tests drive it. It has two GPUs of compute capability
-// 8.0 and one of 7.5. Queued work runs only when a test waits for it, so whatever a kernel takes
-// from the host is long gone by then.
+// The functions with which the C++ and Python tests drive the modelled machine. GPUs 0 and 1 have
+// compute capability 8.0, and GPU 2 has 7.5. Queued work runs only when a test waits for it, which
+// exposes a kernel that keeps a pointer to the host's temporary memory.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +10,15 @@ struct CUstream_st;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// For `splitcore_use_cuda_backend`.
+// The model's `Backend`, to pass to `splitcore_use_cuda_backend`.
 const void* model_backend();
 
 // Makes host memory count as that GPU's. Under AddressSanitizer, only kernels may then touch it.
 void model_add_memory(const void* data, size_t bytes, int gpu);
 void model_remove_memory(const void* data);
-// The library's own allocations that are not yet freed.
+// How many of the library's own allocations have not been freed.
 size_t model_pool_allocations();
-// Later allocations of more than this fail.
+// Makes later allocations fail if they are larger than `bytes`.
 void model_limit_allocations(size_t bytes);
 int model_current_gpu();
 
@@ -26,7 +26,7 @@ int model_current_gpu();
 CUstream_st* model_new_stream(int gpu);
 size_t model_queued(CUstream_st* stream);
 void model_synchronize(CUstream_st* stream);
-// Takes what is queued as a graph, and queues a graph again.
+// `model_capture` moves a stream's queued work into a graph. `model_replay` queues a graph's work.
 const void* model_capture(CUstream_st* stream);
 void model_replay(const void* graph, CUstream_st* stream);
 }

@@ -27,17 +27,17 @@ struct Copy {
 };
 
 struct Thread {
-  context::fiber fiber;      // Empty once it has ended.
-  context::fiber scheduler;  // While it runs.
+  context::fiber fiber;      // Empty once the thread has ended.
+  context::fiber scheduler;  // Where the running thread returns to when it waits.
   std::vector<Copy> copies;
-  // What it waits at: a barrier, unless there is an instruction.
+  // What the thread is waiting at: a warp-wide `instruction`, or a barrier if that is null.
   Site site;
   bool vote = false;
   WarpInstruction instruction = nullptr;
   void* operands = nullptr;
 };
 
-// Lends each thread the same stack in every block.
+// A stack allocator that gives thread `index` the same stack in every thread block.
 struct KeptStack {
   context::stack_context allocate() const {
     static std::vector<std::unique_ptr<std::byte[]>> stacks(1024);
@@ -71,6 +71,7 @@ void suspend() {
   thread.scheduler = std::move(thread.scheduler).resume();
 }
 
+// Faults unless these threads have all ended, or are all waiting at the same place.
 void check_together(std::span<const Thread> threads) {
   const Thread& first = threads.front();
   for (const Thread& thread : threads) {
@@ -86,7 +87,8 @@ void check_together(std::span<const Thread> threads) {
   }
 }
 
-// Up to its next barrier, or its end.
+// Runs a warp up to its next barrier, or to its end. Between warp-wide instructions, the lanes run
+// one at a time, in ascending or descending order at random.
 void run_warp(int warp) {
   const std::span lanes = std::span(grid->threads).subspan(warp * kLanes, kLanes);
   while (true) {
@@ -137,7 +139,8 @@ void run_grid(int blocks, int threads, size_t shared_bytes, const std::function<
   Grid own{blocks, 0, 0, false, std::vector<Thread>(threads), std::vector<std::byte>(shared_bytes),
            {}};
   grid = &own;
-  // Backwards, since no block may count on an earlier one.
+  // Thread blocks run in reverse order, to expose a kernel that relies on an earlier one having
+  // run.
   for (own.block = blocks - 1; own.block >= 0; --own.block) run_block(kernel);
   grid = nullptr;
 }

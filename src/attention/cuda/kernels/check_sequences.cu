@@ -10,12 +10,14 @@ SPLITCORE_DEVICE int64_t integer_at(const RowArray& values, int64_t sequence) {
   return read_integer(values.dtype, values.row(sequence, 0, 0));
 }
 
+// The slots that hold one sequence's queries, or its own keys.
 struct Span {
   int64_t start;
   int64_t length;
 };
 
-// Replaces the host's span with the true one, and says whether that is in bounds.
+// Replaces the host's values in `span` with any that are on the GPU. Returns false if the result is
+// out of bounds, or has a length that the host's length does not allow.
 SPLITCORE_DEVICE bool read_span(const SpanSource& source, int64_t sequence, Span& span) {
   if (source.lens.data == nullptr && source.starts.data == nullptr) return true;
   const int64_t most = span.length;
@@ -27,7 +29,8 @@ SPLITCORE_DEVICE bool read_span(const SpanSource& source, int64_t sequence, Span
   return span.length >= (source.may_be_shorter ? 0 : most) && span.length <= smaller(most, room);
 }
 
-// The lengths of these sequences, added up by each warp. A bad one passes any capacity.
+// The sum of these sequences' lengths, which every warp computes for itself. If a length is out of
+// range, the sum exceeds the capacity.
 SPLITCORE_DEVICE int64_t total_length(const SpanSource& keys, Range sequences) {
   const int64_t too_many = keys.capacity + 1;
   int64_t total = 0;
@@ -38,7 +41,8 @@ SPLITCORE_DEVICE int64_t total_length(const SpanSource& keys, Range sequences) {
   return sum_of_lanes<kWarpLanes>(total);
 }
 
-// This thread's share of the pages in use.
+// True if this thread finds a page id that is out of range. The pages that hold the sequence's
+// `keys` are divided between the threads of the thread block.
 SPLITCORE_DEVICE bool has_bad_page(const SequenceJob& job, int64_t sequence, int64_t keys) {
   const int64_t pages = ceil_div(keys, job.pages.page_slots);
   bool found = false;
@@ -49,9 +53,11 @@ SPLITCORE_DEVICE bool has_bad_page(const SequenceJob& job, int64_t sequence, int
   return found;
 }
 
+// Each thread block takes some consecutive sequences, and checks them one at a time.
 SPLITCORE_KERNEL(kBlockThreads, 1) void check_sequences(SPLITCORE_ARGUMENT SequenceJob job) {
   const Range own = even_piece(job.batch, block_count(), block_index());
-  // One bad length among packed keys moves all that follow, and nothing tells which it is.
+  // When keys lie end to end, one wrong length shifts every later sequence, and nothing shows which
+  // length it is. So if the lengths do not add up, all sequences are refused.
   const bool adds_up =
       !job.varlen_keys || total_length(job.keys, {0, job.batch}) == job.keys.capacity;
   int64_t varlen_start = job.varlen_keys ? total_length(job.keys, {0, own.begin}) : 0;
@@ -65,7 +71,7 @@ SPLITCORE_KERNEL(kBlockThreads, 1) void check_sequences(SPLITCORE_ARGUMENT Seque
     if (job.varlen_keys && adds_up) varlen_start += integer_at(job.keys.lens, index);
     const bool fits =
         adds_up && read_span(job.queries, index, queries) && read_span(job.keys, index, keys);
-    // No thread reads the sequence after this barrier.
+    // No thread reads the sequence after this barrier, so thread 0 can then overwrite it.
     const bool refused = barrier_any(!fits || (job.paged && has_bad_page(job, index, keys.length)));
     if (thread_index() != 0) continue;
     sequence.refused = refused;

@@ -1,4 +1,4 @@
-// Single elements of any dtype, to and from float32.
+// Finds an operand's rows, reads elements of any dtype as float32, and stores results.
 #pragma once
 
 #include <cfloat>
@@ -28,7 +28,7 @@ SPLITCORE_DEVICE float read_as(const void* from) {
   }
 }
 
-// Floats, or an MX scale.
+// Reads a float of any dtype, or an MX scale, which is an 8-bit exponent (E8M0).
 SPLITCORE_DEVICE float read_float(DType dtype, const void* from) {
   if (dtype == DType::kFloat32) return read_as<DType::kFloat32>(from);
   if (dtype == DType::kFloat16) return read_as<DType::kFloat16>(from);
@@ -39,17 +39,18 @@ SPLITCORE_DEVICE float read_float(DType dtype, const void* from) {
   return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 0x400000U : 0U));
 }
 
-// The two 8-bit codes in the low half of a word.
+// Decodes the two 8-bit codes in the low half of a word.
 template <DType kCodes>
 SPLITCORE_DEVICE Vector<float, 2> decode_pair(uint32_t codes) {
   if constexpr (kCodes == DType::kInt8) {
-    // Placed in the mantissa of 2^23, which is faster than a conversion.
+    // Putting code + 128 in the mantissa of 2^23, and subtracting, is faster than a conversion.
     const auto decode = [](uint32_t code) {
       return bits_as<float>(0x4B000080U ^ (code & 0xFF)) - (0x1p23F + 128);
     };
     return {decode(codes), decode(codes >> 8)};
   } else {
-    // E5M2 is the top byte of a float16. E4M3 has an exponent bit less, and a bias that is 8 lower.
+    // Both formats are decoded by way of float16. E5M2 is the top byte of a float16. E4M3 has one
+    // exponent bit fewer, and an exponent bias that is 8 lower, which `kUnit` corrects.
     uint32_t halves = (codes & 0xFF) << 8 | (codes & 0xFF00) << 16;
     if constexpr (kCodes == DType::kFloat8E4M3) {
       const uint32_t magnitudes = halves >> 1 & 0x3F803F80;
@@ -62,7 +63,7 @@ SPLITCORE_DEVICE Vector<float, 2> decode_pair(uint32_t codes) {
   }
 }
 
-// A code of any format, from the low bits of a byte.
+// Decodes one code of any format, which lies in the low bits of `code`.
 SPLITCORE_DEVICE float decode(DType codes, uint32_t code) {
   if (codes == DType::kInt8) return decode_pair<DType::kInt8>(code).at[0];
   if (codes == DType::kFloat8E4M3) return decode_pair<DType::kFloat8E4M3>(code).at[0];
@@ -70,20 +71,20 @@ SPLITCORE_DEVICE float decode(DType codes, uint32_t code) {
   if (codes == DType::kInt4 || codes == DType::kInt4Pair) {
     return static_cast<float>(static_cast<int>(code & 7) - static_cast<int>(code & 8));
   }
-  // E2M1, in a float16 whose exponent bias is 14 higher.
+  // The remaining format is E2M1. Its bits go into a float16, whose exponent bias is 14 higher.
   return from_float16(static_cast<uint16_t>((code & 8) << 12 | (code & 7) << 9)) * 0x1p14F;
 }
 
-// Where one row of an operand starts. `data` is null for no row.
+// The addresses of one row's data, scales and offsets. `data` is null if there is no row.
 struct RowStart {
   const std::byte* data = nullptr;
   const std::byte* scale = nullptr;
   const std::byte* offset = nullptr;
 };
 
-// An index of an operand's three leading axes.
+// One row of an operand. `outer` counts sequences, or the pages of a pool.
 struct RowIndex {
-  int64_t outer = -1;  // Negative for no row.
+  int64_t outer = -1;  // Negative if there is no row.
   int64_t head = 0;
   int64_t slot = 0;
 };
@@ -101,6 +102,7 @@ SPLITCORE_DEVICE RowStart start_of(const JobOperand& operand, RowIndex index) {
   return start;
 }
 
+// Returns the `start` that lane `lane` passed.
 SPLITCORE_DEVICE RowStart shuffle_start(const JobOperand& operand, RowStart start, int lane) {
   RowStart other{shuffle(start.data, lane)};
   if (operand.scale.data != nullptr) other.scale = shuffle(start.scale, lane);
@@ -118,6 +120,7 @@ SPLITCORE_DEVICE float dequantize(const JobOperand& operand, RowStart row, int c
   return value * factor(operand.scale, row.scale, column >> operand.scale_column_shift);
 }
 
+// Returns a column's code in the low bits. The bits above it may hold the next column's.
 SPLITCORE_DEVICE uint32_t read_code(const RowArray& codes, RowStart row, int column) {
   const int in_pairs = holds_pairs(codes.dtype) ? 1 : 0;
   const uint32_t byte = load<uint8_t>(row.data + (column >> in_pairs) * codes.element_stride_bytes);
@@ -136,7 +139,8 @@ SPLITCORE_DEVICE uint32_t pack_pair_as(DType dtype, float low, float high) {
                                   : pack_pair<DType::kBFloat16>(low, high);
 }
 
-// Stores `values` times `factor` from a column that is a multiple of 4, as far as the row reaches.
+// Stores `values` times `factor` in four columns of a row, starting at `column`, which is a
+// multiple of 4. Columns past the row's end are not written.
 SPLITCORE_DEVICE void store_quad(const RowFormat& format, std::byte* row, int column, Quad values,
                                  float factor) {
   SPLITCORE_UNROLL

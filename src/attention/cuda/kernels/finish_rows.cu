@@ -1,5 +1,6 @@
-// The rows that attention leaves: those that were split, padding, and refused sequences. A warp
-// takes a row.
+// Writes the rows that the attention kernel leaves unfinished. It merges the parts of split rows,
+// and fills the blank rows, which are padding or belong to refused sequences. Each row goes to one
+// warp.
 #include "attention/cuda/kernels/results.h"
 #include "attention/cuda/kernels/start.h"
 #include "runtime/cuda/launch.h"
@@ -13,7 +14,10 @@ SPLITCORE_DEVICE void absorb(const AttentionJob& job, const JobPartials& rows, i
                 load<Quad>(rows.accumulator + row * job.partial_format.width + column));
 }
 
-// Parts are joined in key order. Every lane follows the state, so none waits for another.
+// Merges the parts of one row in key order. The main pass starts from the row's result over the
+// shared prefix, if it has one, and writes the output. The cascade pass writes that result. Each
+// lane takes four columns at a time and merges the softmax states itself, so no lane waits for
+// another.
 SPLITCORE_DEVICE void merge_row(const AttentionJob& job, const TaskMerge& merge, int row) {
   const QueryRow place = row_of(job, merge, row);
   const JobSequence& sequence = job.sequences[place.sequence];
@@ -37,7 +41,8 @@ SPLITCORE_DEVICE void merge_row(const AttentionJob& job, const TaskMerge& merge,
   }
 }
 
-// Takes one of every `slices` blank rows of a sequence.
+// Fills blank rows of sequence `index`: row `slice`, and every `slices`-th row after it. Padding
+// gets zeros and an lse of minus infinity. A refused sequence gets NaN in both.
 SPLITCORE_DEVICE void fill_blank_rows(const AttentionJob& job, int64_t index, int64_t slice,
                                       int64_t slices) {
   const JobSequence& sequence = job.sequences[index];

@@ -1,4 +1,5 @@
-// `merge`. A warp takes a row.
+// The kernel of the public `merge`. Each row goes to one warp, and each lane takes four columns at
+// a time.
 #include "attention/cuda/kernels/results.h"
 #include "attention/cuda/kernels/start.h"
 #include "attention/cuda/merge_job.h"
@@ -7,6 +8,7 @@
 namespace splitcore::cuda {
 namespace {
 
+// A row's index on each axis, from which `in` finds its address in any of the job's arrays.
 struct RowPlace {
   SPLITCORE_DEVICE RowPlace(const MergeJob& job, int64_t row) {
     SPLITCORE_UNROLL
@@ -27,6 +29,7 @@ struct RowPlace {
   int64_t index[kMergeAxes];
 };
 
+// Reads four columns of a part's output, scaled as an accumulator. Those past the row's end are 0.
 SPLITCORE_DEVICE Quad read_quad(const MergeJob& job, const MergePart& part, const RowPlace& place,
                                 int column) {
   const std::byte* const row = place.in(part.out);

@@ -1,5 +1,6 @@
-// Attention in float32 with no tensor cores, for any dtype and width. A warp has four rows, and
-// each of its lanes one key; then each thread has one column of V.
+// The plain kernel: attention in float32 without tensor cores, for any dtype and width. To compute
+// the scores, each warp takes four rows and each of its lanes one key. To multiply by V, each
+// thread takes one column for all rows.
 #include "attention/cuda/kernels/results.h"
 #include "attention/cuda/kernels/score_terms.h"
 #include "attention/cuda/kernels/start.h"
@@ -14,12 +15,16 @@ constexpr int kKeys = kPlainTile.keys;
 constexpr int kWarpRows = kRows / kPlainTile.row_warps;
 // Rows pass through shared memory in slices of this many columns.
 constexpr int kSlice = kBlockThreads;
+// Stored in place of a hidden key's weight. No true weight is negative.
 constexpr float kHiddenWeight = -1;
 static_assert(kKeys == kWarpLanes);
 
+// `kSlice` columns of `kCount` rows, staged as float32.
 template <int kCount>
 struct Slice {
-  // Each thread takes one column. `index_of(row)` says where a row lies.
+  // Starts staging the columns from `first_column`, one for each thread. `index_of(row)` gives a
+  // row's `RowIndex`. Missing rows and columns become 0. Call `wait_for_copies` and `barrier`
+  // before reading the slice.
   template <class IndexOf>
   SPLITCORE_DEVICE void start(const JobOperand& operand, int first_column,
                               const IndexOf& index_of) {
@@ -50,6 +55,7 @@ struct PlainMemory {
   BlockResults<1, kRows, kMaxWidth> results;
 };
 
+// Takes up to `kRows` rows through a task's keys with an online softmax, and writes their results.
 class PlainBlock {
  public:
   static constexpr int kRows = kPlainTile.rows;
@@ -106,7 +112,8 @@ class PlainBlock {
     }
   }
 
-  // Four running sums for each score keep the rounding of wide heads down.
+  // Adds the staged columns' products to the scores. Each score has four running sums, which
+  // reduces the rounding error of wide heads.
   SPLITCORE_DEVICE void add_slice(int columns, Scores& scores) const {
     Quad sums[kWarpRows] = {};
     for (int column = 0; column < columns; column += 4) {
@@ -127,6 +134,8 @@ class PlainBlock {
     }
   }
 
+  // Updates the softmax states, and puts the tile's weights in shared memory, with the factor by
+  // which each row's accumulator must be rescaled.
   SPLITCORE_DEVICE void put_weights(const Scores& scores) {
     SPLITCORE_UNROLL
     for (int row = 0; row < kWarpRows; ++row) {
@@ -154,7 +163,8 @@ class PlainBlock {
     }
   }
 
-  // A hidden key is skipped, since its value may be NaN.
+  // Rescales one column of the accumulator, and adds the tile's weights times V. Hidden keys are
+  // skipped, since their values may be NaN.
   SPLITCORE_DEVICE void add_column(KeyTile tile, int column) {
     float sums[kRows] = {};
     for (int key = 0; key < tile.size(); ++key) {
@@ -176,7 +186,8 @@ class PlainBlock {
   const BlockKeys& keys_;
   const BlockRow* rows_;
   Memory& memory_;
-  SoftmaxState states_[kWarpRows];  // In the job's units, with sums over this lane's keys only.
+  // Each `max` is in units of `score_unit`, and each `sum` covers only this lane's keys.
+  SoftmaxState states_[kWarpRows];
 };
 
 struct SharedMemory {

@@ -1,28 +1,30 @@
-// From a row's totals to the output, or to the workspace if the row has other parts.
+// Writes a row's accumulator to the output, or to the workspace if it is only a partial result.
 #pragma once
 
 #include "attention/cuda/kernels/row_block.h"
 
 namespace splitcore::cuda {
 
-// Totals of weighted values are kept multiplied by this. No row has 2^31 keys and no weight is
-// above 1, so finite values cannot overflow float32 before they are divided by the sum of the
-// weights.
+// Accumulators are kept multiplied by this factor, so that finite values cannot overflow float32
+// before the division by the sum of the weights. It is small enough because a row has fewer than
+// 2^31 keys, and no weight is above 1.
 inline constexpr float kAccumulatorScale = 0x1p-32F;
 
-// Where a row's totals go, and what they are multiplied by.
+// Where to store a row's accumulator, and what to multiply it by first.
 struct RowTarget {
   std::byte* row = nullptr;
   float factor = 1;
 };
 
+// The target for partial result `row`. If `stores_state`, this also stores the softmax state.
 SPLITCORE_DEVICE RowTarget partial_target(const AttentionJob& job, const JobPartials& rows,
                                           int64_t row, SoftmaxState state, bool stores_state) {
   if (stores_state) rows.states[row] = state;
   return {reinterpret_cast<std::byte*>(rows.accumulator + row * job.partial_format.width)};
 }
 
-// `state` is over all of the row's keys.
+// The target for a row of the output. `state` must cover all of the row's keys, and any sink is
+// added here. If `stores_state`, this also stores the row's lse.
 SPLITCORE_DEVICE RowTarget output_target(const AttentionJob& job, QueryRow place,
                                          SoftmaxState state, bool stores_state) {
   float weight = 1;
@@ -38,12 +40,12 @@ SPLITCORE_DEVICE RowTarget output_target(const AttentionJob& job, QueryRow place
           weight * state.normaliser() / kAccumulatorScale};
 }
 
-// A row's totals over more and more of its keys, four columns wide.
+// Four columns of a row, into which partial results are merged one after another.
 struct MergedQuad {
   SoftmaxState state;
   Quad accumulator{};
 
-  // An empty part's totals may hold anything.
+  // Merges in one part. An empty part is skipped, since its accumulator may hold anything.
   SPLITCORE_DEVICE void absorb(SoftmaxState other, const Quad& other_accumulator) {
     if (other.empty()) return;
     const SoftmaxState::Weights weights = state.merge(other);
@@ -55,15 +57,17 @@ struct MergedQuad {
   }
 };
 
-// A block's results in shared memory, in a part for each warp that took keys of its own.
+// The results of a thread block's rows, in shared memory. If the tile's keys were divided between
+// warps, each row has `kParts` partial results, which `write` merges.
 template <int kParts, int kRows, int kWidth>
 struct BlockResults {
-  // The padding spreads a tensor core's rows over the banks.
+  // The padding puts the rows that a warp stores together in different banks.
   alignas(16) float accumulator[kParts][kRows][kWidth + 8];
   SoftmaxState states[kParts][kRows];
   RowTarget targets[kRows];
 
-  // All threads call it, after a barrier. The rows are the task's from `first`.
+  // Writes the results to the output or the workspace. Row 0 here is row `first` of the task. Every
+  // thread must make the call, after a barrier that follows the stores to this object.
   SPLITCORE_DEVICE void write(const AttentionJob& job, const Task& task, int first,
                               const BlockRow* rows) {
     const bool is_whole = task.first_partial_row == Item::kWholeBlock;
@@ -90,7 +94,8 @@ struct BlockResults {
   }
 
  private:
-  // Leaves each part's weight in place of its sum.
+  // Returns a row's merged state. If there are several parts, it overwrites each part's `sum` with
+  // that part's weight in the merge, for `merge_accumulators`.
   SPLITCORE_DEVICE SoftmaxState merge_states(int row) {
     SoftmaxState state = states[0][row];
     if constexpr (kParts > 1) {

@@ -1,44 +1,50 @@
-// From a task to the rows and keys that a block of threads works on.
+// Works out which rows and keys a task covers, and where they lie in memory. Both the tensor-core
+// kernels and the plain kernel use it.
 #pragma once
 
 #include "attention/cuda/kernels/elements.h"
 
 namespace splitcore::cuda {
 
-// All that masks and score terms need of one row. Keys count from the start of the shared prefix.
+// What the masks and score terms need to know about one row. Keys are counted from the start of the
+// shared prefix.
 struct BlockRow {
   QueryRow place{.sequence = -1};
+  // The band shows this row the keys [0, prefix_end) and [window_begin, window_end).
   int32_t prefix_end = 0;
   int32_t window_begin = 0;
   int32_t window_end = 0;
-  int32_t tree_begin = 0;
-  float slope = 0;
-  double position = 0;
-  // Each at its first column.
+  int32_t tree_begin = 0;  // The first key that a tree mask applies to.
+  float slope = 0;         // ALiBi's slope.
+  double position = 0;     // The query's position among the keys, for ALiBi.
+  // The start of this row in each dense mask that the call has.
   const std::byte* bias = nullptr;
   const std::byte* keep = nullptr;
   const std::byte* tree = nullptr;
 
-  // An unused row sees no key.
+  // A row is unused if it is past the end of the task or of its sequence, or if its sequence is
+  // refused. Its band is empty.
   SPLITCORE_DEVICE bool is_used() const { return place.sequence >= 0; }
 };
 
+// The keys that a task goes through in this run.
 struct BlockKeys {
-  KeySet all;        // The task's share.
-  KeySet unmasked;   // Those that no band or tree hides from any row.
-  int64_t kv_start;  // Of the sequence's own keys.
+  KeySet all;        // Every key of the task.
+  KeySet unmasked;   // Keys that every row is known to see, so they need no masking.
+  int64_t kv_start;  // The slot of the sequence's first own key.
   int32_t sequence;
-  int32_t head;
+  int32_t head;  // The KV head.
 };
 
-// It lies in shared memory, which keeps it out of the main loop's registers.
+// The rows and keys that a thread block is working on. They are kept in shared memory, so that they
+// take no registers in the main loop.
 template <int kRows>
 struct alignas(16) RowBlockState {
   BlockKeys keys;
   BlockRow rows[kRows];
 };
 
-// Keys that all lie in the shared prefix, or all in the sequence's own.
+// The keys of one tile. They lie all in the shared prefix, or all in the sequence's own cache.
 struct KeyTile {
   int32_t begin = 0;
   int32_t end = 0;
@@ -76,7 +82,8 @@ SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) 
   return row;
 }
 
-// The task's share of its block's keys, which may be fewer than were planned.
+// The keys that a task takes, out of the `keys` that its row block sees in this run. The block may
+// see fewer than were planned, and the cuts then follow the job's `cut_rule`.
 SPLITCORE_DEVICE KeySet keys_of_task(const AttentionJob& job, const Task& task,
                                      const KeySet& keys) {
   const int64_t tile_keys = task.is_decode ? job.decode_tile_keys : job.prefill_tile_keys;
@@ -86,7 +93,8 @@ SPLITCORE_DEVICE KeySet keys_of_task(const AttentionJob& job, const Task& task,
 SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& task) {
   BlockKeys keys{
       .all = {}, .unmasked = {}, .kv_start = 0, .sequence = task.sequence, .head = task.head};
-  // The pooled rows are of many sequences, so each is masked by itself.
+  // The rows of the cascade pass come from many sequences, so `unmasked` stays empty and each row
+  // is masked by its own band.
   if (job.cascade_queries != nullptr) {
     keys.all = keys_of_task(job, task, {{}, {0, job.shared_keys}});
     return keys;
@@ -106,8 +114,9 @@ SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& ta
   return keys;
 }
 
-// Takes up `kRows` of the task's rows from `first`, and says whether any is in use. It ends with a
-// barrier, before which no thread may still be reading `block`.
+// Fills `block` with the task's keys and `kRows` of its rows, starting at row `first`. Returns true
+// if any of those rows is used. No thread may still be reading `block` at the call. The function
+// ends with a barrier, after which every thread can read `block`.
 template <int kRows, int kMostRows>
 SPLITCORE_DEVICE bool enter_rows(const AttentionJob& job, const Task& task, int first,
                                  RowBlockState<kMostRows>& block) {
@@ -122,7 +131,8 @@ SPLITCORE_DEVICE bool enter_rows(const AttentionJob& job, const Task& task, int 
   return barrier_any(row.is_used());
 }
 
-// A task has more rows than the tile where the call needs another kernel than its plan's.
+// Runs a task, `Block::kRows` rows at a time. A task has more rows than that only if the call needs
+// a different kernel from the one that the plan was made for.
 template <class Block, class State>
 SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State& state,
                                typename Block::Memory& memory) {
@@ -132,7 +142,8 @@ SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State&
   }
 }
 
-// The first tile from this key on; empty after the last.
+// The task's next tile, which starts at `key` or at the task's first key after it. The tile is
+// empty if no key is left.
 template <int kKeys>
 SPLITCORE_DEVICE KeyTile tile_from(const AttentionJob& job, const BlockKeys& keys, int64_t key) {
   const Range run = keys.all.run_from(key, kKeys, job.shared_keys);
@@ -143,7 +154,8 @@ SPLITCORE_DEVICE const KeySource& source_of(const AttentionJob& job, KeyTile til
   return job.sources[tile.begin < job.shared_keys ? 0 : 1];
 }
 
-// Rows past the end of a tile repeat its last key, so nothing is read that is not in use.
+// Where key `row` of a tile is stored. Past the tile's end this repeats the last key, so that no
+// slot is read that is not in use.
 SPLITCORE_DEVICE RowIndex key_index(const AttentionJob& job, const BlockKeys& keys, KeyTile tile,
                                     int row) {
   const int key = tile.begin + smaller(row, tile.size() - 1);
@@ -160,7 +172,7 @@ SPLITCORE_DEVICE RowIndex query_index(const AttentionJob& job, const BlockRow& r
   return {place.sequence, place.head, job.sequences[place.sequence].q_start + place.query};
 }
 
-// This block's share of the tasks.
+// This thread block runs the tasks [first_task, end_task), which are one worker's share.
 SPLITCORE_DEVICE int first_task(const AttentionJob& job) {
   return job.worker_starts[block_index()];
 }

@@ -1,12 +1,12 @@
-// From dot products to scores: the scale, the cap, ALiBi, the masks and the bias.
+// Turns dot products into scores, by applying the scale, the cap, ALiBi, the masks and the bias.
 #pragma once
 
 #include "attention/cuda/kernels/row_block.h"
 
 namespace splitcore::cuda {
 
-// One thread's scores, placed as in a tensor core's result: its rows are `kRowStride` apart, and it
-// has two neighbouring keys of every eight.
+// The scores of a tile that one thread holds, laid out as a tensor core returns them. The thread's
+// rows are `kRowStride` apart, and it has two neighbouring keys out of every eight.
 template <int kRows, int kKeys, int kRowStride>
 class ThreadScores {
  public:
@@ -16,10 +16,11 @@ class ThreadScores {
   SPLITCORE_DEVICE ThreadScores(const BlockRow* first_row, int first_key)
       : first_row_(first_row), first_key_(first_key) {}
 
-  // From the thread's first key.
+  // The key of `at[row][column]`, counted from the thread's first key.
   SPLITCORE_DEVICE static constexpr int key_at(int column) { return column / 2 * 8 + column % 2; }
 
-  // Hidden keys get minus infinity. `is_masked` is false where the tile is known to have none.
+  // Turns the dot products in `at` into scores, with minus infinity for hidden keys. Pass false for
+  // `is_masked` only if the tile has no hidden key and the call has no bias.
   SPLITCORE_DEVICE void apply_terms(const AttentionJob& job, const BlockKeys& keys, KeyTile tile,
                                     bool is_masked) {
     if (job.scale != 1) for_all([&](float& score) { score *= job.scale; });
@@ -29,7 +30,8 @@ class ThreadScores {
     }
     if (job.alibi_slopes.data != nullptr) subtract_distances(tile);
     if (!is_masked) return;
-    // After this, a score that is not minus infinity has an entry in each dense mask.
+    // The band comes first, because it hides every key and row that is out of range. A score that
+    // is left has an entry in each dense mask, so the reads below stay in bounds.
     hide_outside_band(tile);
     if (job.tree.data != nullptr) hide_outside_tree(job.tree, tile);
     const int64_t column = job.mask_index.column(tile.begin, keys.kv_start) + first_key_;
@@ -48,7 +50,8 @@ class ThreadScores {
   }
 
  private:
-  // For each row, `start(row)` gives the function of (key, score) that visits it.
+  // Visits every score. `start(row)` is called once for each row, and returns the function to call
+  // with each (key, score) of that row. Keys are counted from the thread's first.
   template <class Start>
   SPLITCORE_DEVICE void for_rows(const Start& start) {
     SPLITCORE_UNROLL
@@ -65,7 +68,8 @@ class ThreadScores {
         [&](const BlockRow& /*row*/) { return [&](int /*key*/, float& score) { visit(score); }; });
   }
 
-  // A key's place from the thread's first, exact within the tile.
+  // Counts `key` from the thread's first key. A key outside the tile is first clamped to the tile's
+  // edge, so the result is small and still compares correctly with the tile's keys.
   SPLITCORE_DEVICE int place_of(int32_t key, KeyTile tile) const {
     return smaller(larger(key, tile.begin), tile.end) - tile.begin - first_key_;
   }
@@ -129,13 +133,15 @@ class ThreadScores {
   int first_key_;
 };
 
-// Whether a tile of `kKeys` may hold hidden keys, which those past its end count as.
+// True if a tile may have hidden keys. If it has fewer than `kKeys` keys, the missing ones count as
+// hidden.
 template <int kKeys>
 SPLITCORE_DEVICE bool is_masked(const BlockKeys& keys, KeyTile tile) {
   return tile.size() < kKeys || !keys.unmasked.contains({tile.begin, tile.end});
 }
 
-// exp(score - max), both in the job's units. Subtracting first keeps huge scores from overflowing.
+// The weight exp((score - max) * score_unit). Subtracting before multiplying keeps huge scores from
+// overflowing.
 SPLITCORE_DEVICE float weight_of(const AttentionJob& job, float score, float max) {
   constexpr float kLog2E = 1.44269504F;
   return quick_exp2((score - (max == kMinusInfinity ? 0 : max)) * (job.score_unit * kLog2E));

@@ -5,16 +5,20 @@
 
 namespace splitcore::cuda {
 
-// Each warp stages its quarter of the rows. A lane finds the address of one of them, and eight
-// lanes then read each row side by side.
+// `kRows` rows of `kWidth` columns in shared memory. To stage rows, every thread calls `start`,
+// `wait_for_copies` and `finish`. After a barrier, all of them can read the rows.
+//
+// Each warp stages a quarter of the rows, and each lane looks up the address of one of those. The
+// warp then reads four rows in each round, with eight lanes side by side on each row.
 template <DType kDType, int kRows, int kWidth>
 class StagedRows {
  public:
   static constexpr int kChunkColumns = sizeof(Chunk) / sizeof(uint16_t);
-  // With one more chunk in each row, the eight rows of a matrix lie in different banks.
+  // The distance between rows, in elements. One chunk of padding puts the eight rows of a matrix in
+  // different banks, for `load_matrices`.
   static constexpr int kPitch = kWidth + kChunkColumns;
 
-  // The row for which this thread gives `start` an index.
+  // The row whose index this thread must pass to `start`.
   SPLITCORE_DEVICE static int own_row() { return first_row() + lane_index() % kWarpRows; }
 
   SPLITCORE_DEVICE const uint16_t* at(int row, int column) const {
@@ -22,7 +26,9 @@ class StagedRows {
   }
   SPLITCORE_DEVICE uint16_t* at(int row, int column) { return values_ + row * kPitch + column; }
 
-  // A row of floats may have no index, and is then left as it is.
+  // Starts staging an operand, in the columns from its `first_column`. `index` says where
+  // `own_row()` is stored. For an unquantised operand it may name no row, and that row is left as
+  // it is.
   SPLITCORE_DEVICE void start(const JobOperand& operand, RowIndex index) {
     if (operand.transfer == Transfer::kCopy) {
       start_copy(operand,
@@ -41,10 +47,10 @@ class StagedRows {
     }
   }
 
-  // Of an operand that keeps its codes. It lies in the row's padding.
+  // A row's scale, if the operand has `keeps_codes`. It is stored in the row's padding.
   SPLITCORE_DEVICE float scale_of(int row) const { return load<float>(at(row, kWidth)); }
 
-  // After `wait_for_copies`. A barrier then shows the rows to every thread.
+  // Converts any 8-bit codes that this thread copied. Call it after `wait_for_copies`.
   SPLITCORE_DEVICE void finish(const JobOperand& operand) {
     if (operand.transfer != Transfer::kCodes) return;
     SPLITCORE_UNROLL_BY(1)
@@ -60,7 +66,8 @@ class StagedRows {
     }
   }
 
-  // Each of these covers this thread's share of the first columns.
+  // True if this thread finds an infinity or a NaN in the first `kColumns` columns. The chunks are
+  // divided between all threads, as they are in `zero_non_finite` and `clear`.
   template <int kColumns>
   SPLITCORE_DEVICE bool has_non_finite() {
     uint32_t found = 0;
@@ -88,17 +95,17 @@ class StagedRows {
   static constexpr int kRowLanes = 8;
   static constexpr int kRoundRows = kWarpLanes / kRowLanes;
   static constexpr int kRounds = kWarpRows / kRoundRows;
-  static constexpr int kRunCodes = sizeof(Chunk);
+  static constexpr int kRunCodes = sizeof(Chunk);  // A run is the 16 codes that one copy moves.
   static_assert(kWarpRows <= kWarpLanes && kWarpRows % kRoundRows == 0);
 
-  // The factors of a run of codes whose scale is not the whole row's.
+  // Where the row's scales and offsets lie, for a run of codes whose row has no single scale.
   struct alignas(16) RunFactors {
     const std::byte* scale;
     const std::byte* offset;
   };
 
   SPLITCORE_DEVICE static int first_row() { return warp_index() * kWarpRows; }
-  // The warp's row that this lane reads in a round, which is also the lane that has its address.
+  // Which of the warp's rows this lane reads in a round. The lane of that number has its address.
   SPLITCORE_DEVICE static int row_in(int round) {
     return round * kRoundRows + lane_index() / kRowLanes;
   }
@@ -115,7 +122,8 @@ class StagedRows {
     }
   }
 
-  // The top bit of each half that holds infinity or NaN, whose exponent alone carries into it.
+  // Sets the top bit of each half of `pair` that holds an infinity or a NaN. Adding 1 to the
+  // exponent carries into that bit only if the exponent is all ones.
   SPLITCORE_DEVICE static uint32_t non_finite_halves(uint32_t pair) {
     constexpr uint32_t kExponents = kDType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
     constexpr uint32_t kOnes = kDType == DType::kFloat16 ? 0x04000400 : 0x00800080;
@@ -127,7 +135,7 @@ class StagedRows {
     const int column = lane % kRowLanes * kChunkColumns;
     const int columns = static_cast<int>(operand.data.width) - column;
     uint16_t* const to = first_value(operand, 0) + column;
-    // With the shuffles first, no copy waits for one.
+    // All shuffles come first, so that no copy has to wait for one.
     const std::byte* rows[kRounds];
     SPLITCORE_UNROLL
     for (int round = 0; round < kRounds; ++round) {
@@ -164,8 +172,9 @@ class StagedRows {
     }
   }
 
-  // A run of 16 codes waits in the first half of the space that its values will fill, and its
-  // factors in the second. The thread that copied it converts it, so that needs no barrier.
+  // Starts copying 8-bit codes. A run's values will take 32 bytes. Until `finish`, the first 16
+  // hold its codes, and the rest holds its scale or its `RunFactors`. The thread that copies a run
+  // also converts it, so no barrier is needed in between.
   SPLITCORE_DEVICE void start_codes(const JobOperand& operand, RowStart own) {
     SPLITCORE_UNROLL_BY(1)
     for (int round = 0; round < kRounds; ++round) {
@@ -182,6 +191,7 @@ class StagedRows {
     }
   }
 
+  // Replaces a run of codes with their values times `scale`.
   template <DType kCodes>
   SPLITCORE_DEVICE static void scale_all(uint16_t* run, float scale) {
     const auto codes = load<Chunk>(run);
@@ -197,7 +207,8 @@ class StagedRows {
     }
   }
 
-  // From the last code to the first, so that no value lands on a code that is still to be read.
+  // Dequantises a run in place, with a scale and offset for each code. It goes from the last code
+  // to the first, so that no value overwrites a code that is still to be read.
   SPLITCORE_DEVICE static void dequantize_each(const JobOperand& operand, int column,
                                                uint16_t* run) {
     RunFactors factors;

@@ -1,4 +1,4 @@
-// The functions that queue attention's kernels. Each .cu file of this folder defines one.
+// The functions that queue attention's kernels. Each .cu file in this folder defines one.
 #pragma once
 
 #include "runtime/cuda/backend.h"

@@ -1,4 +1,5 @@
-// The persistent tensor-core kernel: each block of threads runs one worker's share of the plan.
+// The persistent tensor-core kernel. Each thread block is one worker, and runs that worker's share
+// of the plan.
 #pragma once
 
 #include "attention/cuda/kernels/start.h"
@@ -7,7 +8,8 @@
 
 namespace splitcore::cuda {
 
-// A share may hold both prefill and decode, so one kernel has both tiles.
+// A thread block's shared memory. One share may hold both prefill and decode tasks, so each kernel
+// can run both kinds of tile, in the same memory.
 template <DType kDType, int kKernel>
 struct TensorMemory {
   using Prefill = TensorBlock<kDType, kKernel, false>;
@@ -35,6 +37,7 @@ void tensor_attention(SPLITCORE_ARGUMENT AttentionJob job) {
   }
 }
 
+// Queues the instantiation of the kernel that `job.kernel` names.
 template <DType kDType, int kKernel = 0>
 void start_tensor_attention(Launch launch, const AttentionJob& job) {
   if (job.kernel == kKernel) {

@@ -1,4 +1,4 @@
-// One block of rows going through its keys on the tensor cores.
+// The main loop of the tensor-core kernels.
 #pragma once
 
 #include "attention/cuda/kernels/results.h"
@@ -7,7 +7,9 @@
 
 namespace splitcore::cuda {
 
-// The wide or the narrow tile of `kTensorTiles[kKernel]`.
+// Takes up to `kRows` rows through a task's keys with an online softmax, and writes their results.
+// It uses the prefill or the decode tile of `kTensorTiles[kKernel]`. The scores and the accumulator
+// stay in registers, and q, K and V are staged in shared memory.
 template <DType kDType, int kKernel, bool kIsDecode>
 class TensorBlock {
   static constexpr TensorTiles kTiles = kTensorTiles[kKernel];
@@ -18,7 +20,7 @@ class TensorBlock {
   static constexpr int kRowWarps = kTile.row_warps;
   static constexpr int kKeyWarps = kTile.key_warps;
   static constexpr int kColumnWarps = kBlockWarps / kRowWarps / kKeyWarps;
-  // Only MLA's kernel looks for V in K.
+  // True for MLA's kernel, which is the only one that can read V from the staged K.
   static constexpr bool kIsLatent = kVWidth < kQkWidth;
 
  public:
@@ -40,8 +42,9 @@ class TensorBlock {
     for (float& max : max_) max = kMinusInfinity;
   }
 
-  // V's copy runs beside the first product and the next K's beside the second. Where V lies in K,
-  // the two buffers take turns instead.
+  // Runs the task's rows from row `first`. Copies overlap with the products: a tile's V is copied
+  // while q is multiplied by K, and the next tile's K while the weights are multiplied by V. If V
+  // is part of K, it needs no copy, and the two buffers hold alternate tiles of K.
   SPLITCORE_DEVICE void run(const Task& task, int first) {
     start_queries();
     KeyTile tile = tile_from<kKeys>(job_, keys_, 0);
@@ -84,15 +87,16 @@ class TensorBlock {
   static constexpr int kWarpRows = kRows / kRowWarps;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kWarpColumns = kVWidth / kColumnWarps;
-  // float16 has no room for `kAccumulatorScale` in its weights, but its values cannot overflow
-  // either. So its totals are scaled only at the end.
+  // bfloat16 weights are multiplied by `kAccumulatorScale`. That would make float16 weights
+  // underflow. But float16 values cannot overflow the accumulator, so there it is applied only at
+  // the end.
   static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kAccumulatorScale;
   static constexpr float kResultScale = kAccumulatorScale / kWeightScale;
-  // A thread has one row of every eight, and two columns of every eight.
+  // A thread holds one row out of every eight, and two neighbouring columns out of every eight.
   static constexpr int kThreadRows = kWarpRows / 8;
   using Scores = ThreadScores<kThreadRows, kWarpKeys / 4, 8>;
 
-  // The warp's place in the tile, and the thread's.
+  // The warp's first row, key and column of V in the tile, and then the thread's place.
   SPLITCORE_DEVICE static int first_row() { return warp_index() % kRowWarps * kWarpRows; }
   SPLITCORE_DEVICE static int key_warp() { return warp_index() / kRowWarps % kKeyWarps; }
   SPLITCORE_DEVICE static int first_key() { return key_warp() * kWarpKeys; }
@@ -102,6 +106,8 @@ class TensorBlock {
   SPLITCORE_DEVICE static int thread_row() { return first_row() + lane_index() / 4; }
   SPLITCORE_DEVICE static int thread_column() { return lane_index() % 4 * 2; }
 
+  // Starts staging q. If the heads are narrower than the kernel's, it first clears all buffers, so
+  // that the spare columns hold zeros.
   SPLITCORE_DEVICE void start_queries() {
     auto& staged = memory_.staged;
     if (job_.qk_width < kQkWidth || job_.out_format.width < kVWidth) {
@@ -122,7 +128,9 @@ class TensorBlock {
     for (const JobOperand& part : source_of(job_, tile).k) k.start(part, index);
   }
 
-  // A scale of K's codes comes before the extra part that follows MLA's latent one.
+  // Computes the tile's dot products. If K was staged as codes, `has_scales` is true and each key's
+  // scale is applied here. The scale does not cover an extra part, so it is applied before that
+  // part's columns, which follow MLA's latent ones.
   SPLITCORE_DEVICE void multiply_keys(const KeyRows& k, bool has_scales, Scores& scores) const {
     multiply_columns<0, kVWidth>(k, scores);
     const bool has_extra = job_.q[1].data.width > 0;
@@ -143,7 +151,9 @@ class TensorBlock {
     }
   }
 
-  // Each load takes a 16 x 16 square: q's down and then across, K's across and then down.
+  // Adds the products of columns [kBegin, kEnd) to the scores. Each load takes a 16 x 16 square as
+  // four matrices, in the order that `multiply_add` needs: down and then across for q, and across
+  // and then down for K.
   template <int kBegin, int kEnd>
   SPLITCORE_DEVICE void multiply_columns(const KeyRows& k, Scores& scores) const {
     const int lane = lane_index();
@@ -165,7 +175,8 @@ class TensorBlock {
     }
   }
 
-  // Adds 16 columns of the product to each of the warp's rows.
+  // Multiplies the warp's rows of `a` by the 16 x 16 square `b`, and adds the result to `sums`.
+  // This thread holds 4 of its 16 columns, at the indices from `first`.
   template <int kColumns>
   SPLITCORE_DEVICE static void add_products(const uint32_t (&a)[kThreadRows / 2][4],
                                             const uint32_t (&b)[4],
@@ -177,6 +188,8 @@ class TensorBlock {
     }
   }
 
+  // Takes the online softmax through one tile: finishes the scores, raises the maxima, rescales the
+  // sums and the accumulator, and adds the weights times V.
   SPLITCORE_DEVICE void weigh_values(KeyTile tile, Scores& scores, KeyRows& v) {
     const bool masked = is_masked<kKeys>(keys_, tile);
     scores.apply_terms(job_, keys_, tile, masked);
@@ -196,7 +209,8 @@ class TensorBlock {
     multiply_values(scores, v);
   }
 
-  // The scores' fragments are already laid out as the left factor's.
+  // Turns the scores into weights, and adds the weights times V to the accumulator. The scores are
+  // already laid out as the left operand of `multiply_add`, so they never leave the registers.
   SPLITCORE_DEVICE void multiply_values(const Scores& scores, const KeyRows& v) {
     const int lane = lane_index();
     const uint16_t* const corner = v.at(first_key() + lane % 16, first_column() + lane / 16 * 8);
@@ -224,8 +238,9 @@ class TensorBlock {
     }
   }
 
-  // A hidden key has weight 0, but 0 times NaN is NaN. So V's non-finite elements are added to just
-  // the rows that see them, and then replaced by 0.
+  // Keeps infinities and NaNs in V from reaching rows that do not see them. A hidden key has weight
+  // 0, but 0 times either is NaN. So such elements are added directly to the rows that see them,
+  // and then replaced by 0 in the staged V.
   SPLITCORE_DEVICE void set_aside_non_finite(const Scores& scores, KeyRows& v) {
     if (!barrier_any(v.template has_non_finite<kVWidth>())) return;
     SPLITCORE_UNROLL
@@ -236,6 +251,8 @@ class TensorBlock {
     barrier();
   }
 
+  // Adds the non-finite values of one row's visible keys to its accumulator. Four lanes hold the
+  // row's scores, so each asks the others which keys are visible.
   SPLITCORE_DEVICE static void add_non_finite(const float (&scores)[kWarpKeys / 4],
                                               const KeyRows& v,
                                               float (&accumulator)[kWarpColumns / 4]) {
@@ -257,6 +274,7 @@ class TensorBlock {
     }
   }
 
+  // Moves the softmax states and the accumulator from registers to shared memory.
   SPLITCORE_DEVICE void put_results() const {
     auto& results = memory_.results;
     SPLITCORE_UNROLL
@@ -278,8 +296,8 @@ class TensorBlock {
   const BlockKeys& keys_;
   const BlockRow* rows_;
   Memory& memory_;
-  float max_[kThreadRows];
-  float sum_[kThreadRows] = {};  // Over this thread's keys only.
+  float max_[kThreadRows];       // In units of `score_unit`.
+  float sum_[kThreadRows] = {};  // Covers only this thread's keys.
   float accumulator_[kThreadRows][kWarpColumns / 4] = {};
 };
 

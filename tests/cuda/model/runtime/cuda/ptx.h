@@ -1,4 +1,5 @@
-// The twin of src/cuda/kernels/ptx.h, with which the kernels compile for the CPU.
+// Stands in for src/runtime/cuda/ptx.h, so that the kernels compile for the CPU. That header says
+// what each function does.
 #pragma once
 
 #include <cmath>
