@@ -11,15 +11,16 @@
 namespace splitcore {
 namespace {
 
-// Some microseconds of converting.
+// The fewest elements that are worth a task. Converting them takes a few microseconds.
 constexpr int64_t kMinTaskElements = 8192;
 
 int tasks_for(const Executor& executor, int64_t elements) {
   return task_count(executor, ceil_div(elements, kMinTaskElements));
 }
 
-// Scales that several tokens share need the largest magnitude of all of those first.
-void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
+// Chooses and writes scales that each cover several tokens or heads. Each depends on the largest
+// magnitude among all of its values, so this reads the whole source before any code is written.
+void choose_common_scales(const RowKernels& kernels, const RowArray& source,
                           const MutableStoredRows& target) {
   const MutableRowArray& scale = *target.scale;
   std::vector<float> largest(scale.row_count() * scale.width, 0.0F);
@@ -27,14 +28,14 @@ void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
   for (int64_t row = 0; row < source.row_count(); ++row) {
     const RowIndex at = source.row_index(row);
     read_row(kernels, source, at, source.width, values);
-    // The remainders send a whole axis to index 0 where the scales broadcast.
+    // Where the scales broadcast along an axis, its size is 1, so the remainder is index 0.
     const int64_t scale_row =
         (at.outer % scale.batch * scale.heads + at.head % scale.heads) * scale.tokens +
         target.scale_token(at.slot) % scale.tokens;
-    float* const group = largest.data() + scale_row * scale.width;
+    float* const row_largest = largest.data() + scale_row * scale.width;
     for (int64_t column = 0; column < source.width; ++column) {
-      float& slot = group[scale.width == 1 ? 0 : column];
-      slot = larger_magnitude(slot, values[column]);
+      float& entry = row_largest[scale.width == 1 ? 0 : column];
+      entry = larger_magnitude(entry, values[column]);
     }
   }
 
@@ -51,8 +52,9 @@ void choose_shared_scales(const RowKernels& kernels, const RowArray& source,
   }
 }
 
-// Shares the moves' rows between tasks. Each task calls `make_visitor()` once, and then
-// visitor(the row's index in the target, its values) for its rows, in the order of the moves.
+// Reads the rows of the moves as float32, divided between tasks. Each task calls `make_visitor()`
+// once. It then calls visitor(the row's index in the target, its values) for each of its rows, in
+// the order of the moves.
 template <class MakeVisitor>
 void visit_moved_rows(const RowArray& source, std::span<const TokenMove> moves, Executor& executor,
                       const MakeVisitor& make_visitor) {
@@ -63,7 +65,8 @@ void visit_moved_rows(const RowArray& source, std::span<const TokenMove> moves, 
   run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {
     auto visitor = make_visitor();
     FloatRow values;
-    Range own = even_piece(rows, tasks, task);  // Counted from the start of each move in turn.
+    // This task's rows, counted from the first row of the current move.
+    Range own = even_piece(rows, tasks, task);
     for (const auto& [from, to] : moves) {
       const Range all{0, to.count * source.heads};
       for (int64_t row = std::max<int64_t>(own.begin, 0); row < std::min(own.end, all.end); ++row) {
@@ -127,7 +130,7 @@ void quantize_rows(const RowArray& source, const MutableStoredRows& target, Exec
   const bool token_scales = rows > 0 && has_token_scales(target);
   if (!token_scales) {
     const ScopedFloatMode mode(Subnormals::kKeep);
-    choose_shared_scales(kernels, source, target);
+    choose_common_scales(kernels, source, target);
   }
   const int tasks = tasks_for(executor, rows * source.width);
   run_tasks<Subnormals::kKeep>(executor, tasks, [&](int task) {

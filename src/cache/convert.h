@@ -15,7 +15,8 @@ struct TokenMove {
   SlotRun to;
 };
 
-// Token scales are chosen and written; other scales are used as they are.
+// Copies tokens from `source` to `target`, converting them to its dtype or format. If each token
+// has its own scales, they are chosen and written too. Other scales are used as they are.
 void move_tokens(const RowArray& source, const MutableStoredRows& target,
                  std::span<const TokenMove> moves, Executor& executor);
 
@@ -32,8 +33,10 @@ bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnit
 // Whether no scale is zero, infinite or NaN.
 bool all_usable(const RowArray& scales);
 
-// The target has the source's shape, and float32 or E8M0 scales.
+// Chooses scales for `source`, and writes them and its codes. The target has the source's shape,
+// and float32 or E8M0 scales.
 void quantize_rows(const RowArray& source, const MutableStoredRows& target, Executor& executor);
+// Writes the values that `source` stands for to `out`, which is float32.
 void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Executor& executor);
 
 }  // namespace splitcore

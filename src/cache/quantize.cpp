@@ -9,6 +9,7 @@
 namespace splitcore {
 namespace {
 
+// The dtype in which `quantize` stores a format's codes. 4-bit codes go in pairs into uint8.
 DType code_dtype(Format format) {
   if (format == Format::kInt8) return DType::kInt8;
   if (format == Format::kFp8E5M2) return DType::kFloat8E5M2;

@@ -9,7 +9,8 @@
 namespace splitcore {
 namespace {
 
-// A 16-bit scale that was rounded down would make the largest codes saturate.
+// Raises a scale so that storing it in `dtype`, which rounds to nearest, cannot leave it below its
+// true value. A 16-bit scale that was rounded down would make the largest codes saturate.
 float rounded_upwards(float scale, DType dtype) {
   if (dtype == DType::kFloat32 || scale == 0) return scale;
   return scale +
@@ -36,7 +37,8 @@ float scale_for(float largest, const CodeFormat& format) {
   if (std::isinf(largest)) return std::numeric_limits<float>::quiet_NaN();
   if (largest == 0) return 0;
   const float scale = std::max(largest / format.highest, 0x1p-126F);
-  // Next to float32's largest value, a scale that was rounded up takes the highest code past it.
+  // Near float32's largest value, a scale that was rounded up would make the highest code read back
+  // as infinity.
   return std::isinf(scale * format.highest) ? std::nextafter(scale, 0.0F) : scale;
 }
 
@@ -54,7 +56,8 @@ float largest_storable(const MutableStoredRows& target) {
   }
   const DType dtype = target.scale->dtype;
   if (target.mx_axis || (dtype == DType::kFloat32 && !target.offset)) return largest_float;
-  // Rounding a 16-bit scale upwards, or a code beside an offset, may add this much to a value.
+  // A value can read back this many times too large, because a 16-bit scale is rounded upwards, and
+  // because a code that has an offset may be rounded away from zero.
   const CodeFormat format = code_format(target.data.dtype);
   const float growth = 1 + 0x1p-6F + (target.offset ? 1 / format.highest : 0);
   return std::min(largest_finite(dtype) * format.highest, largest_float) / growth;
@@ -119,15 +122,17 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
 
   const float largest = largest_of(row);
   float centre = 0;
-  float reach = largest;
-  // Float codes are finest around zero, and gain nothing from an offset.
+  float radius = largest;
+  // With an offset, integer codes are centred on the middle of the row's range. Float codes are
+  // finest around zero and gain nothing from that, so their offset is 0.
   if (target_.offset && format_.mantissa_bits < 0 && std::isfinite(largest)) {
     const auto [low, high] = std::ranges::minmax(row);
     centre = low / 2 + high / 2;
-    // A nearly constant row must not get an offset too large for 16 bits to hold exactly enough.
-    reach = std::max(high / 2 - low / 2, largest / 2);
+    // The floor of largest / 2 bounds the offset. In a nearly constant row, the offset would
+    // otherwise be too large for a 16-bit float to hold accurately enough.
+    radius = std::max(high / 2 - low / 2, largest / 2);
   }
-  write_scalar(kernels_, scale, at, rounded_upwards(scale_for(reach, format_), scale.dtype));
+  write_scalar(kernels_, scale, at, rounded_upwards(scale_for(radius, format_), scale.dtype));
   if (target_.offset) {
     const float stored = read_scalar(kernels_, scale.dtype, scale.row(at.outer, at.head, at.slot));
     write_scalar(kernels_, *target_.offset, at, centre == 0 ? 0 : centre / stored);

@@ -9,41 +9,48 @@
 
 namespace splitcore {
 
-// One row as float32, readable up to a whole vector.
+// One row as float32. Its size is a whole number of vectors, as the kernels need.
 using FloatRow = std::array<float, kMaxWidth>;
 
+// Converts the first `width` elements of one row to float32. It applies no scales.
 void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int64_t width,
               FloatRow& values);
 
-// The larger magnitude; infinite if either is not finite.
+// Returns max(largest, |value|), or infinity if either is not finite. `largest` must not be
+// negative.
 inline float larger_magnitude(float largest, float value) {
   const auto bits = std::bit_cast<int32_t>(value) & 0x7FFFFFFF;
   return std::bit_cast<float>(
       std::min(std::max(std::bit_cast<int32_t>(largest), bits), 0x7F800000));
 }
 
-// The scale that takes this magnitude to the format's highest code. It is NaN for infinity.
+// The scale with which the format's highest code stands for the magnitude `largest`. It is 0 for 0
+// and NaN for infinity, and is otherwise never subnormal.
 float scale_for(float largest, const CodeFormat& format);
 
-// Whether each token of each head has a scale, or blocks of scales, of its own.
+// Whether each token of each head has its own scale, or its own MX scales along the row.
 bool has_token_scales(const MutableStoredRows& target);
 
 // The largest finite value of float16, bfloat16 or float32.
 float largest_finite(DType dtype);
 
-// The largest magnitude that still reads back finite from floats, or from codes with token scales.
+// The largest magnitude that can be written to `target` and read back finite. The target holds
+// floats, or codes for which `has_token_scales` is true.
 float largest_storable(const MutableStoredRows& target);
 
-// Stores rows of values in an array of floats or codes.
+// Writes rows of float32 values to an operand, as its floats or its codes.
 class RowEncoder {
  public:
-  // With `choose_scales`, the target has token scales, which are then written. Else they are read.
+  // With `choose_scales`, `write` also chooses and stores each row's scales and offset, and the
+  // target must have token scales. Otherwise it uses those in the target. The encoder borrows
+  // `target`.
   RowEncoder(const RowKernels& kernels, const MutableStoredRows& target, bool choose_scales);
 
   void write(RowIndex at, const FloatRow& values);
 
  private:
   void write_token_scales(RowIndex at, const FloatRow& values) const;
+  // Reads one row's scales or offsets, and expands them to one for each column.
   void read_factors(const MutableRowArray& array, RowIndex at, FloatRow& factors) const;
 
   const RowKernels& kernels_;

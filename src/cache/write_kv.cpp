@@ -19,7 +19,8 @@ struct NamedTensor {
   TensorView tensor;
 };
 
-// K's or V's half of the call.
+// The K half or the V half of a `write_kv` call: a cache, and the new tokens for it. The
+// constructor checks the two against each other.
 struct Side {
   Side(const char* cache_name, const MutableOperand& cache, const char* name,
        const TensorView& tokens, Layout layout)
@@ -46,6 +47,7 @@ struct Side {
     }
   }
 
+  // Checks scales that `write_kv` uses as they are.
   void check_fixed_scales(const RowArray& scales) const {
     if (scales.token_stride_bytes != 0) {
       fail(cache_name, " has scales that change with the token but are shared by heads or ",
@@ -57,6 +59,7 @@ struct Side {
     }
   }
 
+  // Checks scales and offsets that `write_kv` chooses and writes for each token.
   void check_token_scales() const {
     if (target.mx_axis) return;
     for_each_tensor(cache_name, cache, [](const Name& part, const TensorView& tensor) {
@@ -68,6 +71,7 @@ struct Side {
     }
   }
 
+  // Sorts this side's tensors into those that the call writes and those that it only reads.
   void list_tensors(std::vector<NamedTensor>& written, std::vector<NamedTensor>& read) const {
     read.push_back({name, tokens});
     for_each_tensor(cache_name, cache, [&](const Name& part, const TensorView& tensor) {
@@ -75,7 +79,8 @@ struct Side {
     });
   }
 
-  // Refuses values that would not read back from the cache as they are, apart from rounding.
+  // Refuses values that the cache would change by more than rounding or saturation: NaN or infinity
+  // that would become finite, and finite values that would become infinite.
   void refuse_lost_values(std::span<const TokenMove> moves, Executor& executor) const {
     const float largest_float = std::numeric_limits<float>::max();
     if (target.scale && !has_token_scales(target)) {
@@ -105,12 +110,15 @@ struct Side {
   RowArray source;
 };
 
+// True if `part` is a view of the first columns of `whole`, or of all of them.
 bool is_start_of(const TensorView& part, const TensorView& whole) {
   const int last = whole.shape.rank() - 1;
   return part.data == whole.data && part.dtype == whole.dtype && part.strides == whole.strides &&
          (last < 0 || part.shape[last] <= whole.shape[last]);
 }
 
+// The same for operands, with their scales and offsets. MLA's latent cache stores V in this way, as
+// the first columns of K.
 bool is_latent_view(const MutableOperand& part, const MutableOperand& whole) {
   const auto& a = part.quantization;
   const auto& b = whole.quantization;
@@ -127,6 +135,7 @@ void check_same_slots(const char* name, const RowArray& v, const RowArray& k) {
   }
 }
 
+// Checks that no tensor that the call writes overlaps itself or any other tensor of the call.
 void check_separate(std::span<const Side> sides, const KvCache& cache) {
   std::vector<NamedTensor> written;
   std::vector<NamedTensor> others;
@@ -139,6 +148,8 @@ void check_separate(std::span<const Side> sides, const KvCache& cache) {
   }
 }
 
+// Checks the lengths, starts and pages, and returns a move for each run of slots that gets new
+// tokens.
 std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens, const Side& k) {
   const bool varlen = tokens.layout == Layout::kThd;
   if (varlen && !tokens.lens) fail("lens is missing; expected it for layout 'thd'");
@@ -179,7 +190,7 @@ std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens,
   return moves;
 }
 
-// A slot that two moves write, if there is one.
+// Finds a slot that two moves write, if there is one. It is the first slot of the returned run.
 std::optional<SlotRun> find_repeated_slot(std::vector<TokenMove> moves) {
   std::ranges::sort(moves, {}, [](const TokenMove& move) {
     return std::pair(move.to.outer, move.to.first_slot);

@@ -5,7 +5,7 @@
 
 namespace splitcore {
 
-// The memory that these vectors hold.
+// The total bytes that these vectors have allocated.
 template <class... Elements>
 size_t bytes_of(const std::vector<Elements>&... vectors) {
   return ((vectors.capacity() * sizeof(Elements)) + ...);

@@ -8,7 +8,8 @@
 namespace splitcore {
 namespace {
 
-// Far past any memory, and low enough that sums of a few such offsets cannot wrap.
+// The most elements that a tensor may have or span. This is far more than any memory holds, yet a
+// sum of a few such offsets, in bytes, cannot overflow 64 bits.
 constexpr double kMaxExtent = 0x1p56;
 
 }  // namespace

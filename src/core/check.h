@@ -17,10 +17,11 @@ std::ostream& operator<<(std::ostream& stream, DType dtype);
 std::ostream& operator<<(std::ostream& stream, Device device);
 std::ostream& operator<<(std::ostream& stream, Layout layout);
 std::ostream& operator<<(std::ostream& stream, Format format);
-// "none" for no format.
+// The format's name, or "none" if there is no format.
 std::string_view name_of(std::optional<Format> format);
 std::ostream& operator<<(std::ostream& stream, const Dims& dims);
 
+// Throws an `Exception` whose message is the parts, printed one after another.
 template <class Exception = Error, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   std::ostringstream message;
@@ -29,12 +30,15 @@ template <class Exception = Error, class... Parts>
 }
 
 using DTypes = std::initializer_list<DType>;
+// The dtypes that unquantised operands and outputs may have.
 inline constexpr DTypes kComputeDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
+// The dtypes that scales, offsets, biases and other terms of the score may have.
 inline constexpr DTypes kFloatDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                         DType::kFloat64};
 
-// An argument's name and, where it has parts, which one: "k" or "k.scale".
+// An argument's name in an error message, such as "k", or the name of one of its parts, such as
+// "k.scale". It borrows the strings.
 struct Name {
   Name(const char* argument) : argument(argument) {}
   Name(std::string_view argument, std::string_view part = {}) : argument(argument), part(part) {}
@@ -56,11 +60,13 @@ inline Dims without_last_axis(const Dims& shape) {
   return Dims(std::span(shape.begin(), shape.end() - 1));
 }
 
+// Checks that lowest <= value <= highest.
 void check_between(const Name& name, int64_t value, int64_t lowest, int64_t highest);
 void check_dtype(const Name& name, DType dtype, DTypes allowed);
 void check_shape(const Name& name, const Dims& shape, const Dims& expected);
 
-// After this, the view is aligned memory whose byte offsets all fit in 64 bits.
+// Checks a view's dtype, shape, strides and pointer. Afterwards all of its byte offsets are known
+// to fit in 64 bits and, unless it is empty, its pointer is aligned and not null.
 void check_tensor(const Name& name, const TensorView& tensor, DTypes allowed);
 
 }  // namespace splitcore

@@ -6,7 +6,9 @@
 namespace splitcore {
 namespace {
 
-// Plain bytes mean the format's usual codes.
+// Checks a tensor of codes, and returns the dtype that says how they are stored. uint8 data is
+// taken as the raw bytes of the format's usual dtype, which for a 4-bit format has two codes in a
+// byte.
 DType check_codes(const Name& name, const TensorView& data, Format format) {
   const auto accept = [&](DType usual, DType other) {
     check_tensor(name, data, {DType::kUInt8, usual, other});
@@ -29,6 +31,8 @@ DType check_codes(const Name& name, const TensorView& data, Format format) {
   }
 }
 
+// Returns the number of codes in a row of `stored` bytes. The caller's `width`, if given, must
+// agree, except that it may leave the second code of the last pair unused.
 int64_t check_code_width(const Name& name, DType dtype, int64_t stored,
                          std::optional<int64_t> width) {
   const int64_t full = holds_pairs(dtype) ? 2 * stored : stored;
@@ -38,6 +42,7 @@ int64_t check_code_width(const Name& name, DType dtype, int64_t stored,
   return width.value_or(full);
 }
 
+// Checks that scales or offsets broadcast to the shape `values`, and returns them as rows.
 template <class Void>
 auto check_factors(const Name& name, const BasicTensorView<Void>& factors, const Dims& values,
                    AxisOrder axes) {
@@ -51,6 +56,8 @@ auto check_factors(const Name& name, const BasicTensorView<Void>& factors, const
   return as_rows(factors, axes.broadcast(missing));
 }
 
+// Checks an operand's scales and offsets, and adds them to `rows`. `values` is the operand's shape
+// after dequantising.
 template <class Void>
 void add_scales(const Name& name, const BasicQuantization<Void>& quantization, Dims values,
                 AxisOrder axes, BasicStoredRows<ByteOf<Void>>& rows) {
@@ -130,8 +137,10 @@ AxisOrder own_axes(const Operand& operand) {
   const Dims& shape = operand.data.shape;
   if (shape.rank() < 1 || shape.rank() > 4)
     fail("data has shape ", shape, "; expected 1 to 4 axes");
-  // Only blocks along the tokens care which axis is which. They shorten that axis, unless it is too
-  // short already.
+  // Choose between "bshd" and "bhsd". The choice matters only for MX blocks along the tokens, and
+  // the token axis is then the one that is shorter in the scales than in the data. An axis of size
+  // 0 or 1 cannot be shorter, so such an axis is taken for the tokens of "bshd" if the next axis is
+  // not shorter either.
   bool tokens_first = false;
   if (const auto& quantization = operand.quantization;
       quantization && shape.rank() >= 3 && quantization->scale.shape.rank() == shape.rank()) {

@@ -1,3 +1,4 @@
+// Checks of an operand, which is a tensor of floats, or a tensor of codes with its scales.
 #pragma once
 
 #include <optional>
@@ -7,18 +8,22 @@
 
 namespace splitcore {
 
-// Packed layouts store caches and pools as "bshd" does.
+// The layout of a call's cache or pool of pages. Calls in layout "thd" store those as "bshd".
 constexpr Layout cache_layout(Layout layout) {
   return layout == Layout::kThd ? Layout::kBshd : layout;
 }
 
-// An operand of floats must have `dtype` if that is set, and sets it otherwise.
+// Checks an operand in this layout, and returns it as rows. `dtype` carries the float dtype from
+// one operand of a call to the next: an operand of floats must have it if it is set, and otherwise
+// sets it.
 template <class Void>
 BasicStoredRows<ByteOf<Void>> check_operand(const Name& name, const BasicOperand<Void>& operand,
                                             Layout layout, std::optional<DType>& dtype);
 
-// For an operand of any rank up to 4, given without a layout: one that its scales agree with.
+// Infers the axis order of an operand of 1 to 4 axes that comes without a layout, as in
+// `dequantize`. The order is one with which the shape of the operand's scales agrees.
 AxisOrder own_axes(const Operand& operand);
+// Checks an operand whose axes are in this order, and returns it as rows.
 StoredRows check_operand(const Name& name, const Operand& operand, AxisOrder axes);
 
 // Calls visit(name, tensor) for the operand's data, scale and offset.

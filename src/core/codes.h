@@ -12,20 +12,21 @@
 
 namespace splitcore {
 
+// The range and bit layout of one kind of code: a signed integer, or a small float.
 struct CodeFormat {
   int bits;
   float lowest;
   float highest;
   int mantissa_bits = -1;  // Negative for integers.
   int exponent_bias = 0;
-  uint8_t nan = 0;  // Zero if there is none.
+  uint8_t nan = 0;  // The code for NaN, or 0 if there is none.
 
-  // NaN, as from a scale of 0 or NaN, gives code 0.
+  // Returns the code nearest to `value`. NaN, which a scale of 0 or NaN can cause, gives code 0.
   uint8_t encode(float value) const {
     value = std::isnan(value) ? 0 : std::clamp(value, lowest, highest);
     if (mantissa_bits < 0) return round_small(value) & ((1 << bits) - 1);
-    // Count in units of the value's last place. Subnormals share the lowest exponent, and a
-    // mantissa that rounds up carries into the exponent by itself.
+    // Round the value to a whole number of units in the code's last place. Subnormals take the
+    // lowest normal exponent, and a mantissa that rounds up carries into the exponent field.
     const auto magnitude = std::bit_cast<uint32_t>(std::abs(value));
     const int exponent = std::max(static_cast<int>(magnitude >> 23) - 127, 1 - exponent_bias);
     const auto per_unit = std::bit_cast<float>((127 + mantissa_bits - exponent) << 23);
@@ -35,7 +36,8 @@ struct CodeFormat {
   }
 
  private:
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  // Rounds a value below 2^22 in magnitude. Adding 1.5 * 2^23 leaves the nearest integer in the low
+  // bits of the float.
   static int round_small(float value) {
     return std::bit_cast<int32_t>(value + 0x1.8p23F) - std::bit_cast<int32_t>(0x1.8p23F);
   }
@@ -60,14 +62,16 @@ constexpr CodeFormat code_format(DType dtype) {
 
 inline constexpr uint8_t kE8M0NaN = 0xFF;
 
-// An MX scale: the power of two that puts the block's largest magnitude in the
-// format's top binade.
+// Returns the E8M0 code of the scale for an MX block whose largest magnitude is `largest`. The
+// scale is the power of two that gives largest / scale the exponent of the format's highest value,
+// but is at least 2^-127.
 inline uint8_t mx_scale(float largest, const CodeFormat& format) {
   if (!std::isfinite(largest)) return kE8M0NaN;
   const auto exponent = [](float value) { return std::bit_cast<int32_t>(value) >> 23; };
   return std::max(exponent(largest) - exponent(format.highest) + 127, 0);
 }
 
+// The value of each E8M0 code: 2^(code - 127), or NaN.
 inline constexpr std::array<float, 256> kE8M0Values = [] {
   std::array<float, 256> values{0x1p-127F};
   for (int code = 1; code < kE8M0NaN; ++code) values[code] = std::bit_cast<float>(code << 23);

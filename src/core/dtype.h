@@ -51,6 +51,7 @@ constexpr DTypeTraits traits(DType dtype) {
   return {"an unknown dtype", 1};
 }
 
+// True if each byte holds two 4-bit codes, the first in the low four bits.
 SPLITCORE_HOST_DEVICE constexpr bool holds_pairs(DType dtype) {
   return dtype == DType::kInt4Pair || dtype == DType::kFloat4E2M1Pair;
 }

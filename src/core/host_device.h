@@ -1,7 +1,7 @@
 #pragma once
 
-// Marks a function that the GPU's kernels call too. It may use no other part of the standard
-// library than <cmath>.
+// Marks a function that the GPU's kernels call too. Of the standard library, such a function may
+// use only <cmath>.
 #ifdef __CUDACC__
 #define SPLITCORE_HOST_DEVICE __host__ __device__
 #else

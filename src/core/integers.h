@@ -36,7 +36,7 @@ constexpr int64_t product(std::span<const int64_t> values) {
   return result;
 }
 
-// Half-open. Empty ranges may have end < begin.
+// The integers in [begin, end). An empty range may have end < begin.
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;
@@ -60,7 +60,8 @@ SPLITCORE_HOST_DEVICE constexpr Range hull(Range a, Range b) {
   return {smaller(a.begin, b.begin), larger(a.end, b.end)};
 }
 
-// Piece `index` of [0, total) cut into `pieces` whose sizes differ by at most one.
+// Cuts [0, total) into `pieces` ranges whose sizes differ by at most one, and returns range
+// `index`.
 SPLITCORE_HOST_DEVICE constexpr Range even_piece(int64_t total, int64_t pieces, int64_t index) {
   const int64_t size = total / pieces;
   const int64_t longer = total % pieces;
@@ -68,7 +69,8 @@ SPLITCORE_HOST_DEVICE constexpr Range even_piece(int64_t total, int64_t pieces, 
   return {begin, begin + size + (index < longer ? 1 : 0)};
 }
 
-// The first value of which `holds` is false, or the end. It must be false of all later ones too.
+// Binary search for the first of `values` for which `holds` is false. Returns the range's end if
+// there is none. Once `holds` is false, it must be false for all later values.
 template <class Predicate>
 SPLITCORE_HOST_DEVICE constexpr int64_t partition_point(Range values, const Predicate& holds) {
   while (!values.empty()) {

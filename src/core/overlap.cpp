@@ -12,7 +12,8 @@
 namespace splitcore {
 namespace {
 
-// The offsets sum(stride[i] * n[i]) for 0 <= n[i] <= steps[i], largest stride first.
+// The set of byte offsets that some strided axes can reach: the sums of stride[i] * n[i], where
+// each n[i] runs from 0 to last_index[i]. The axes are kept in order, largest stride first.
 class OffsetSet {
  public:
   void add_axes(const TensorView& tensor) {
@@ -22,12 +23,14 @@ class OffsetSet {
     }
   }
 
-  // May say true wrongly, but only for strides too irregular to search in the budget.
+  // Returns whether the axes from `first_axis` on can reach an offset in `wanted`. It tries each
+  // index of the first axis that could succeed, and recurses. If the strides are so irregular that
+  // the search uses up `budget_`, it returns true, which may be wrong but is safe.
   bool meets(Range wanted, int first_axis = 0) {
     int64_t reach = 0;
     int64_t divisor = 0;
     for (int index = first_axis; index < count_; ++index) {
-      reach += axes_[index].stride * axes_[index].steps;
+      reach += axes_[index].stride * axes_[index].last_index;
       divisor = std::gcd(divisor, axes_[index].stride);
     }
     wanted = intersect(wanted, {0, reach + 1});
@@ -35,9 +38,9 @@ class OffsetSet {
     if (first_axis == count_) return true;
     if (round_up(wanted.begin, divisor) >= wanted.end) return false;
 
-    const auto [stride, steps] = axes_[first_axis];
-    const int64_t rest = reach - stride * steps;
-    const int64_t last = std::min(steps, (wanted.end - 1) / stride);
+    const auto [stride, last_index] = axes_[first_axis];
+    const int64_t rest = reach - stride * last_index;
+    const int64_t last = std::min(last_index, (wanted.end - 1) / stride);
     for (int64_t n = ceil_div(std::max<int64_t>(wanted.begin - rest, 0), stride); n <= last; ++n) {
       if (--budget_ < 0) return true;
       if (meets({wanted.begin - n * stride, wanted.end - n * stride}, first_axis + 1)) return true;
@@ -48,18 +51,19 @@ class OffsetSet {
  private:
   struct Axis {
     int64_t stride;
-    int64_t steps;
+    int64_t last_index;
   };
 
-  void add(int64_t stride, int64_t steps) {
+  // Inserts an axis in order. Two axes with the same stride act as one longer axis.
+  void add(int64_t stride, int64_t last_index) {
     Axis* const end = axes_.data() + count_;
     Axis* const place = std::find_if(axes_.data(), end, [&](Axis a) { return a.stride <= stride; });
     if (place != end && place->stride == stride) {
-      place->steps += steps;
+      place->last_index += last_index;
       return;
     }
     std::move_backward(place, end, end + 1);
-    *place = {stride, steps};
+    *place = {stride, last_index};
     ++count_;
   }
 
@@ -72,6 +76,7 @@ bool is_empty(const TensorView& tensor) {
   return std::ranges::find(tensor.shape, 0) != tensor.shape.end();
 }
 
+// The addresses from the tensor's lowest byte to just past its highest.
 Range address_range(const TensorView& tensor) {
   const int64_t bytes = traits(tensor.dtype).bytes;
   const auto address = static_cast<int64_t>(reinterpret_cast<intptr_t>(tensor.data));
@@ -89,8 +94,9 @@ bool overlap(const TensorView& a, const TensorView& b) {
   const Range b_range = address_range(b);
   if (intersect(a_range, b_range).empty()) return false;
 
-  // Count a's elements up from its lowest byte and b's down from its highest: they meet when the
-  // two offsets, and a byte within each element, add up to the distance between those ends.
+  // Measure a's bytes upwards from its lowest byte, and b's downwards from its highest. The tensors
+  // have a byte in common if two such distances add up to the distance between those two ends. Each
+  // distance is an element's offset plus a byte's place within that element.
   OffsetSet offsets;
   offsets.add_axes(a);
   offsets.add_axes(b);

@@ -31,13 +31,13 @@ struct SlotRuns {
   int count = 0;
   int skipped = 0;  // Slots of the first run that come before the view.
 
-  // These two are for a view that is not empty.
+  // `is_one_run` and `front` need a view that is not empty.
   bool is_one_run() const { return skipped + count <= runs->count; }
   SlotRun front() const {
     return {runs->outer, runs->first_slot + skipped, std::min(runs->count - skipped, count)};
   }
 
-  // The view's first `tokens` tokens, and all but those. It may have fewer.
+  // The view's first `tokens` tokens, and all but those. `tokens` may exceed `count`.
   SlotRuns first(int tokens) const { return {runs, std::min(tokens, count), skipped}; }
   SlotRuns after(int tokens) const {
     if (tokens >= count) return {};
@@ -61,11 +61,12 @@ struct PageTable {
   RowArray ids;  // One row of int32 or int64 page ids for each sequence.
   int64_t page_slots = 1;
 
+  // The id of a sequence's page number `index`.
   SPLITCORE_HOST_DEVICE int64_t page(int64_t sequence, int64_t index) const {
     return read_integer(ids.dtype, ids.row(sequence, 0, 0) + index * ids.element_stride_bytes);
   }
 
-  // The slots from a token to the end of its page.
+  // The slots from the one that holds `token` to the end of its page.
   SPLITCORE_HOST_DEVICE SlotRun run_from(int64_t sequence, int64_t token) const {
     // Both numbers fit in 32 bits, where division is faster.
     const int64_t index = static_cast<uint32_t>(token) / static_cast<uint32_t>(page_slots);
@@ -74,7 +75,8 @@ struct PageTable {
   }
 };
 
-// Maps one sequence's tokens to slots: through a page table, or else from `first_slot` on.
+// Maps one sequence's tokens to slots. Without a page table, they lie in consecutive slots from
+// `first_slot` on.
 struct TokenAddressing {
   const PageTable* pages = nullptr;
   int64_t sequence = 0;

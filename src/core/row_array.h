@@ -10,15 +10,15 @@
 
 namespace splitcore {
 
-// One row of a `RowArray`. `outer` counts sequences, or the pages of a pool.
+// The index of one row of a `RowArray`. `outer` counts sequences, or the pages of a pool.
 struct RowIndex {
   int64_t outer = 0;
   int64_t head = 0;
   int64_t slot = 0;
 };
 
-// A checked tensor as rows indexed by [batch, head, token], whatever its layout. An axis of size
-// 1 has stride 0, so it broadcasts.
+// A borrowed view of a checked tensor, as rows indexed by [batch, head, token] whatever its layout.
+// A row has `width` elements. An axis of size 1 has stride 0, so it broadcasts.
 template <class Byte>
 struct BasicRowArray {
   Byte* data = nullptr;
@@ -39,14 +39,15 @@ struct BasicRowArray {
     return data + offset_bytes(outer, head, token);
   }
 
-  // The rows in order, with the token changing fastest.
+  // These two number the rows in the order [batch][head][token].
   int64_t row_count() const { return batch * heads * tokens; }
   RowIndex row_index(int64_t row) const {
     return {row / tokens / heads, row / tokens % heads, row % tokens};
   }
 
+  // True if a row's elements lie side by side.
   bool has_dense_rows() const { return element_stride_bytes == traits(dtype).bytes; }
-  // Of a dense row.
+  // The size of a row whose elements lie side by side.
   int64_t row_bytes() const {
     return holds_pairs(dtype) ? (width + 1) / 2 : width * traits(dtype).bytes;
   }
@@ -65,7 +66,8 @@ bool has_own_rows(const BasicRowArray<Byte>& array, const BasicRowArray<Byte>& l
          (like.tokens < 2 || array.token_stride_bytes != 0);
 }
 
-// Which of a tensor's axes plays each part; negative where it has none.
+// Which axis of a tensor counts the batch, the heads, the tokens and a row's elements. An entry is
+// negative if the tensor has no such axis.
 struct AxisOrder {
   int batch;
   int head;
@@ -77,10 +79,10 @@ struct AxisOrder {
     return layout == Layout::kBhsd ? AxisOrder{0, 1, 2, 3} : AxisOrder{0, 2, 1, 3};
   }
 
-  // For a tensor that broadcasts to [batch, head, token, element].
+  // The order of a tensor of `rank` axes that broadcasts to [batch, head, token, element].
   static constexpr AxisOrder trailing(int rank) { return of(Layout::kBhsd).broadcast(4 - rank); }
 
-  // For a tensor with `missing` fewer leading axes than this order has.
+  // The order of a tensor that lacks the first `missing` axes of this order.
   constexpr AxisOrder broadcast(int missing) const {
     return {batch - missing, head - missing, token - missing, element - missing};
   }
@@ -91,13 +93,14 @@ struct AxisOrder {
 template <class Void>
 using ByteOf = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
 
-// Of a checked tensor. An axis that is never stepped along gets 0, since its stride may be
-// anything.
+// The stride in bytes of one axis of a checked tensor. An axis of size 0 or 1 gets 0, because its
+// stride has not been checked and may be anything.
 template <class Void>
 int64_t stride_bytes(const BasicTensorView<Void>& tensor, int axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] * traits(tensor.dtype).bytes : 0;
 }
 
+// Views a checked tensor as rows. An axis that it lacks gets size 1.
 template <class Void>
 auto as_rows(const BasicTensorView<Void>& tensor, AxisOrder axes) {
   using Byte = ByteOf<Void>;

@@ -7,24 +7,27 @@
 
 namespace splitcore {
 
+// The elements in an MX block, which have one scale between them.
 inline constexpr int kMxBlock = 32;
 
 constexpr bool is_mx(Format format) { return format == Format::kMxFp8 || format == Format::kMxFp4; }
 
-// A checked operand. `data` has the width of the values, and a dtype that names the codes.
+// A checked operand: rows of floats, or rows of codes with their scales and any offsets. For codes,
+// `data.width` counts codes and not bytes, and `data.dtype` names their encoding even if the caller
+// passed uint8.
 template <class Byte>
 struct BasicStoredRows {
   BasicRowArray<Byte> data;
   std::optional<BasicRowArray<Byte>> scale = {};
   std::optional<BasicRowArray<Byte>> offset = {};
-  std::optional<BlockAxis> mx_axis = {};
+  std::optional<BlockAxis> mx_axis = {};  // Set only for an MX format.
 
-  // The token index of a slot's scale.
+  // The index, on the token axis of `scale`, of the scale for a slot.
   int64_t scale_token(int64_t slot) const {
     return mx_axis == BlockAxis::kTokens ? slot / kMxBlock : slot;
   }
 
-  // Whether scales or offsets change from one column to the next.
+  // True if each column has its own scale or offset. MX blocks along a row do not count.
   bool varies_by_column() const {
     return mx_axis != BlockAxis::kDim && scale &&
            (scale->width > 1 || (offset && offset->width > 1));

@@ -14,8 +14,9 @@ namespace {
 constexpr InstructionSet kPortable{"portable",          VectorUnit::kPortable, &kPortableRows,
                                    &kPortableAttention, &kPortableSplit,       &kPortableProbes};
 
-// A base set whose attention kernels gain an extension's dot products. The new table is never
-// freed, because other threads may still be in a call when the process exits.
+// Returns a copy of a base set whose attention table also has an extension's dot-product kernels.
+// The new table is never freed, because other threads may still be in a call when the process
+// exits.
 [[maybe_unused]] InstructionSet extended(InstructionSet set, const char* name,
                                          const DotKernels& int8,
                                          const DotKernels* bfloat16 = nullptr) {
@@ -71,7 +72,8 @@ std::vector<InstructionSet> find_sets() { return {kPortable}; }
 }  // namespace
 
 std::span<const InstructionSet> usable_sets() {
-  // Never destroyed, because other threads may still be in a call when the process exits.
+  // The list is never destroyed, because other threads may still be in a call when the process
+  // exits.
   static const auto& sets = *new std::vector<InstructionSet>(find_sets());
   return sets;
 }

@@ -24,10 +24,10 @@ RowList RowLocator::locate_grouped(const RowArray& array, const SlotRuns& slots,
   slots.for_each([&](SlotRun run) {
     const int64_t end = run.first_slot + run.count;
     for (int64_t slot = run.first_slot; slot < end;) {
-      const int64_t group = slot / slots_per_row;
-      const int64_t group_end = std::min((group + 1) * slots_per_row, end);
-      next = std::fill_n(next, group_end - slot, array.offset_bytes(run.outer, 0, group));
-      slot = group_end;
+      const int64_t row = slot / slots_per_row;
+      const int64_t row_end = std::min((row + 1) * slots_per_row, end);
+      next = std::fill_n(next, row_end - slot, array.offset_bytes(run.outer, 0, row));
+      slot = row_end;
     }
   });
   return close_list(array, slots.count);

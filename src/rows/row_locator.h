@@ -13,7 +13,7 @@ class RowLocator {
   RowLocator(Arena& arena, const RowKernels& kernels, int most_rows)
       : kernels_(kernels), offsets_(arena.take<int64_t>(most_rows + kRowListSlack)) {}
 
-  // Head 0's rows in these slots.
+  // Finds head 0's rows in these slots.
   RowList locate(const RowArray& array, const SlotRuns& slots) {
     const auto width = static_cast<int>(array.width);
     const bool is_constant = array.batch_stride_bytes == 0 && array.token_stride_bytes == 0;
@@ -28,7 +28,7 @@ class RowLocator {
   // The same for an array that has one row for every `slots_per_row` slots.
   RowList locate_grouped(const RowArray& array, const SlotRuns& slots, int slots_per_row);
 
-  // Any `count` rows. Row i has the index `index_of(i)`.
+  // Finds any `count` rows. Row i has the index `index_of(i)`.
   template <class IndexOf>
   RowList locate(const RowArray& array, int count, const IndexOf& index_of) {
     for (int row = 0; row < count; ++row) {
@@ -40,7 +40,7 @@ class RowLocator {
 
  private:
   RowList list(const RowArray& array, const SlotRuns& slots);
-  // Ends a list of `count` offsets with its slack.
+  // Appends the kRowListSlack spare entries to the first `count` offsets, and returns their list.
   RowList close_list(const RowArray& array, int count);
 
   const RowKernels& kernels_;

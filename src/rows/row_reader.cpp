@@ -57,7 +57,7 @@ void RowReader::read_values(int64_t head, float* staged, int pitch) {
     return;
   }
 
-  // Neighbouring rows mostly have the same factors, so they are converted once for each such run.
+  // Neighbouring rows mostly have the same factors, which are converted once for each run of them.
   const auto have_same_factors = [this](int64_t row, int64_t other) {
     return scales_.rows.row(row) == scales_.rows.row(other) &&
            (!source_->offset || offsets_.rows.row(row) == offsets_.rows.row(other));
@@ -104,7 +104,7 @@ void RowReader::convert_block_factors(const RowArray& array, const Factors& fact
 
 void RowReader::convert_column_factors(const RowArray& array, const Factors& factors, int64_t head,
                                        int64_t row) const {
-  // An array with one factor to a row has an element stride of 0, which repeats that factor.
+  // An array with one factor per row has an element stride of 0, which repeats that factor.
   kernels_.widen[encoding_of(array.dtype)](
       {factors.rows.row(row) + head * array.head_stride_bytes, 1, rows_.width},
       array.element_stride_bytes, factors.values, 0);

@@ -18,13 +18,13 @@ class RowReader {
  public:
   RowReader(Arena& arena, const RowKernels& kernels, int most_rows, int most_width);
 
-  // Head 0's rows in these slots. The reader borrows `source`.
+  // Finds head 0's rows in these slots. The reader borrows `source`.
   void locate(const StoredRows& source, const SlotRuns& slots) {
     source_ = &source;
     rows_ = locator_.locate(source.data, slots);
     if (source.scale) locate_factors(slots);
   }
-  // Any `count` rows. Row i has the index `index_of(i)`.
+  // Finds any `count` rows. Row i has the index `index_of(i)`.
   template <class IndexOf>
   void locate(const StoredRows& source, int count, const IndexOf& index_of) {
     source_ = &source;
@@ -43,9 +43,10 @@ class RowReader {
   }
   // Writes the rows' values to `staged`, as [rows][pitch], with zeros up to a whole vector.
   void read_values(int64_t head, float* staged, int pitch);
-  // The same without the scales and offsets.
+  // The same, but without applying the scales and offsets.
   void read_codes(int64_t head, float* staged, int pitch) const;
-  // For a source with one scale to a row: those scales, followed by a vector of spare memory.
+  // Returns the rows' scales as float32, for a source that has one scale per row. A vector of spare
+  // memory follows them.
   float* read_row_scales(int64_t head);
 
  private:
@@ -55,11 +56,11 @@ class RowReader {
 
     RowLocator locator;
     RowList rows{};
-    float* values;  // Where they are converted to float32.
+    float* values;  // The same factors, converted to float32.
   };
 
   void locate_factors(const SlotRuns& slots);
-  // Converts every row's factors, of which it has one, or one for each MX block.
+  // Converts the factors of all rows, where a row has one factor or one for each MX block.
   void convert_block_factors(const RowArray& array, const Factors& factors, int64_t head) const;
   // Converts one row's factors, to one for each column.
   void convert_column_factors(const RowArray& array, const Factors& factors, int64_t head,

@@ -7,15 +7,15 @@
 
 namespace splitcore {
 
-// Hands out cache-aligned arrays from one buffer. Without a buffer it only counts, so the code
-// that lays a workspace out is also the code that sizes it.
+// Hands out arrays from one buffer, each aligned to a cache line. An arena without a buffer only
+// counts bytes, so the code that lays out a workspace can also measure it.
 class Arena {
  public:
   Arena() = default;
   explicit Arena(std::byte* buffer)
       : base_(buffer + (-reinterpret_cast<uintptr_t>(buffer) & (kCacheLineBytes - 1))) {}
 
-  // The elements are not initialised.
+  // Returns an uninitialised array, or null if the arena has no buffer.
   template <class T>
   T* take(int64_t count) {
     T* const array = base_ != nullptr ? reinterpret_cast<T*>(base_ + used_bytes_) : nullptr;
@@ -23,7 +23,7 @@ class Arena {
     return array;
   }
 
-  // The size of a buffer, at any address, that holds all that was taken.
+  // The bytes that a buffer of any alignment needs, to hold all the arrays taken so far.
   size_t buffer_bytes() const { return used_bytes_ + kCacheLineBytes; }
 
  private:

@@ -8,7 +8,8 @@
 namespace splitcore {
 namespace {
 
-// The map is hexadecimal words with commas between them.
+// Counts the CPUs that use a cache. Linux gives them as a bit mask, in hexadecimal words with
+// commas between them.
 int count_sharers(const std::filesystem::path& cache) {
   std::ifstream map(cache / "shared_cpu_map");
   int count = 0;

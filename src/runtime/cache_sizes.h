@@ -4,16 +4,18 @@
 
 namespace splitcore {
 
-// What one thread has. The defaults are for systems that do not say.
+// The data caches of one thread: all of L1, and L2 divided by the number of CPUs that use it. The
+// defaults are for systems that do not report their caches.
 struct CacheSizes {
   int l1_bytes = 32 << 10;
   int l2_bytes = 512 << 10;
 };
 
-// Of the first CPU under `root`'s sys folder, so that all threads agree on a machine of unlike
-// cores.
+// Reads the first CPU's cache sizes from sysfs. All threads use that CPU's, so that they agree on a
+// machine whose cores differ. `root` is "/" outside tests.
 CacheSizes read_cache_sizes(const std::filesystem::path& root);
 
+// This machine's cache sizes, which are read once.
 const CacheSizes& cache_sizes();
 
 }  // namespace splitcore

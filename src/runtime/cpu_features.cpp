@@ -16,7 +16,7 @@ namespace splitcore {
 #if defined(__x86_64__) && defined(__linux__)
 namespace {
 
-// From Linux's asm/prctl.h, which has them only since 5.16.
+// These numbers are copied from Linux's asm/prctl.h, which has them only since 5.16.
 constexpr int kGetSupportedState = 0x1021;
 constexpr int kRequestState = 0x1023;
 constexpr int kTileData = 18;
@@ -48,14 +48,14 @@ struct Cpuid {
   unsigned edx = 0;
 };
 
-// All zero if the CPU has no such leaf.
+// Runs the CPUID instruction. The result is all zeros if the CPU has no such leaf.
 Cpuid cpuid(unsigned leaf, unsigned subleaf = 0) {
   Cpuid result;
   __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
   return result;
 }
 
-// XCR0: the groups of registers that the system saves when it switches threads.
+// Reads XCR0, whose bits say which registers the operating system saves when it switches threads.
 unsigned saved_registers() {
   unsigned low = 0;
   asm volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");

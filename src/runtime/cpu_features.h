@@ -4,13 +4,14 @@
 
 namespace splitcore {
 
-// What the CPU has and the system lets us use. Each implies the base set that it extends.
+// The extensions that the CPU has and the operating system supports. Each implies the base set that
+// it extends.
 struct CpuFeatures {
   bool avx2 = false;    // With FMA and F16C.
   bool avx512 = false;  // F, BW, DQ and VL.
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
-  bool amx = false;  // For bfloat16 and int8, after `request_amx`.
+  bool amx = false;  // For bfloat16 and int8. Usable only after `request_amx`.
 
   bool neon_dot = false;
   bool neon_bf16 = false;
@@ -29,7 +30,8 @@ struct CpuModel {
 
 CpuModel cpu_model();
 
-// Lets every thread of the process use AMX, which enlarges their signal frames.
+// Asks Linux to let the process use AMX, and returns whether it agreed. The permission enlarges the
+// signal frames of all threads.
 bool request_amx();
 
 }  // namespace splitcore

@@ -5,8 +5,8 @@
 namespace splitcore {
 namespace {
 
-// From `splitcore bench attention neighbours int8-compute` and `fit_costs`, on two cores of an
-// EPYC with 32 KiB of L1 and 512 KiB of L2.
+// Measured with `splitcore bench attention neighbours int8-compute` and `fit_costs`, on two cores
+// of an EPYC with 32 KiB of L1 and 512 KiB of L2.
 constexpr CpuProfile kZen3Avx2{
     .name = "Zen 3, AVX2",
     .blocks = {.evidence = Evidence::kMeasured,
@@ -46,8 +46,8 @@ constexpr CpuProfile estimate(const char* name, int most_decode_rows, double ari
   return profile;
 }
 
-// The arithmetic times of AVX-512 and NEON follow from their vector lengths. The portable set's
-// two figures are those of `prefill` and the decode sweep with SSE2 on Zen 3.
+// The arithmetic times of AVX-512 and NEON follow from their vector lengths. The portable set's two
+// figures come from the `prefill` benchmark and the decode sweep, run with SSE2 on Zen 3.
 constexpr CpuProfile kAnyAvx2 = estimate("any CPU, AVX2", 16, 1);
 constexpr CpuProfile kAnyAvx512 = estimate("any CPU, AVX-512", 16, 0.5);
 constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);

@@ -18,13 +18,13 @@ struct BlockSizes {
   // A prefill block uses the dot-product kernels if it has at least this many panels. With fewer,
   // packing K and V costs more than it saves.
   int least_dot_panels;
-  // The next three are fractions of one thread's L2 cache. The first holds a row block's queries
-  // and accumulator, and the others one tile of K and V.
+  // The next three are the fractions of one thread's L2 cache that may be filled by a row block's
+  // queries and accumulator, and by the K and V of one prefill or decode tile.
   double row_block_of_l2;
   double prefill_tile_of_l2;
   double decode_tile_of_l2;
-  // A decode strip of K and V, over the size of L1. It may exceed 1, because K streams through and
-  // only V is read more than once.
+  // The bytes of a decode strip of K and V, divided by the size of L1. This may exceed 1, because K
+  // streams through and only V is read more than once.
   double decode_strip_of_l1;
 };
 
@@ -33,26 +33,26 @@ struct PrefetchDistances {
   // How many strips ahead of the arithmetic the decode driver prefetches.
   int decode_strips_ahead;
   // How many tiles the decode driver looks up at once. Nothing is prefetched during a lookup, so
-  // fewer and longer ones keep the memory busier.
+  // fewer and longer lookups keep the memory busier.
   int decode_tiles_per_lookup;
 };
 
-// The planner's cost model, in nanoseconds on one worker while all workers are busy. Terms for
-// each element are multiplied by the widths of K and V together. bench/fit_costs.cpp fits them.
+// The planner's cost model, in nanoseconds on one worker while all workers are busy. A cost per
+// element is multiplied by the sum of the widths of K and V. bench/fit_costs.cpp fits the terms.
 struct CostTerms {
   Evidence evidence;
-  // For each visible pair of a row and a key.
-  double prefill_multiply_add;  // For each element.
+  // Costs for each visible pair of a row and a key.
+  double prefill_multiply_add;  // Per element.
   double prefill_score;         // Mostly the softmax.
-  double decode_multiply_add;   // For each element.
+  double decode_multiply_add;   // Per element.
   double decode_score;
   double masked_score;  // Added in a tile that the mask cuts through.
-  // For each key of each KV head.
+  // Costs for each key of each KV head.
   double prefill_element;  // Converting one element to float32.
   double decode_byte;      // Reading one byte from memory.
-  // For each row of an item: packing its query, and writing its result.
+  // Costs for each row of an item: packing its query, and writing its result.
   double item_row;
-  double item_element;
+  double item_element;  // Per element.
 };
 
 struct CpuProfile {

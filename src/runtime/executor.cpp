@@ -17,15 +17,15 @@
 namespace splitcore {
 namespace {
 
-std::atomic<int> chosen_count = 0;  // From `set_num_threads`, or 0.
+std::atomic<int> chosen_count = 0;  // The count given to `set_num_threads`, or 0.
 
-// What we know of the calling thread's pool. OpenMP gives each calling thread a pool of its own.
-struct Pool {
-  bool is_started = false;  // Whether a call of ours has run on it.
+// The state of the calling thread's OpenMP thread pool. OpenMP gives each calling thread its own.
+struct ThreadPool {
+  bool is_started = false;  // Whether this library has run tasks on it.
   bool is_paused = false;   // Whether its threads were ended before the last fork.
   bool is_lost = false;     // Whether its threads stayed behind in the parent of a fork.
 };
-thread_local Pool pool;
+thread_local ThreadPool thread_pool;
 
 std::optional<int> cpu_quota() {
   static const std::optional<int> quota = cgroup_cpu_quota("/");
@@ -40,7 +40,7 @@ std::atomic<int>& usable_cpus() {
 }
 
 int team_size() {
-  if (pool.is_lost) return 1;
+  if (thread_pool.is_lost) return 1;
   return choose_team_size(get_num_threads(), current_host().threads, usable_cpus());
 }
 
@@ -50,35 +50,35 @@ class OpenMpExecutor final : public Executor {
 
   // The team has its full size however few the tasks are, and the spare members idle.
   void run(int count, const std::function<void(int)>& task) override {
-    pool.is_started = true;
+    thread_pool.is_started = true;
 #pragma omp parallel for schedule(static, 1) num_threads(team_size())
     for (int index = 0; index < count; ++index) task(index);
   }
 };
 
-// Ends the pool's threads, and returns whether it could. The function is looked up at run time
-// because the OpenMP runtime in use may be PyTorch's, and that of PyTorch 2.6 does not have it.
+// Ends the thread pool's threads, and returns whether it could. The OpenMP function is looked up at
+// run time because the OpenMP runtime in use may be PyTorch's, and that of PyTorch 2.6 lacks it.
 bool pause_pool() {
   using Pause = decltype(omp_pause_resource_all);
   auto* const pause = reinterpret_cast<Pause*>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
   return pause != nullptr && pause(omp_pause_soft) == 0;
 }
 
-void before_fork() { pool.is_paused = !pool.is_lost && pause_pool(); }
+void before_fork() { thread_pool.is_paused = !thread_pool.is_lost && pause_pool(); }
 
-void in_child_of_fork() { pool = {.is_lost = !pool.is_paused}; }
+void in_child_of_fork() { thread_pool = {.is_lost = !thread_pool.is_paused}; }
 
-// A child of fork would wait for ever on pool threads that it did not inherit. So the pool is ended
-// first, or else the child works on one thread. The handlers are registered at load, because
-// another library may start the same pool.
+// A child of fork would wait for ever on OpenMP threads that it did not inherit. So those threads
+// are ended before the fork, and if that fails the child works on one thread. The handlers are
+// registered when the library loads, because another library may start the same thread pool.
 [[maybe_unused]] const int kForkHandlers =
     pthread_atfork(before_fork, /*parent=*/nullptr, in_child_of_fork);
 
 }  // namespace
 
 Executor& executor_or_default(Executor* executor) {
-  // Never destroyed, since other threads may still be in a call when the process exits. It lies in
-  // static memory, since a planned run allocates nothing.
+  // The built-in executor is never destroyed, because other threads may still be in a call when the
+  // process exits. It lies in static memory, because a planned run must not allocate.
   alignas(OpenMpExecutor) static std::byte memory[sizeof(OpenMpExecutor)];
   static Executor& built_in = *new (memory) OpenMpExecutor;
   return executor != nullptr ? *executor : built_in;
@@ -89,7 +89,7 @@ int usual_workers(const Executor* executor) {
 }
 
 void run_on_each_pool_thread(const std::function<void()>& work) {
-  run_tasks(executor_or_default(nullptr), pool.is_started ? team_size() : 1,
+  run_tasks(executor_or_default(nullptr), thread_pool.is_started ? team_size() : 1,
             [&](int /*member*/) { work(); });
 }
 

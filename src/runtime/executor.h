@@ -11,11 +11,13 @@ namespace splitcore {
 // The caller's executor, or else the built-in one.
 Executor& executor_or_default(Executor* executor);
 
-// How many shares a call without a plan is cut into. With the built-in executor that is the thread
-// count even where fewer threads run, so that a result's bits depend on that count alone.
+// The number of workers for a call that brings no plan. With the built-in executor this is the
+// thread count, even where fewer threads really run, so that a result's bits depend on that count
+// alone.
 int usual_workers(const Executor* executor);
 
-// Runs `work` on the calling thread, and on each thread of its pool if the library has used that.
+// Runs `work` on the calling thread and, if the library has used that thread's OpenMP thread pool,
+// on each thread of the team.
 void run_on_each_pool_thread(const std::function<void()>& work);
 
 // How many tasks to start for work that is cut into `shares`.

@@ -6,11 +6,12 @@
 
 namespace splitcore {
 
-// On x86, attention flushes subnormal results to zero: vanishing softmax weights would otherwise
-// take the slow microcode path.
+// Whether subnormal results may be flushed to zero, which is done only on x86. Attention allows it,
+// because vanishing softmax weights would otherwise take the slow microcode path.
 enum class Subnormals : bool { kKeep, kMayFlush };
 
-// Gives every thread the same arithmetic, so that bits do not depend on who runs an item.
+// Sets the thread's floating-point mode while it lives: round to nearest, with no traps. Every task
+// runs in this mode, so that a result's bits do not depend on which thread computes it.
 class ScopedFloatMode {
  public:
   explicit ScopedFloatMode(Subnormals subnormals) : saved_(read()) {

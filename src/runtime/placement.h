@@ -7,21 +7,23 @@
 
 namespace splitcore {
 
-// For the operations that a GPU does not run.
+// Checks that a tensor is in CPU memory, for the operations that have no GPU kernels.
 void check_on_cpu(const Name& name, const TensorView& tensor);
 
-// The one device that holds all of a call's tensors: that of the first.
+// Checks that all of a call's tensors are on one device, and finds out which GPU that is. `first`
+// names the tensor that decides the device, for error messages.
 class Placement {
  public:
   Placement(const char* first, Device device, std::optional<int> gpu = {})
       : first_(first), device_(device), gpu_(gpu) {}
 
-  // `data` is null for an empty tensor, which lies on no GPU in particular.
+  // Throws unless the tensor is on the same device as the earlier ones. `data` is null for an empty
+  // tensor, which lies on no GPU in particular.
   void add(const Name& name, Device device, const void* data);
   void add(const Name& name, const TensorView& tensor);
 
   Device device() const { return device_; }
-  // None if every tensor is empty.
+  // The GPU that holds the tensors. None is found for a CPU call, or if every tensor is empty.
   std::optional<int> gpu() const { return gpu_; }
 
  private:

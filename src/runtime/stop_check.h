@@ -10,8 +10,9 @@
 
 namespace splitcore {
 
-// Lets the host end a long call early, as Python does after Ctrl-C. Each task has one of these, and
-// all share a flag. Only the task on the calling thread has a host to ask, and it sets the flag.
+// Lets the host end a long call early, as Python does after Ctrl-C. Each task has a `StopCheck`,
+// and all of them refer to one flag. Only the task on the calling thread can ask the host whether
+// to stop. That task sets the flag, and the others read it.
 class StopCheck {
  public:
   explicit StopCheck(std::atomic<bool>& stopped)
@@ -19,7 +20,8 @@ class StopCheck {
 
   bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
 
-  // Asks the host if it is time to, and returns whether it did. Tasks call this for every tile.
+  // Asks the host whether to stop, at most once in each `kInterval`. Returns true if it asked,
+  // whatever the answer. The drivers call this for every span of keys.
   bool poll() {
     if (should_stop_ == nullptr || ++polls_ % kPollsPerClockRead != 0 || stopped()) return false;
     const Clock::time_point now = Clock::now();
@@ -31,8 +33,8 @@ class StopCheck {
     return true;
   }
 
-  // Goes on asking the host until no task is at work. Otherwise nobody would ask it while the
-  // calling thread waits for the others.
+  // Keeps polling until no task is at work. A task that has finished early calls this, because
+  // nobody would ask the host while the calling thread merely waited for the others.
   void poll_while(const std::atomic<int>& tasks_at_work) {
     while (should_stop_ != nullptr && !stopped() && tasks_at_work > 0) {
       std::this_thread::sleep_for(kNap);

@@ -14,12 +14,13 @@ inline constexpr size_t kMostKeptPlanBytes = size_t{16} << 20;
 static_assert(kMostKeptCallBytes + kMostKeptTaskBytes + kMostKeptPlanBytes <= 64 << 20,
               "the manual promises that a thread keeps at most 64 MiB");
 
-// Borrows one of the calling thread's kept buffers. Another call may start on this thread while
-// the first one waits; that call finds the buffer gone and allocates its own.
+// Scratch memory of at least `bytes`. It takes one of the two buffers that the thread keeps,
+// enlarges it if need be, and gives it back when destroyed. If another call starts on this thread
+// in the meantime, that call finds the buffer gone and allocates its own.
 class ThreadBuffer {
  public:
   enum class Use : uint8_t {
-    kCall,  // What all of a call's tasks share, on the thread that made the call.
+    kCall,  // Memory common to all of a call's tasks, on the thread that made the call.
     kTask,  // One task's scratch memory, on the thread that runs the task.
   };
 

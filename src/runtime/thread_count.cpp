@@ -12,7 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Version 2 keeps "quota period" in one file and version 1 in two. No limit reads "max" or -1.
+// Reads one cgroup's quota, in whole CPUs. cgroup v2 keeps "quota period" in one file, and v1 in
+// two. A cgroup without a limit has the quota "max" or -1.
 std::optional<int> quota_of_group(const fs::path& group) {
   int64_t quota = 0;
   int64_t period = 0;
@@ -37,7 +38,8 @@ std::optional<int> cgroup_cpu_quota(const fs::path& root) {
     const bool unified = controllers.empty();
     if (!unified && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
     const fs::path mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
-    // Every ancestor's quota binds too, and a container sees its own group as the mount itself.
+    // Walk up to the mount point. The quotas of all ancestors apply too, and in a container the
+    // process's own cgroup is the mount point itself.
     for (fs::path path = fs::path(group).relative_path();; path = path.parent_path()) {
       const auto quota = quota_of_group(mount / path);
       if (quota) tightest = std::min(*quota, tightest.value_or(*quota));
