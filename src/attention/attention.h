@@ -1,5 +1,5 @@
-// Attention for callers that must learn the result's shape before they can allocate it,
-// as the Python binding must. Each input is still checked only once.
+// Attention for callers that must learn the result's shape before they can allocate it, as the
+// Python binding must. Each input is still checked only once.
 #pragma once
 
 #include <span>

@@ -12,11 +12,11 @@
 
 namespace splitcore {
 
-// A problem, its work shared between workers, and what the CPU or a GPU needs to run it. The public
-// `Plan` points to one of these, and a call without a plan makes one for itself.
+// A problem, the division of its work between workers, and what the CPU or a GPU needs to run it.
+// The public `Plan` points to one of these, and a call without a plan makes one for itself.
 //
-// It is immutable. It owns all that it keeps, except that the tensors in its problem's mask are the
-// caller's.
+// A plan is immutable. It owns all that it keeps, except that the tensors in its problem's mask are
+// the caller's.
 class AttentionPlan {
  public:
   // The problem must have passed `check_problem`, or come from a checked call.
@@ -40,13 +40,13 @@ class AttentionPlan {
   const MachineModel& model() const { return model_; }
   const Passes& passes() const { return passes_; }
   Device device() const;
-  // The name of the instruction set that it runs on, or "cuda".
+  // The name of the instruction set that the plan runs on, or "cuda".
   const char* kernels_name() const;
 
   // The modelled nanoseconds of each worker in use, over both passes.
   std::vector<int64_t> worker_costs() const;
   size_t workspace_bytes() const;
-  // The memory of the plan's own lists, which grow with the problem.
+  // The bytes of the plan's own lists, which grow with the problem.
   size_t own_bytes() const;
 
  private:

@@ -16,7 +16,8 @@ std::vector<int64_t> lengths_of(const TokenSpans& spans, int64_t batch) {
   return lens;
 }
 
-// The mask's tensors are left out, because the plan outlives the call.
+// The problem that a checked call poses. The mask's tensors are left out, because the plan outlives
+// the call.
 Problem problem_of(const AttentionCall& call, bool batch_invariant) {
   const HeadShape shape = HeadShape::of(call);
   const Mask& mask = *call.mask;

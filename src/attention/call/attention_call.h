@@ -32,7 +32,8 @@ struct TokenSpans {
     return lens ? gpu_lens != nullptr && may_be_shorter
                 : gpu_lens != nullptr || gpu_starts != nullptr;
   }
-  // Makes kernels refuse such lengths above `length`, which would index past the end of a mask.
+  // If the lengths are known only on the GPU, makes the kernels refuse any above `length`. Such a
+  // length would index past the end of an array or a mask.
   void limit_gpu_lengths(int64_t length) {
     if (is_known_only_on_gpu()) longest = std::min(longest, length);
   }
@@ -55,8 +56,8 @@ struct KvRows {
 struct AttentionCall {
   Device device = Device::kCpu;
   std::optional<int> gpu;  // The GPU that holds the tensors, unless all of them are empty.
-  std::optional<DType>
-      dtype;  // The dtype of the operands that are not quantised, if there are any.
+  // The dtype of the operands that are not quantised, if there are any.
+  std::optional<DType> dtype;
   int64_t batch = 0;
   int64_t group = 1;    // Query heads for each KV head.
   bool varlen = false;  // True in layout "thd", where the sequences lie end to end.
@@ -64,7 +65,8 @@ struct AttentionCall {
   TokenSpans keys;  // The sequences' own keys, without the shared prefix.
   // The length of the shared prefix. Its keys come first in every band and mask.
   int64_t shared_keys = 0;
-  const Mask* mask = nullptr;  // Only its band counts. Its tensors are `keep` and `tree` below.
+  // Only the mask's band and prefix are read from here. Its tensors are `keep` and `tree` below.
+  const Mask* mask = nullptr;
   float scale = 1;
   std::optional<float> softcap;
   Compute compute = Compute::kExact;
@@ -78,7 +80,7 @@ struct AttentionCall {
   MutableRowArray out;
   std::optional<MutableRowArray> lse;
 
-  // In these three, a row is a query's and its elements are the keys'.
+  // Each of these three has a row for each query, with an element for each key.
   std::optional<RowArray> bias;
   std::optional<RowArray> keep;
   std::optional<RowArray> tree;

@@ -15,7 +15,7 @@ namespace splitcore {
 // any input. The object borrows the outputs' names.
 class CallMemory {
  public:
-  // `first` is the tensor whose device the others must share. It must still be added as an input.
+  // `first` is the tensor on whose device the others must be. It must still be added as an input.
   CallMemory(const char* first_name, const TensorView& first);
 
   void add_output(const char* name, const TensorView& output);
@@ -26,7 +26,8 @@ class CallMemory {
   const Placement& placement() const { return placement_; }
 
  private:
-  // out, lse, and either a workspace or the three further outputs of Ascend's operators.
+  // The outputs are out, lse, and either a workspace or the three further ones of Ascend's
+  // operators.
   static constexpr int kMaxOutputs = 5;
 
   struct Output {

@@ -8,12 +8,15 @@
 namespace splitcore {
 namespace {
 
-// The length that a mask indexed by position must reach. The kernels compare those on the GPU.
+// The length that an axis of a mask must have, if the mask is indexed by position. It is 0 for
+// lengths that are known only on the GPU, because the kernels check those.
 int64_t needed_length(const TokenSpans& spans, int64_t batch) {
   return spans.is_known_only_on_gpu() ? 0 : longest_length(spans, batch);
 }
 
-// A mask that is indexed by slot must match. One indexed by position need only be long enough.
+// Checks a bias or `mask.keep`, and returns it as rows. An axis of size 1 broadcasts. Otherwise the
+// query and key axes must match the padded sizes if they are indexed by slot, and need only be long
+// enough if they are indexed by position. See `DenseMaskIndex`.
 RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dtypes,
                           CallMemory& memory, AttentionCall& call) {
   check_tensor(name, tensor, dtypes);
@@ -38,7 +41,8 @@ RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dty
   return rows;
 }
 
-// Its side is the longest q, or that with its padding. It bounds lengths that are on the GPU.
+// Checks a tree mask, and returns it as rows. The mask is square, and its side is the longest query
+// length or, in a padded batch, q's token count. The side also limits query lengths on the GPU.
 RowArray check_tree(const TensorView& tree, CallMemory& memory, AttentionCall& call) {
   check_tensor("mask.tree", tree, {DType::kBool});
   memory.add_input("mask.tree", tree);
@@ -53,6 +57,7 @@ RowArray check_tree(const TensorView& tree, CallMemory& memory, AttentionCall& c
   return as_rows(tree, {.batch = 0, .head = -1, .token = 1, .element = 2});
 }
 
+// Checks an array of shape [query heads] or, with `may_have_batch`, also [batch, query heads].
 RowArray check_per_head(const Name& name, const TensorView& values, bool may_have_batch,
                         CallMemory& memory, const AttentionCall& call) {
   check_tensor(name, values, kFloatDTypes);

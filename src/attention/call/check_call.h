@@ -10,7 +10,8 @@
 
 namespace splitcore {
 
-// A mask's band, and the tensors to use with it. A run of a plan may bring tensors of its own.
+// The parts of a call's mask. The tensors are separate from the band because a run of a plan may
+// replace the planned tensors with its own.
 struct MaskParts {
   MaskParts(const Mask& mask) : band(mask), tree(mask.tree), keep(mask.keep) {}
   MaskParts(const Mask& band, const std::optional<TensorView>& tree,
@@ -29,8 +30,8 @@ struct CallOptions {
   PlannedLengths planned = {};
 };
 
-// Checks all that `check_operands` left, and completes the call that it began. `memory` must
-// already have any outputs other than `outputs`.
+// Checks the arguments that `check_operands` did not, and completes the call that it returned. Any
+// outputs other than `outputs`, such as a workspace, must already have been added to `memory`.
 void check_options(const Inputs& inputs, const Outputs& outputs, const CallOptions& options,
                    CallMemory& memory, AttentionCall& call);
 

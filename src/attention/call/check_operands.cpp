@@ -11,7 +11,7 @@ void check_size(const Name& name, std::string_view what, int64_t size, std::stri
   if (size != expected) fail(name, " has ", what, " ", size, "; expected ", whose, " ", expected);
 }
 
-// All but the width.
+// Checks that `rows` has the batch size, token count and head count of `like`. Widths may differ.
 void check_same_rows(const Name& name, const RowArray& rows, std::string_view whose,
                      const RowArray& like, bool heads_may_broadcast = false) {
   check_size(name, "batch size", rows.batch, whose, like.batch);
@@ -20,7 +20,7 @@ void check_same_rows(const Name& name, const RowArray& rows, std::string_view wh
   check_size(name, "head count", rows.heads, whose, like.heads);
 }
 
-// Columns [first, first + width) of a shared prefix's keys.
+// Returns a view of columns [first, first + width) of a shared prefix's keys, with their scales.
 StoredRows columns_of(StoredRows rows, int64_t first, int64_t width) {
   const int64_t granule = rows.mx_axis == BlockAxis::kDim ? kMxBlock : 1;
   const int64_t per_byte = holds_pairs(rows.data.dtype) ? 2 : 1;

@@ -65,7 +65,7 @@ void check_fits_problem(const Problem& problem, Device device, const AttentionCa
   if (!call.varlen) check_as_planned("the batch size", q.batch, batch);
   check_as_planned("the number of query heads", q.heads, problem.q_heads);
   check_as_planned("the number of KV heads", v.heads, problem.kv_heads);
-  // head_dim may leave out an extra part that is no wider than itself.
+  // The planned head_dim may be q's width without `qk_extra`, if `qk_extra` is no wider than q.
   if (q.width != problem.head_dim || call.qk_width() > 2 * q.width) {
     check_as_planned("the width of the dot product", call.qk_width(), problem.head_dim);
   }

@@ -13,9 +13,9 @@ void check_band(const Mask& mask, int64_t batch);
 
 void check_problem(const Problem& problem);
 
-// Checks that a call, of which `check_operands` has filled in the operands, is one that a plan for
-// `problem` on `device` can run. It comes before `check_options`, so that a mismatch is reported as
-// one, and not as a fault in the planned lengths.
+// Checks that a plan for `problem` on `device` can run a call that has passed `check_operands`.
+// Call it before `check_options`, which would report a call that does not match the plan as a fault
+// in the planned lengths.
 void check_fits_problem(const Problem& problem, Device device, const AttentionCall& call,
                         const Sequences& sequences);
 

@@ -9,6 +9,8 @@
 namespace splitcore {
 namespace {
 
+// Checks the tensor of lengths or starts in GPU memory, but not its values. Returns null if the
+// call has none.
 const TensorView* check_gpu_lengths(std::string_view name, const std::optional<TensorView>& on_gpu,
                                     const Lengths& on_cpu, int64_t batch, CallMemory& memory) {
   if (!on_gpu) return nullptr;
@@ -25,7 +27,9 @@ struct SpanNames {
   std::string_view starts;
 };
 
-// `kind` is null for a padded array, and else says what the tokens are.
+// Checks the lengths and starts of the queries or of the keys. `kind` is null for a padded batch.
+// Otherwise it names the storage for error messages: layout "thd" or a paged cache, both of which
+// need lengths and take no starts.
 void check_spans(SpanNames names, TokenSpans& spans, int64_t batch, const char* kind) {
   if (kind != nullptr && !spans.lens && spans.gpu_lens == nullptr) {
     fail(names.lens, " is missing; expected it for ", kind);

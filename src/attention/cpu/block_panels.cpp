@@ -18,8 +18,8 @@ Coverage coverage_of(const RunContext& run, const Panel& panel) {
     const Band& band = run.sequences[rows.front().sequence].band;
     return band.coverage({rows.front().query, rows.back().query + 1});
   }
-  // The plan put in the cascade pass only rows that see all of the shared prefix. But a run with
-  // shorter lengths may have moved their bands.
+  // The plan admits to the cascade pass only rows that see all of the shared prefix. But a run with
+  // shorter lengths may have moved their bands, so this is checked again.
   const KeySet prefix{{}, {0, run.call.shared_keys}};
   const bool all_see_it = std::ranges::all_of(rows, [&](QueryRow row) {
     const Band& band = run.sequences[row.sequence].band;
@@ -37,7 +37,8 @@ BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
                                               tiling.kernels().decode[kDecodePanels - 1].rows);
   storage_ = arena.take<Panel>(
       std::max(tiling.block_rows / tiling.panel_rows, tiling.block_heads * decode_panels_per_head));
-  // Each head of a decode block may have one spare row, if its last panel holds three in four.
+  // Each head of a decode block may need one spare row, when its last three rows take a panel of
+  // four.
   const int64_t rows = tiling.block_rows + tiling.block_heads;
   const int qk_width = tiling.padded(tiling.shape.qk_width);
   queries_ = arena.take<float>(rows * qk_width);

@@ -11,18 +11,19 @@ namespace splitcore {
 struct Panel {
   PanelSoftmax softmax;
   const PanelKernels* kernels;
-  // [kernels->rows]. After the first `used_rows`, the last of those repeats to fill the panel.
+  // `kernels->rows` entries. If fewer are used, the last used row repeats to fill the panel.
   QueryRow rows[kMaxPanelRows];
   int used_rows;
   int first_block_row;  // The index of rows[0] in its row block.
   Coverage coverage;    // The keys that the band shows to these rows.
   float* queries;       // Packed by `kernels->pack_queries`.
-  // The same queries, packed for an integer or bfloat16 kernel. Without one, this is `queries`.
+  // The same queries packed for an int8 or bfloat16 kernel, or `queries` if there is none.
   float* dot_queries;
   float* extra_queries;  // The queries of `qk_extra`.
   float* accumulator;    // The sums of weight * value, in the kernels' own layout.
 
-  // The row in a lane of a per-row table. A panel with fewer rows than lanes repeats them.
+  // The row that entry `lane` of a per-row table, such as `PanelWindows`, is for. A panel with
+  // fewer rows than a vector has lanes repeats its rows.
   QueryRow row_in_lane(int lane) const {
     return rows[lane < kernels->rows ? lane : lane % kernels->rows];
   }
@@ -46,7 +47,7 @@ class BlockPanels {
   void reset();
 
   std::span<Panel> all() const { return panels_; }
-  // `head` counts from the block's first.
+  // The panels of one KV head. `head` counts from the block's first.
   std::span<Panel> of_head(int64_t head) const {
     return panels_.subspan(head * per_head_, per_head_);
   }

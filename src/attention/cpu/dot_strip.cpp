@@ -5,7 +5,7 @@
 namespace splitcore {
 namespace {
 
-// Memory for a packed strip of any format. A word holds at least two elements.
+// Takes memory for a packed strip of any format. A word holds at least two elements.
 PackedStrip take_strip(Arena& arena, int rows, int row_elements, int mean_width) {
   return {arena.take<uint32_t>(int64_t{rows} * round_up(row_elements / 2, kMaxLanes)),
           arena.take<float>(rows), arena.take<float>(mean_width), 0, 0};

@@ -6,7 +6,7 @@
 
 namespace splitcore {
 
-// The buffer of `keys` is wide enough for V too, because `values` may share it.
+// The buffer of `keys` is wide enough for V too, because `values` may also use it.
 DriverScratch::DriverScratch(Arena& arena, const Tiling& tiling)
     : panels(arena, tiling),
       keys(arena, tiling, std::max(tiling.shape.qk_width, tiling.shape.v_width)),
@@ -20,7 +20,8 @@ DriverScratch::DriverScratch(Arena& arena, const Tiling& tiling)
 
 void DriverScratch::start_pass(bool stages_values_first) {
   panels.reset();
-  // A head's only panel is done with K before it needs V, and one buffer for both stays in L1.
+  // If a head has only one panel, K is finished with before V is staged. Both can then use one
+  // buffer, which stays in L1.
   const bool one_buffer = panels.of_head(0).size() == 1 && !stages_values_first;
   values.share_buffer(one_buffer ? &keys : nullptr);
 }
@@ -30,7 +31,7 @@ void DriverScratch::add_extra_products(const Panel& panel, Range panel_keys) {
   panel.kernels->score[k.encoding](panel.extra_queries, k.rows, {}, /*add=*/true, scores);
 }
 
-// The soft cap, and then ALiBi.
+// Applies the soft cap, and then ALiBi.
 void DriverScratch::apply_score_terms(const RunContext& run, const Panel& panel,
                                       Range panel_keys) const {
   const auto count = static_cast<int>(panel_keys.size());

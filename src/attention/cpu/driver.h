@@ -39,7 +39,8 @@ struct FastPass {
 struct DriverScratch {
   DriverScratch(Arena& arena, const Tiling& tiling);
 
-  // Empties the panels' states. With `stages_values_first`, V is staged before K is done with.
+  // Empties the panels' states. `stages_values_first` says that the pass stages a strip of V before
+  // it has finished with that strip of K, so that the two need separate buffers.
   void start_pass(bool stages_values_first);
 
   void locate_strip(const KvSpan& strip) {

@@ -22,8 +22,9 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows)
       merged_values_(arena.take<float>(width_)) {}
 
 int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
-  // In a shorter run an item may have two more tiles than planned: one because its cuts are
-  // rounded, and one if it now reaches across the gap between the mask's prefix and its window.
+  // In a run with shorter sequences, an item may have two more tiles than planned: one because its
+  // moved cuts are rounded, and one if it reaches across the gap between the mask's prefix and its
+  // window.
   const int64_t most_tiles = item.tiles.size() + 2;
   const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block.is_decode);
   return merges ? item.block.total_rows() : 0;

@@ -17,7 +17,8 @@ class ItemRunner {
   // `merged_rows` is the greatest `rows_to_merge` of the items that it will run.
   ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows);
 
-  // The item's rows if it may have several segments or parts, and otherwise 0.
+  // How many `MergedRow`s the item needs: one for each of its rows if it may have several segments
+  // or parts, and otherwise none.
   static int rows_to_merge(const Tiling& tiling, const Item& item);
 
   void run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop);
@@ -58,10 +59,10 @@ class ItemRunner {
   DriverScratch scratch_;
   RepairPass repair_;
   DotStrip dot_strip_;
-  int width_;  // V's width, in whole vectors.
-  MergedRows part_rows_;
-  MergedRows block_rows_;
-  float* merged_values_;  // One merged row, rounded to float32.
+  int width_;              // V's width, rounded up to whole vectors.
+  MergedRows part_rows_;   // For merging the segments of a part.
+  MergedRows block_rows_;  // For merging the fixed parts of a block.
+  float* merged_values_;   // One merged row, rounded to float32.
 };
 
 }  // namespace splitcore

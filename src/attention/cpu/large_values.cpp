@@ -7,7 +7,8 @@
 namespace splitcore {
 namespace {
 
-// No weight is above 1, so a segment's weights then add up to at most a half.
+// The factor for the weights of a row that overflowed. No weight is above 1, so a segment's scaled
+// weights add up to at most 1/2, and the accumulator cannot overflow.
 constexpr float kScale = 0.5F / (Tiling::kSegmentStrips * kMaxStripKeys);
 
 }  // namespace
@@ -21,7 +22,8 @@ bool LargeValues::find(const RunContext& run, BlockPanels& panels) {
   for (const Panel& panel : panels.all()) {
     const float* accumulator = panels.unpack(run, panel);
     for (int row = 0; row < panel.used_rows; ++row, accumulator += panels.pitch()) {
-      // A NaN score makes the totals NaN too, and that is the right result.
+      // A row with a NaN score has a NaN sum and accumulator. That is the right result, and not an
+      // overflow.
       const bool overflowed = is_finite(panel.softmax.sum[row]) &&
                               !std::all_of(accumulator, accumulator + width_, is_finite);
       overflowed_[panel.first_block_row + row] = overflowed;
@@ -40,7 +42,8 @@ void LargeValues::scale_down(const Panel& panel, int64_t keys, float* weights) c
 
 void LargeValues::restore(int block_row, RowResult& result) const {
   if (!overflowed_[block_row]) return;
-  // A mean of finite values is finite, even where rounding would take it just past the largest.
+  // The true mean of finite values is finite, so clamp one that rounding takes just past the
+  // largest float.
   constexpr float kLargest = std::numeric_limits<float>::max();
   const float factor = result.factor / kScale;
   for (float& value : std::span(result.values, width_)) {

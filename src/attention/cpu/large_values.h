@@ -4,17 +4,17 @@
 
 namespace splitcore {
 
-// Mends rows whose weighted sum of finite values overflows float32 before it is divided by the sum
-// of the weights. Their segment runs again with their weights scaled down by a power of two. The
-// block's other rows keep their bits.
+// Repairs rows whose accumulator overflows float32 although V is finite. That can happen because
+// the accumulator is divided by the sum of the weights only at the end. The segment runs again with
+// those rows' weights scaled down by a power of two. The block's other rows keep their bits.
 class LargeValues {
  public:
   LargeValues(Arena& arena, const Tiling& tiling);
 
-  // Notes the rows that overflowed, and returns whether there are any. V's own non-finite elements
-  // must have been set aside.
+  // Records which rows overflowed in the last pass, and returns whether any did. That pass must
+  // have run without V's own non-finite elements: see `NonFiniteValues`.
   bool find(const RunContext& run, BlockPanels& panels);
-  // `weights` is [keys][the panel's rows].
+  // Scales down the weights of the panel's rows that overflowed. `weights` is [keys][panel rows].
   void scale_down(const Panel& panel, int64_t keys, float* weights) const;
   // Undoes the scaling in a row's result.
   void restore(int block_row, RowResult& result) const;

@@ -13,10 +13,10 @@
 namespace splitcore {
 namespace {
 
-// About 5 microseconds of merging on Zen 3.
+// The fewest elements that are worth a task. Merging them takes about 5 microseconds on Zen 3.
 constexpr int64_t kMinTaskElements = 16384;
 
-// `index` covers the axes before the width.
+// The address of the row at `index`, which has an entry for each axis before the width.
 template <class Void>
 auto* row_at(const BasicTensorView<Void>& tensor, const Dims& index) {
   int64_t offset = 0;

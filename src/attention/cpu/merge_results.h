@@ -6,7 +6,7 @@
 
 namespace splitcore {
 
-// `merge`, for arguments that have passed its checks.
+// Runs `merge` on the CPU, for arguments that have passed its checks.
 void merge_results(std::span<const PartialResult> parts, const Outputs& outputs,
                    Executor& executor);
 

@@ -7,7 +7,7 @@ namespace splitcore {
 
 void MergedRow::add(const RowResult& part) {
   if (part.state.empty()) return;
-  // Adding to -0 keeps every value, the sign of a zero included.
+  // Start from -0, because x + -0 is x for every x, even for a zero of either sign.
   if (sum_ == 0) std::fill_n(sums_, width_, -0.0);
   const float top = std::max(max_, part.state.max);
   const auto rescale = [top](double max) { return max == top ? 1 : std::exp(max - top); };

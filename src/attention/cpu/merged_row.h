@@ -1,4 +1,4 @@
-// A query row's results over separate sets of keys, and how they are joined.
+// A row's results over separate sets of keys, and how they are merged.
 #pragma once
 
 #include "attention/geometry/softmax_state.h"
@@ -7,10 +7,10 @@
 namespace splitcore {
 
 // A row's result over some of its keys. The weighted mean of V is `values` times `factor`, rounded
-// to float32. Whoever is handed a result may overwrite its values.
+// to float32. A function that receives a result may overwrite its values.
 struct RowResult {
   SoftmaxState state;
-  float* values;  // Readable up to a whole vector.
+  float* values;  // Readable up to the next whole vector.
   float factor = 1;
 };
 
@@ -21,25 +21,27 @@ inline void write_means(const RowKernels& kernels, const RowResult& result, int 
                              reinterpret_cast<std::byte*>(means), sizeof(float));
 }
 
-// Joins a row's results in the order given. It sums in float64, so no number of results adds to the
-// rounding error and no finite values overflow. A single result comes out with the same bits.
+// Merges a row's partial results in the order given. It sums in float64, so even many results add
+// next to no rounding error, and finite values cannot overflow. If only one result is added, its
+// weighted mean comes out with the same bits.
 class MergedRow {
  public:
-  // `sums` is its memory: `width` elements, which is a whole number of vectors.
+  // `sums` is the memory for the accumulator. `width`, its length, must be a whole number of
+  // vectors.
   MergedRow(const VectorKernels& kernels, double* sums, int width)
       : kernels_(&kernels), sums_(sums), width_(width) {}
 
-  // The values of an empty result are not read.
+  // Merges one more result in. The values of an empty result are not read.
   void add(const RowResult& part);
   // The result over all keys so far, with its values written to `values`.
   RowResult result(float* values) const;
 
  private:
   const VectorKernels* kernels_;
-  double* sums_;  // Of exp(score - max) * v. Not initialised while the sum is 0.
+  double* sums_;  // The sums of exp(score - max_) * v. Not initialised while `sum_` is 0.
   int width_;
   float max_ = kMinusInfinity;
-  double sum_ = 0;
+  double sum_ = 0;  // The sum of exp(score - max_).
 };
 
 }  // namespace splitcore

@@ -7,10 +7,11 @@ namespace splitcore {
 
 // How a driver's kernels take the rows of one operand.
 struct Reading {
-  // True if they read the rows where they are stored. Otherwise the rows are staged: copied to a
-  // buffer as float32.
+  // True if the kernels read the rows where they are stored. Otherwise the rows are staged: copied
+  // to a buffer as float32.
   bool in_place = false;
-  // True if they take bare codes, and each key's scale multiplies its scores or weights afterwards.
+  // True if the kernels take unscaled codes. A key's scale then multiplies its scores (for K) or
+  // its weights (for V) instead.
   bool scales_apart = false;
 };
 
@@ -28,7 +29,7 @@ class OperandStrip {
 
   OperandStrip(Arena& arena, const Tiling& tiling, int most_width);
 
-  // Stages rows in the other strip's buffer, or with null in its own again.
+  // Makes this strip stage its rows in `other`'s buffer or, if `other` is null, in its own.
   void share_buffer(const OperandStrip* other) {
     staged_ = (other != nullptr ? other : this)->buffer_;
   }
@@ -61,8 +62,7 @@ class OperandStrip {
     if (!is_staged_) stage();
     return staged_;
   }
-  // The whole strip's scales if they are kept apart, and otherwise null. The caller may change
-  // them.
+  // The strip's scales if they are kept apart, and otherwise null. The caller may change them.
   float* scales() {
     if (scales_ == nullptr && reading_.scales_apart) scales_ = reader_.read_row_scales(head_);
     return scales_;

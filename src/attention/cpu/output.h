@@ -6,14 +6,16 @@
 
 namespace splitcore {
 
-// Takes a row that has seen all of this pass's keys. The pooled pass keeps it for the main pass,
-// which adds that and the sink, and writes the output.
+// Takes a row's result over all of this pass's keys. In the cascade pass, it stores the result in
+// the workspace. In the main pass, it merges in any such stored result and any sink, and writes the
+// output.
 void finish_row(const RunContext& run, QueryRow row, RowResult result);
 
-// Joins the parts of these rows of a split block, in key order, and finishes them.
+// Merges the parts of these rows of a split block, in key order, and calls `finish_row` for each.
 void merge_and_finish(const RunContext& run, const Merge& merge, Range rows);
 
-// Writes empty rows in the query slots that no sequence uses. Task `task` of `tasks` does its part.
+// Writes zeros, with an lse of minus infinity, to the query slots that no sequence uses. The work
+// is divided between `tasks` tasks, and this call does that of task `task`.
 void write_padding(const RunContext& run, int task, int tasks);
 
 }  // namespace splitcore

@@ -13,7 +13,7 @@ inline bool heads_adjoin(const RowArray& array) {
   return array.head_stride_bytes >= 0 && array.head_stride_bytes <= 2 * array.row_bytes();
 }
 
-// The addresses of memory that will be needed soon, shared out between the next kernel calls.
+// The addresses of memory that will be needed soon, divided between the next kernel calls.
 class PrefetchList {
  public:
   PrefetchList(Arena& arena, const RowKernels& kernels);
@@ -21,7 +21,8 @@ class PrefetchList {
   // Lists the spans' keys and then their values, to be taken by `kernel_calls` calls.
   void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls);
 
-  // The next call's share. Its chunks come from the two halves of the list in turn.
+  // Returns the chunks for the next kernel call to prefetch. They come from the two halves of the
+  // list in turn: see `Lookahead`.
   Lookahead take() {
     const int64_t first = std::exchange(taken_, std::min(taken_ + chunks_per_call_, count_));
     const auto at = [this](int64_t turn) { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; };

@@ -15,16 +15,17 @@ bool is_bfloat16_throughout(const AttentionCall& call) {
          is_bfloat16(call.own) && (!call.shared || is_bfloat16(*call.shared));
 }
 
+// Returns the block's dot-product kernels, or null if its products are to be taken in float32.
 const DotKernels* choose_dot_kernels(const RunContext& run, const RowBlock& block) {
   const Tiling& tiling = run.tiling;
   if (block.rows < tiling.profile->blocks.least_dot_panels * tiling.panel_rows) return nullptr;
   if (run.call.compute == Compute::kInt8 && run.kernels.int8 != nullptr) return run.kernels.int8;
-  // The bfloat16 kernels round the weights to bfloat16, which a finer output would show.
+  // The bfloat16 kernels round the weights to bfloat16, which a more precise output would reveal.
   return is_bfloat16_throughout(run.call) ? run.kernels.bfloat16 : nullptr;
 }
 
-// Keys are read in place only if they are float32 rows that touch. Every panel reads them again,
-// and rows that lie further apart would evict each other from the cache.
+// Keys are read in place only if they are float32 rows with no gaps between them. Every panel reads
+// them again, and rows that lie further apart would evict each other from the cache.
 Reading reading_of_keys(const StoredRows& keys) {
   const RowArray& data = keys.data;
   return {.in_place = data.dtype == DType::kFloat32 && data.has_dense_rows() &&

@@ -7,9 +7,10 @@ namespace splitcore {
 
 // A further pass over a segment whose accumulators came out not finite.
 //
-// The fast pass has no checks, so such a result may be wrong for two reasons: a hidden key's NaN
-// was multiplied by its weight of 0, or a sum of finite values overflowed. The first repair pass
-// rules out the one (`NonFiniteValues`), and if need be a second rules out both (`LargeValues`).
+// The fast pass has no checks, so such a result may be wrong for two reasons: a hidden key's NaN or
+// infinity was multiplied by its weight of 0, or a sum of finite values overflowed. The first
+// repair pass removes the first cause (`NonFiniteValues`). If a row has still overflowed, a second
+// repair pass removes both (`LargeValues`).
 class RepairPass {
  public:
   static constexpr bool kCleansValues = true;
@@ -22,15 +23,15 @@ class RepairPass {
     non_finite_.reset(block_rows);
     scales_weights_ = false;
   }
-  // After the first pass: prepares a second and returns true, if any row has overflowed.
+  // Call after the first repair pass. If any row overflowed, prepares a second and returns true.
   bool start_again_for_overflow(const RunContext& run, BlockPanels& panels, int block_rows) {
     scales_weights_ = large_values_.find(run, panels);
     if (scales_weights_) non_finite_.reset(block_rows);
     return scales_weights_;
   }
 
-  // A driver calls the first of these for each strip, and the other two for each panel: after the
-  // masks, and after the softmax.
+  // A driver calls `clean_values` for each strip. For each panel, it calls `note_scores` after the
+  // masks and `adjust_weights` after the softmax.
   void clean_values(OperandStrip& values) { non_finite_.extract(values); }
   void note_scores(const Panel& panel, Range keys, const float* scores) {
     non_finite_.credit(panel, keys, scores);

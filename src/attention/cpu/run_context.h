@@ -22,7 +22,7 @@ struct PartialRows {
   }
 };
 
-// What all the tasks of one pass share.
+// The state that is common to all the tasks of one pass.
 struct RunContext {
   const AttentionCall& call;
   const Tiling& tiling;

@@ -19,7 +19,8 @@ struct alignas(kCacheLineBytes) NextItem {
   std::atomic<int64_t> index;
 };
 
-// It is at least 1, because a call without items still needs a task to write its padding.
+// The most workers that either pass has. The result is at least 1, because a call without items
+// still needs a task to write its padding.
 int most_workers(const Passes& passes) {
   return static_cast<int>(
       std::max({passes.cascade.worker_items.size(), passes.main.worker_items.size(), size_t{1}}));
@@ -30,9 +31,9 @@ PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
   return {arena.take<SoftmaxState>(rows), arena.take<float>(rows * pitch), pitch};
 }
 
-// The memory that a call's tasks share, and the scratch memory of the first `tasks_with_scratch`.
-// Any other tasks use their own threads' buffers, so that what the calling thread keeps between
-// calls does not grow with the thread count.
+// The memory common to all of a call's tasks, and the scratch memory of the first
+// `tasks_with_scratch`. Any other tasks use their own threads' buffers, so that what the calling
+// thread keeps between calls does not grow with the thread count.
 struct Workspace {
   Workspace(Arena& arena, const CpuPlan& plan, const Passes& passes, int64_t batch,
             int tasks_with_scratch)
@@ -55,8 +56,8 @@ struct Workspace {
     return counter.buffer_bytes();
   }
 
-  // A task's scratch memory, or null if there is none to be had. If it is the thread's own buffer,
-  // `own` holds that.
+  // Returns a task's scratch memory, or null if it cannot be allocated. If the memory is the
+  // thread's own buffer, `own` holds that buffer.
   std::byte* scratch_for(int task, std::optional<ThreadBuffer>& own) const {
     if (task < tasks_with_scratch) return scratch_memory + task * scratch_bytes;
     try {
@@ -131,7 +132,7 @@ void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& 
         ->index.store(schedule.worker_items[worker].begin, std::memory_order_relaxed);
   }
   const int tasks = task_count(executor, std::max<int64_t>(workers, 1));
-  // Every task reads `stopped` at every tile, so this has a cache line to itself.
+  // Every task reads `stopped` at every span, so this struct has a cache line to itself.
   struct alignas(kCacheLineBytes) {
     std::atomic<bool> stopped = false;
     std::atomic<int> tasks_at_work = 0;  // Counted only in a long pass.

@@ -16,9 +16,9 @@ struct CpuPlan {
   Tiling tiling;
   int merged_rows = 0;        // See `ItemRunner`.
   int64_t scratch_bytes = 0;  // One task's scratch memory.
-  // A workspace with scratch memory for every worker, as a caller's must have.
+  // The size of a workspace that the caller provides, which has scratch memory for every worker.
   size_t workspace_bytes = 0;
-  // A workspace with scratch memory for one task, as the calling thread keeps.
+  // The size of the workspace that the calling thread keeps, which has scratch memory for one task.
   size_t own_workspace_bytes = 0;
 };
 

@@ -9,7 +9,7 @@ namespace splitcore {
 namespace {
 
 void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, float* scores) {
-  const auto in_tile = [&](int64_t key) {
+  const auto in_strip = [&](int64_t key) {
     return static_cast<int32_t>(std::clamp(key, keys.begin, keys.end) - keys.begin);
   };
   const int rows = panel.kernels->rows;
@@ -18,13 +18,14 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
     const QueryRow row = panel.row_in_lane(lane);
     const Band& band = run.sequences[row.sequence].band;
     const Range window = band.window(row.query);
-    windows.prefix_end[lane] = in_tile(band.prefix().end);
-    windows.begin[lane] = in_tile(window.begin);
-    windows.end[lane] = in_tile(window.end);
+    windows.prefix_end[lane] = in_strip(band.prefix().end);
+    windows.begin[lane] = in_strip(window.begin);
+    windows.end[lane] = in_strip(window.end);
   }
   panel.kernels->hide_outside(windows, static_cast<int>(keys.size()), scores);
 }
 
+// True if the call has a tree mask that covers some of `keys`, for some row of the panel.
 bool meets_tree(const RunContext& run, const Panel& panel, Range keys) {
   return run.call.tree && std::any_of(panel.rows, panel.rows + panel.used_rows, [&](QueryRow row) {
            return keys.end > run.sequences[row.sequence].band.tree_keys().begin;
@@ -36,10 +37,10 @@ void hide_outside_tree(const RunContext& run, const RowArray& tree, const Panel&
   const int rows = panel.kernels->rows;
   for (int index = 0; index < rows; ++index) {
     const QueryRow row = panel.rows[index];
-    const Range ruled = run.sequences[row.sequence].band.tree_keys();
+    const Range tree_keys = run.sequences[row.sequence].band.tree_keys();
     const std::byte* const shown = tree.row(row.sequence, 0, row.query);
-    for (int64_t key = std::max(keys.begin, ruled.begin); key < keys.end; ++key) {
-      if (shown[(key - ruled.begin) * tree.element_stride_bytes] == std::byte{0}) {
+    for (int64_t key = std::max(keys.begin, tree_keys.begin); key < keys.end; ++key) {
+      if (shown[(key - tree_keys.begin) * tree.element_stride_bytes] == std::byte{0}) {
         scores[(key - keys.begin) * rows + index] = kMinusInfinity;
       }
     }
@@ -54,7 +55,7 @@ StripMask::StripMask(Arena& arena, const Tiling& tiling)
 
 Visibility StripMask::classify(const RunContext& run, const Panel& panel, Range keys) {
   dense_count_ = 0;
-  // The bias goes first, so that what it adds to a hidden key is overwritten.
+  // The bias goes before `keep`, so that a hidden key ends at minus infinity whatever its bias.
   for (const auto* dense : {&run.call.bias, &run.call.keep}) {
     if (*dense && !add_dense(run, **dense, panel, keys)) return Visibility::kEmpty;
   }

@@ -8,20 +8,26 @@
 
 namespace splitcore {
 
-// The band, the tree and the dense masks, over one panel's part of a tile.
+// Applies the band, the tree mask, `mask.keep` and the bias to one panel's scores over a strip. A
+// driver calls `classify` first, so that it can skip hidden keys and need not mask unchanged ones.
 class StripMask {
  public:
   StripMask(Arena& arena, const Tiling& tiling);
 
-  // `keys` lie within what the panel's band lets any row see.
+  // Returns kEmpty if `keep` or the bias hides all of `keys` from the panel, kFull if no mask
+  // changes any score, and otherwise kPartial. The band never gives kEmpty, so the caller should
+  // first trim `keys` to `panel.coverage.by_any`.
   Visibility classify(const RunContext& run, const Panel& panel, Range keys);
-  // Applies the masks of the partial tile that was last classified.
+  // Adds the bias to `scores`, and sets hidden scores to minus infinity. The last `classify` must
+  // have been for the same panel and keys.
   void apply(const RunContext& run, const Panel& panel, Range keys, float* scores);
 
  private:
+  // The entries of the bias or of `keep` for the current panel and keys.
   struct DensePart {
     const RowArray* array;
-    std::array<int64_t, kMaxPanelRows> offsets_bytes;  // Of each row's entry for the first key.
+    // The offset of each row's entry for the first key.
+    std::array<int64_t, kMaxPanelRows> offsets_bytes;
 
     RowList rows(const Panel& panel, Range keys) const {
       return {array->data, panel.kernels->rows, static_cast<int>(keys.size()), 0,
@@ -29,11 +35,12 @@ class StripMask {
     }
   };
 
-  // Notes the mask if it changes some of the tile; false if it hides all of it.
+  // Returns false if `array` hides all of `keys` from the panel. If it changes some scores without
+  // hiding all, it is added to `dense_`.
   bool add_dense(const RunContext& run, const RowArray& array, const Panel& panel, Range keys);
 
   int pitch_;
-  float* staged_;  // [panel rows][pitch]
+  float* staged_;  // [panel rows][pitch]: one dense part, as a float32 bias.
   std::array<DensePart, 2> dense_;
   int dense_count_ = 0;
   bool meets_tree_ = false;

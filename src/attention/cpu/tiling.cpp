@@ -8,8 +8,8 @@ namespace splitcore {
 namespace {
 
 constexpr int kMaxBlockHeads = 32;
-// The largest partial result of an item that the planner cuts off only for other threads to take
-// over. With up to six such items in a share, they add little to a worker's memory.
+// `subdivide_share` cuts only blocks whose partial result takes at most this many bytes. It makes
+// up to six items in a share, and their results then add little to a worker's memory.
 constexpr int kMaxSubdividedBytes = 64 << 10;
 
 // The elements of one key's K and V, and the bytes that they take.
@@ -32,9 +32,9 @@ int keys_that_fit(double bytes, int key_bytes, int least) {
   return std::clamp(fitting, least, kMaxStripKeys);
 }
 
-// The most rows that keep a thread's scratch memory under 4 MiB. A row has three forms of its
-// query, two sums of V in float32 and two in float64. The strips take the rest, and take more when
-// V is wide.
+// The most rows in a block that keep a thread's scratch memory under 4 MiB. A row has three forms
+// of its query, two sums of V in float32 and two in float64. The strips take the rest, and take
+// more when V is wide.
 int most_block_rows(int qk_width, int v_width) {
   const size_t strip_bytes = (1280 << 10) + size_t{256} * v_width;
   const size_t row_bytes =
@@ -42,9 +42,10 @@ int most_block_rows(int qk_width, int v_width) {
   return static_cast<int>(((4 << 20) - strip_bytes) / row_bytes);
 }
 
-// With several KV heads, the rows of one head may lie a power of two apart, and L1 holds few such
-// rows. Strips are then shorter. They are shortest for a single panel of four rows: each of its
-// passes over V reads half a cache line, and has little arithmetic to hide a miss behind.
+// Chooses the keys in a decode strip. With several KV heads, one head's rows of K and V may lie a
+// power of two apart, and L1 holds few such rows, so strips are shorter. They are shortest for a
+// single panel of four rows: each of its sweeps over the keys reads half a cache line of V per key,
+// and has little arithmetic to hide a miss behind.
 int keys_per_decode_strip(const HeadShape& shape, double strip_bytes, int key_bytes) {
   if (shape.kv_heads == 1 || shape.group > 8) return keys_that_fit(strip_bytes, key_bytes, 32);
   const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
@@ -91,8 +92,8 @@ MachineModel Tiling::machine_model(int workers) const {
                  .pair_ns = key.elements * costs.decode_multiply_add + costs.decode_score,
                  .key_ns = key.stored_bytes * costs.decode_byte},
       .masked_pair_ns = costs.masked_score,
-      // The numbers here are estimates for any CPU. Those costs are too small a part of any
-      // workload to be fitted.
+      // The literal numbers below are estimates for any CPU. Those costs are too small a part of
+      // any workload to be fitted.
       .item_ns = 150,
       .item_row_ns = costs.item_row + key.elements * costs.item_element,
       .merge_ns = 1000,

@@ -13,14 +13,14 @@ namespace splitcore {
 // The block sizes with which one instruction set runs one head shape. They follow from a
 // `CpuProfile` and the sizes of the caches, and keep a thread's scratch memory under 4 MiB.
 struct Tiling {
-  // The most strips in a segment, whose results are summed in float32. Equal terms are the worst
-  // case, and then have a relative error of a few millionths.
+  // The most strips in a segment, whose results are summed in float32. The rounding error is worst
+  // when all terms are equal, and is then a few millionths of the sum.
   static constexpr int kSegmentStrips = 256;
 
   Tiling(const InstructionSet& set, const HeadShape& shape,
          const CacheSizes& caches = cache_sizes())
       : Tiling(set, shape, caches, profile_of_this_cpu(set.unit)) {}
-  // It borrows `set` and `profile`.
+  // The tiling borrows `set` and `profile`.
   Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSizes& caches,
          const CpuProfile& profile);
 

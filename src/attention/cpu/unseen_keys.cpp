@@ -9,18 +9,20 @@
 namespace splitcore {
 namespace {
 
-// Bit i stands for key i of the step.
+// Bit i stands for key i of the strip.
 using StripKeys = std::bitset<kMaxStripKeys>;
 
-// The mildest bias with which models hide a key. It is BERT's figure.
+// Models hide a key by giving it a bias of this or less. BERT uses this very figure.
 constexpr float kHidingBias = -10000;
 
+// The keys of a strip that at least one row of the block sees.
 struct SeenKeys {
-  StripKeys at_all;   // By some row, with any finite bias.
-  StripKeys plainly;  // By some row, with a bias above `kHidingBias`.
+  StripKeys at_all;   // Seen with any bias but minus infinity.
+  StripKeys plainly;  // Seen with a bias above `kHidingBias`.
 };
 
-// Applies each panel's masks to scores of 0, until every key is known to be plainly seen.
+// Finds the seen keys by applying each panel's masks to scores of 0. It stops early once every key
+// is known to be plainly seen.
 SeenKeys find_seen(const RunContext& run, std::span<const Panel> panels, StripMask& mask,
                    float* scores, Range strip) {
   const auto is_shown = [](float score) { return score != kMinusInfinity; };
@@ -70,10 +72,10 @@ StripProducts blank_unseen_keys(const RunContext& run, DriverScratch& scratch) {
   std::array<float, kMaxWidth> row{};
   overwrite_unseen(seen, row.data(), run.tiling.padded(values.width()), values);
   const int width = run.tiling.padded(keys.width());
-  const float share = 1 / static_cast<float>(seen.count());
+  const float weight = 1 / static_cast<float>(seen.count());
   for (int64_t key = 0; key < count; ++key) {
     if (!seen[key]) continue;
-    run.kernels.vectors.blend(row.data(), 1, keys.staged() + key * keys.pitch(), share, width);
+    run.kernels.vectors.blend(row.data(), 1, keys.staged() + key * keys.pitch(), weight, width);
   }
   overwrite_unseen(seen, row.data(), width, keys);
   return StripProducts::kDots;

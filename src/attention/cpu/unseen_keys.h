@@ -1,14 +1,16 @@
 // Keeps hidden keys from changing the result of compute="int8".
 //
-// In that mode the keys of a strip share K's mean and V's scales, so a huge value in one key costs
-// the others their precision. A key that no row of the block sees must therefore be left out.
+// In that mode all the keys of a strip are rounded with one mean of K and one set of scales for V,
+// so a huge value in one key costs the others their precision. A key that no row of the block sees
+// must therefore be left out.
 #pragma once
 
 #include "attention/cpu/driver.h"
 
 namespace splitcore {
 
-// Whether a strip can hold such keys. The band alone leaves none, because strips follow the band.
+// Whether a strip can hold keys that no row of its block sees. The band alone causes none, because
+// strips hold only keys that the band shows to some row.
 bool may_have_unseen_keys(const RunContext& run);
 
 // How the products of one strip are taken.

@@ -16,6 +16,8 @@ int64_t sum_clamped(Range values, Range bounds) {
 
 int64_t Band::pairs_before(Range queries, int64_t key) const {
   const Range counted = intersect(keys_, {0, key});
+  // Every query sees all of the prefix. After the prefix, a query sees as many keys as lie between
+  // its window's two edges, once both are clamped to the keys that are counted.
   const int64_t prefix_pairs = queries.size() * intersect(counted, prefix()).size();
   const Range past_prefix = intersect(counted, {prefix_, key});
   if (past_prefix.empty()) return prefix_pairs;

@@ -1,4 +1,9 @@
-// The one place that turns a Mask into visible keys and tile classes.
+// Works out which keys a mask's band and prefix show to which queries, and cuts those keys into
+// tiles. The planner, the CPU and the GPU all use this code.
+//
+// The band is the diagonal stripe of the score matrix that `Mask::left` and `Mask::right` bound.
+// One query's part of it is that query's window. The prefix is the first `Mask::prefix` keys, which
+// every query sees; it is not the shared prefix.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +18,13 @@ inline int64_t value_for(const PerSequence& values, int64_t sequence) {
   return one != nullptr ? *one : std::get<std::vector<int64_t>>(values)[sequence];
 }
 
-// Keys as a prefix and a window. After `of`, the prefix is empty unless a gap parts the two.
+// A set of keys that consists of at most two ranges. In a set made by `of`, `prefix` is empty
+// unless there is a gap between it and `window`.
 struct KeySet {
   Range prefix;
   Range window;
 
-  // The prefix must not begin after the window.
+  // The union of two ranges. `prefix` must not begin after `window` does.
   SPLITCORE_HOST_DEVICE static constexpr KeySet of(Range prefix, Range window) {
     if (prefix.empty() || window.empty() || window.begin <= prefix.end) {
       return {{}, hull(prefix, window)};
@@ -26,38 +32,43 @@ struct KeySet {
     return {prefix, window};
   }
 
+  // True if all of `keys` are in the set.
   SPLITCORE_HOST_DEVICE constexpr bool contains(Range keys) const {
     return window.contains(keys) || prefix.contains(keys);
   }
 
-  // `keys` without the keys at either end that are not in the set.
+  // Shortens `keys` at both ends, to its first and last key that are in the set.
   constexpr Range trim(Range keys) const {
     return hull(intersect(keys, prefix), intersect(keys, window));
   }
 
+  // The keys of the set that lie in `keys`.
   SPLITCORE_HOST_DEVICE constexpr KeySet within(Range keys) const {
     return of(intersect(prefix, keys), intersect(window, keys));
   }
 
   SPLITCORE_HOST_DEVICE constexpr int64_t size() const { return prefix.size() + window.size(); }
 
-  // The keys at these places in the set, whose first key is at place 0.
+  // Numbers the set's keys from 0, skipping the gap, and returns those whose numbers are in
+  // `places`.
   SPLITCORE_HOST_DEVICE constexpr KeySet slice(Range places) const {
     const int64_t shift = window.begin - prefix.size();
     return of(intersect(prefix, {prefix.begin + places.begin, prefix.begin + places.end}),
               intersect(window, {shift + places.begin, shift + places.end}));
   }
 
+  // How many keys of the set come before `key`.
   constexpr int64_t count_before(int64_t key) const {
     return intersect(prefix, {0, key}).size() + intersect(window, {0, key}).size();
   }
 
-  // Tiles start at the first key of each range, so none is spent on hidden keys, and a shorter
-  // sequence never has more of them.
+  // How many tiles the set takes. Each of the two ranges is cut into tiles from its own first key.
+  // So no tile is spent on hidden keys, and a shorter sequence never has more tiles.
   SPLITCORE_HOST_DEVICE constexpr int64_t tile_count(int64_t tile_keys) const {
     return ceil_div(prefix.size(), tile_keys) + ceil_div(window.size(), tile_keys);
   }
 
+  // The keys of tile `index`. The last tile of each range may have fewer than `tile_keys`.
   SPLITCORE_HOST_DEVICE constexpr Range tile(int64_t index, int64_t tile_keys) const {
     const int64_t prefix_tiles = ceil_div(prefix.size(), tile_keys);
     const Range range = index < prefix_tiles ? prefix : window;
@@ -66,7 +77,7 @@ struct KeySet {
     return {begin, smaller(begin + tile_keys, range.end)};
   }
 
-  // From the first key of these tiles to their last.
+  // The range from the first key of these tiles to their last, including any gap.
   SPLITCORE_HOST_DEVICE constexpr Range span(Range tiles, int64_t tile_keys) const {
     if (tiles.empty()) return {};
     return hull(tile(tiles.begin, tile_keys), tile(tiles.end - 1, tile_keys));
@@ -89,14 +100,14 @@ struct KeySet {
   }
 };
 
-// What a group of queries sees. Keys outside `by_any` make empty tiles, and those inside `by_all`
-// full ones.
+// The keys that some queries see: those seen by any of them, and those seen by all. Keys outside
+// `by_any` can be skipped, and keys inside `by_all` need no masking by the band.
 struct Coverage {
   KeySet by_any;
   KeySet by_all;
 };
 
-// One sequence's share of a mask's fields.
+// The values of a mask's band and prefix fields for one sequence.
 struct BandRule {
   int64_t left;
   int64_t right;
@@ -110,7 +121,7 @@ struct BandRule {
   }
 };
 
-// One sequence's band and prefix.
+// The keys that a mask's band and prefix show to each query of one sequence, of known lengths.
 class Band {
  public:
   Band() = default;
@@ -119,12 +130,13 @@ class Band {
 
   SPLITCORE_HOST_DEVICE Band(const BandRule& rule, int64_t queries, int64_t keys)
       : queries_(queries), keys_{0, keys}, prefix_(rule.prefix) {
-    // Holds any sum of a mask's 64-bit fields.
+    // 128 bits hold any sum of a mask's 64-bit fields without overflow.
     using Wide = __int128_t;
     const Wide position =
         Wide{rule.offset} + (rule.align == Align::kBottomRight ? keys - queries : 0);
     position_ = static_cast<double>(position);
-    // An edge further out than this is outside the keys for every query.
+    // Clamp an edge to [-queries, keys]. Any edge further out is outside the keys for every query
+    // too, so no window changes.
     const auto clip = [&](Wide edge) {
       return static_cast<int64_t>(smaller<Wide>(larger<Wide>(edge, -queries), keys));
     };
@@ -135,16 +147,17 @@ class Band {
 
   SPLITCORE_HOST_DEVICE int64_t queries() const { return queries_; }
   SPLITCORE_HOST_DEVICE Range keys() const { return keys_; }
-  // Query 0's p, for ALiBi.
+  // The position of query 0 among the keys, which `Mask` calls p. ALiBi measures distances from it.
   SPLITCORE_HOST_DEVICE double position() const { return position_; }
   SPLITCORE_HOST_DEVICE Range prefix() const { return intersect(keys_, {0, prefix_}); }
   SPLITCORE_HOST_DEVICE Range window(int64_t query) const {
     return intersect(keys_, {begin_ + query, end_ + query});
   }
-  // A tree rules over as many of the last keys as there are queries.
+  // The keys that a tree mask covers: the last ones, as many as there are queries.
   SPLITCORE_HOST_DEVICE Range tree_keys() const { return {keys_.end - queries_, keys_.end}; }
 
-  // `queries` is not empty. Windows slide by one key for each query, so their union has no gap.
+  // The keys that these queries see. `queries` must not be empty. Each query's window is the
+  // previous one's moved by one key, so the union of the windows has no gap.
   SPLITCORE_HOST_DEVICE Coverage coverage(Range queries) const {
     const int64_t first = queries.begin;
     const int64_t last = queries.end - 1;
@@ -152,15 +165,15 @@ class Band {
             KeySet::of(prefix(), intersect(keys_, {begin_ + last, end_ + first}))};
   }
 
-  // The same band, less the keys before `key`.
+  // The same band without the keys before `key`. The other keys keep their numbers.
   SPLITCORE_HOST_DEVICE Band from_key(int64_t key) const {
     Band rest = *this;
     rest.keys_.begin = key;
     return rest;
   }
 
-  // The rule that gives the same band to a block of the score matrix, when the block is run as a
-  // sequence of its own. The block begins at this query and this key.
+  // The rule that reproduces this band in a rectangle of the score matrix, when the rectangle is
+  // run as a sequence of its own. The rectangle begins at this query and this key.
   BandRule rule_of_block(int64_t first_query, int64_t first_key) const {
     const int64_t shift = first_query - first_key;
     return {.left = -(begin_ + shift),
@@ -180,7 +193,7 @@ class Band {
   Range keys_;
   int64_t prefix_ = 0;
   double position_ = 0;
-  // Query 0's window before it is clipped to the keys.
+  // Query 0's window, before it is clipped to the keys. Query i's window is i keys later.
   int64_t begin_ = 0;
   int64_t end_ = 0;
 };

@@ -1,3 +1,4 @@
+// Finds an item's keys when a plan is run with shorter sequences than it was made for.
 #pragma once
 
 #include "attention/geometry/band.h"
@@ -18,12 +19,12 @@ inline constexpr int64_t kMovedCutKeys = 16;
 // The size of a row block in the plan.
 struct PlannedBlock {
   int32_t tiles = 0;
-  int32_t keys = 0;  // Only the visible ones.
+  int32_t keys = 0;  // The keys that at least one of its rows sees.
 };
 
-// The keys that an item takes in a run. The plan gave it `tiles` of its block, and in this run the
-// block sees `visible`. The items of a block take each of those keys exactly once, and if the block
-// has as many keys as were planned, each item takes its planned tiles.
+// Returns the keys that an item takes in a run. The plan gave the item `tiles` of its block, and in
+// this run the block sees `visible`. The items of a block take each of those keys exactly once. If
+// the block has as many keys as were planned, each item takes its planned tiles.
 SPLITCORE_HOST_DEVICE constexpr KeySet keys_in_run(Range tiles, PlannedBlock planned,
                                                    const KeySet& visible, int64_t tile_keys,
                                                    CutRule rule) {

@@ -1,4 +1,4 @@
-// A sequence and its rows, as one run of a plan sees them. The CPU and the GPU share this code.
+// A sequence and its rows, as one run of a plan sees them. The CPU and the GPU both use this code.
 #pragma once
 
 #include "attention/geometry/band.h"
@@ -32,10 +32,11 @@ struct QueryRow {
 
 struct Sequence {
   Band band;
-  // The slots of its first query and of its first own key, which follows any shared prefix.
+  // The slots of the sequence's first query and of its first own key, which follows any shared
+  // prefix.
   int64_t q_start = 0;
   int64_t kv_start = 0;
-  // The index of its first query among those of the cascade pass.
+  // The index of the sequence's first query among those of the cascade pass.
   int64_t cascade_start = kNotInCascade;
 
   SPLITCORE_HOST_DEVICE bool in_cascade() const { return cascade_start != kNotInCascade; }

@@ -9,13 +9,15 @@ namespace splitcore {
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// A row's softmax over some of its keys: sum = the total of exp(score - max). It goes with an
-// accumulator, the total of exp(score - max) * v. A NaN score shows in the sum, never in max.
+// The state of a row's online softmax over some of its keys: the largest score, and the sum of
+// exp(score - max). It goes with an accumulator, the sum of exp(score - max) * v. A NaN score makes
+// `sum` NaN, but never `max`.
 struct SoftmaxState {
   float max = kMinusInfinity;
   float sum = 0;
 
-  // The state whose accumulator is a finished output.
+  // The state that goes with a finished output of this lse. Its sum is 1, so the output can serve
+  // as its accumulator.
   SPLITCORE_HOST_DEVICE static SoftmaxState from_lse(float lse) {
     if (std::isnan(lse)) return {kMinusInfinity, lse};
     return {lse, lse == kMinusInfinity ? 0.0F : 1.0F};
@@ -29,18 +31,19 @@ struct SoftmaxState {
 
   SPLITCORE_HOST_DEVICE bool empty() const { return sum == 0; }
   SPLITCORE_HOST_DEVICE float lse() const { return empty() ? kMinusInfinity : max + std::log(sum); }
-  // Turns the accumulator into the output.
+  // The factor that turns the accumulator into the output.
   SPLITCORE_HOST_DEVICE float normaliser() const { return empty() ? 0 : 1 / sum; }
 
-  // The merged accumulator is own * this one's + other * the other's.
+  // The merged accumulator is `own` times this state's plus `other` times the other state's.
   struct Weights {
     float own;
     float other;
   };
 
+  // Merges `other` into this state, and returns the factors for their accumulators.
   SPLITCORE_HOST_DEVICE Weights merge(SoftmaxState other) {
     const float top = larger(max, other.max);
-    // Equal maxima, such as those of two empty states, must not subtract infinities.
+    // Compare first, because with two empty states the subtraction of infinities would give NaN.
     const auto weight = [top](float value) { return value == top ? 1 : std::exp(value - top); };
     const Weights weights{weight(max), weight(other.max)};
     max = top;

@@ -6,8 +6,10 @@
 namespace splitcore {
 
 // The parts into which a batch-invariant row block's tiles are cut. They depend on the sequence
-// alone, and are always merged in the same order, whoever computes them. Later parts are longer, so
-// that their number goes with the logarithm of the length.
+// alone, and are always merged in the same order, whichever workers compute them.
+//
+// The first 32 parts have `first_part_tiles` tiles each. After that the length doubles every 16
+// parts, so the number of parts grows only with the logarithm of the sequence's length.
 struct FixedParts {
   static constexpr int64_t kPartsPerDoubling = 16;
 

@@ -11,7 +11,8 @@ namespace splitcore {
 
 // The part of a problem that decides block sizes and costs, and does not change with the lengths.
 struct HeadShape {
-  // The length of the dot product, held to kMaxWidth. Neither q nor `qk_extra` is wider than this.
+  // The length of the dot product, capped at kMaxWidth. Neither q nor `qk_extra` is wider than
+  // this.
   int qk_width = 0;
   int v_width = 0;
   DType dtype = DType::kFloat32;

@@ -8,7 +8,8 @@
 namespace splitcore {
 namespace {
 
-// Leaves room to add a few such costs. In nanoseconds it is over thirty years of work.
+// The largest cost of a line. A sum of a few such costs still fits in 64 bits. In nanoseconds it is
+// over thirty years of work.
 constexpr int64_t kMaxTotalCost = int64_t{1} << 60;
 
 }  // namespace
@@ -36,11 +37,15 @@ int64_t Line::share_cost(Cut from, Cut to) const {
   if (from == to) return 0;
   const int64_t cost = starts_[to.block] + cost_within_block(to) - origin(from);
   if (to.unit == 0) return cost;
+  // The share ends inside a block, so it pays for an item there and for a merge. If it also began
+  // inside that block, `origin` has already counted the merge.
   const bool merge_counted = from.block == to.block && from.unit > 0;
   return cost + charges_[to.block].item + (merge_counted ? 0 : merge_cost(to.block));
 }
 
 Cut Line::reach(Cut from, int64_t budget) const {
+  // Find the last start of a block that the budget reaches, and then search among that block's
+  // units.
   const auto past =
       std::upper_bound(starts_.begin() + from.block + 1, starts_.end(), origin(from) + budget);
   const Cut fits = std::max(from, Cut{past - starts_.begin() - 1, 0});

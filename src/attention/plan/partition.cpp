@@ -5,10 +5,13 @@
 namespace splitcore {
 namespace {
 
-// Gives each worker in turn all that fits the budget; says whether that covers the line.
+// Gives each worker in turn as much of the line as fits in `budget`, and returns whether that
+// covers the line. If so, `cuts` holds the cuts, from the line's start to its end.
 //
-// A later start is never worse, with one exception: starting a little way into a block owes a
-// merge that starting at its beginning does not. Trying both starts makes the answer exact.
+// This greedy method works because a share that starts later reaches at least as far, with one
+// exception. A share that starts a little way into a block pays for a merge, which may cost more
+// than the units that it skips. In that case the block's start is tried too, which makes the answer
+// exact.
 bool fill_shares(const Line& line, int workers, int64_t budget, std::vector<Cut>& cuts) {
   cuts.assign(1, Cut{});
   while (cuts.back() != line.end()) {
@@ -41,7 +44,8 @@ int64_t largest_share(const Line& line, const std::vector<Cut>& cuts) {
 
 std::vector<Cut> partition(const Line& line, int workers) {
   std::vector<Cut> best;
-  // No budget below the mean can do. Gallop up from it, then bisect.
+  // Search for the smallest budget that covers the line. None below the mean cost of a share can,
+  // so go up from the mean in growing strides until one does, and then bisect.
   int64_t too_small = ceil_div(line.total_cost(), workers) - 1;
   int64_t stride = 1;
   while (!fill_shares(line, workers, too_small + stride, best)) {

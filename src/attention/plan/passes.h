@@ -17,7 +17,8 @@ namespace splitcore {
 // the main pass they then take only their own keys, and the two results are merged.
 struct Passes {
   std::vector<CascadeQuery> cascade_queries;  // Empty if there is no cascade pass.
-  std::vector<int64_t> cascade_starts;        // Each sequence's `cascade_start`, or empty likewise.
+  // Each sequence's `Sequence::cascade_start`. Empty if there is no cascade pass.
+  std::vector<int64_t> cascade_starts;
   Schedule cascade;
   Schedule main;
 
@@ -32,7 +33,7 @@ struct Pass {
   int64_t shared_keys = 0;
   int64_t group = 1;
 
-  // The keys that a row block takes in this pass, which are those that its tiles count.
+  // The keys that a row block takes in this pass. The plan's tiles are counted over these keys.
   KeySet keys_of(const RowBlock& block, const Sequence& sequence) const {
     if (is_cascade) return {{}, {0, shared_keys}};
     const Band band = sequence.band.from_key(sequence.in_cascade() ? shared_keys : 0);

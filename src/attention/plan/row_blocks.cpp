@@ -8,18 +8,24 @@
 namespace splitcore {
 namespace {
 
-// Blocks shrink until each worker can have this many tiles, which bounds the imbalance.
+// Blocks are made small enough for each worker to get about this many tiles. The line is cut only
+// between tiles, so this bounds the imbalance between workers.
 constexpr double kTilesPerWorker = 32;
-// A block of one panel would convert each K and V tile for too few rows.
+// The least that a prefill block shrinks to. A block of one panel would convert each strip of K and
+// V for too few rows.
 constexpr int64_t kMinBlockPanels = 2;
 
+// Chooses the size of a workload's row blocks, and cuts each sequence into them. Larger blocks use
+// K and V more efficiently, and smaller ones balance better.
 class BlockCutter {
  public:
   BlockCutter(const Workload& workload, const MachineModel& model)
       : workload_(workload), model_(model) {
-    // The smallest units: a tile of one narrow head, or of one wide panel.
-    double units = 0;
-    // A batch-invariant row can be cut at only a few places, however long it is.
+    // Estimate how many tiles there would be with the smallest blocks: one KV head in decode, and
+    // one panel in prefill. The keys of one typical query stand for those of its whole sequence.
+    double smallest_tiles = 0;
+    // A batch-invariant block can be cut only between its fixed parts, which are few however long
+    // the sequence is.
     const int64_t most_tiles = workload.batch_invariant ? 128 : kMaxTokens;
     for (const Band& band : workload.sequences) {
       if (band.queries() == 0) continue;
@@ -27,16 +33,18 @@ class BlockCutter {
       const bool is_decode = rows <= model.decode_rows;
       const int64_t typical = is_decode ? band.queries() - 1 : band.queries() / 2;
       const KeySet keys = band.coverage({typical, typical + 1}).by_any;
-      units += static_cast<double>(is_decode ? 1 : ceil_div(rows, model.panel_rows)) *
-               static_cast<double>(std::clamp<int64_t>(keys.tile_count(model.tiles(is_decode).keys),
-                                                       1, most_tiles));
+      smallest_tiles += static_cast<double>(is_decode ? 1 : ceil_div(rows, model.panel_rows)) *
+                        static_cast<double>(std::clamp<int64_t>(
+                            keys.tile_count(model.tiles(is_decode).keys), 1, most_tiles));
     }
-    units *= static_cast<double>(workload.kv_heads);
-    const double share =
-        model.workers == 1 ? model.block_rows : units / model.workers / kTilesPerWorker;
-    units_per_tile_ = static_cast<int64_t>(std::clamp<double>(share, 1, model.block_rows));
+    smallest_tiles *= static_cast<double>(workload.kv_heads);
+    const double size =
+        model.workers == 1 ? model.block_rows : smallest_tiles / model.workers / kTilesPerWorker;
+    most_heads_or_panels_ = static_cast<int64_t>(std::clamp<double>(size, 1, model.block_rows));
   }
 
+  // How many blocks a sequence has. A count far above kMaxRowBlocks is capped, so it cannot
+  // overflow.
   int64_t count(const Band& band) const {
     const Grid grid = grid_of(band);
     return grid.head_blocks * std::min(grid.row_blocks, kMaxRowBlocks + 1);
@@ -64,6 +72,7 @@ class BlockCutter {
   }
 
  private:
+  // How many pieces a sequence's KV heads, and the rows of each head, are cut into.
   struct Grid {
     int64_t head_blocks;
     int64_t row_blocks;
@@ -76,19 +85,20 @@ class BlockCutter {
     if (rows == 0) return {0, 0};
     if (rows <= model_.decode_rows) {
       const int64_t fitting = model_.block_rows / round_up(rows, model_.decode.row_multiple);
-      const int64_t heads = std::min({fitting, units_per_tile_, int64_t{model_.block_heads}});
+      const int64_t heads = std::min({fitting, most_heads_or_panels_, int64_t{model_.block_heads}});
       return {ceil_div(workload_.kv_heads, heads), 1};
     }
     int64_t panels = model_.block_rows / model_.panel_rows;
     if (!workload_.batch_invariant) {
-      panels = std::min(panels, std::max(units_per_tile_, kMinBlockPanels));
+      panels = std::min(panels, std::max(most_heads_or_panels_, kMinBlockPanels));
     }
     return {workload_.kv_heads, ceil_div(rows, panels * model_.panel_rows)};
   }
 
   const Workload& workload_;
   const MachineModel& model_;
-  int64_t units_per_tile_ = 1;
+  // The block size that balances well: KV heads in a decode block, or panels in a prefill block.
+  int64_t most_heads_or_panels_ = 1;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace {
 
 // Fills in the schedule's slices. Merging a row costs in proportion to its parts, so each merger
 // takes an equal run of the partial rows, rounded to whole rows of the output.
-void share_merges(const MachineModel& model, Schedule& schedule) {
+void divide_merges(const MachineModel& model, Schedule& schedule) {
   const int64_t total = schedule.partial_rows;
   const int mergers = workers_worth_waking(static_cast<double>(total) * model.merge_row_ns, model);
   int64_t merge = 0;
@@ -78,7 +78,7 @@ void ScheduleBuilder::add_item(int64_t block, Range units) {
 }
 
 Schedule ScheduleBuilder::finish(const MachineModel& model) && {
-  share_merges(model, schedule_);
+  divide_merges(model, schedule_);
   return std::move(schedule_);
 }
 

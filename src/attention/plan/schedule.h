@@ -9,7 +9,7 @@
 
 namespace splitcore {
 
-// The unit of work that a thread takes: one row block over a run of its visible tiles.
+// The piece of work that a thread takes at once: one row block over a run of its visible tiles.
 struct Item {
   static constexpr int64_t kWholeBlock = -1;
 
@@ -37,7 +37,8 @@ struct MergeSlice {
   Range rows;
 };
 
-// The work of one pass. First the workers run their items, and then the mergers run their slices.
+// The work of one pass. First the workers run their items. Then the merges are done, divided into
+// slices between mergers, which are the workers of that second stage.
 struct Schedule {
   std::vector<Item> items;
   std::vector<Range> worker_items;    // For each worker, its range of `items`.
@@ -59,7 +60,7 @@ class ScheduleBuilder {
   void add_worker();
   // Gives the line between two cuts to the last worker, as one item for each row block in it.
   void add_work(Cut from, Cut to);
-  // Shares the merges between the model's workers, and returns the schedule.
+  // Divides the merges between the model's workers, and returns the schedule.
   Schedule finish(const MachineModel& model) &&;
 
  private:
@@ -72,13 +73,14 @@ class ScheduleBuilder {
 // The schedule in which worker i takes the line from cut i to cut i + 1.
 Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model);
 
-// Our schedule of a line: the cuts of `partition`, and then those of `subdivide_share`.
+// The library's own schedule of a line: the cuts of `partition`, then those of `subdivide_share`.
 Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model);
 
-// How many of the model's workers this much work can keep busy for long enough to wake them.
+// How many of the model's workers to use for this much work, so that each has at least
+// `min_share_ns` of it. The result is at least 1.
 int workers_worth_waking(double work_ns, const MachineModel& model);
 
-// Our schedule of a workload, on as many workers as are worth waking.
+// The library's own schedule of a workload, on as many workers as are worth waking.
 Schedule make_schedule(const Workload& workload, const MachineModel& model);
 
 }  // namespace splitcore

@@ -9,7 +9,8 @@
 namespace splitcore {
 namespace {
 
-// The fixed parts of a batch-invariant row. Their partial results stay a small share of K and V.
+// The least size of a batch-invariant block's first fixed part: keys in all, and keys for each row.
+// They keep a part's partial result small beside the K and V that the part reads.
 constexpr int64_t kMinFixedPartKeys = 1024;
 constexpr int64_t kFixedPartKeysPerRow = 64;
 
@@ -41,7 +42,8 @@ TileLine::TileLine(const Workload& workload, const MachineModel& model)
 
 int64_t TileLine::first_unit_tiles(const RowBlock& block, int64_t tiles) const {
   if (!units_are_items()) return 1;
-  // A sequence of several row blocks has work enough to share without splitting its keys.
+  // A sequence of several row blocks already has enough pieces of work for the workers, so each of
+  // its blocks is a single part.
   const int64_t rows = workload_.sequences[block.sequence].queries() * workload_.group;
   if (rows > block.rows) return std::max<int64_t>(tiles, 1);
   return ceil_div(std::max(kMinFixedPartKeys, kFixedPartKeysPerRow * rows),
@@ -64,6 +66,8 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   while (tiles_before(costs, costs.units) < costs.tiles) ++costs.units;
   costs.item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns);
   costs.merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns);
+  // Each fixed part is started and merged wherever the cuts fall. So those costs go to the units,
+  // and a cut adds nothing.
   if (units_are_items() && costs.units > 1) {
     costs.unit_overhead = std::exchange(costs.item, 0) + std::exchange(costs.merge, 0);
   }

@@ -7,13 +7,15 @@
 
 namespace splitcore {
 
-// Every visible tile, laid end to end with its cost in nanoseconds. Costs are in closed form, so
-// time and memory go with the row blocks and not with the tiles. Dense masks are not seen here.
+// The line of a workload's visible tiles, with costs in nanoseconds from a `MachineModel`. Costs
+// are computed in closed form, so planning takes time and memory in proportion to the row blocks
+// and not to the tiles. They ignore the tree mask, `mask.keep` and the bias.
 //
-// The line is cut between steps. A step is a tile, except in a batch-invariant workload: there it
-// is a fixed run of tiles, which is computed by itself and then merged.
+// A unit is a tile, except in a batch-invariant workload. There it is a fixed part: a run of tiles
+// that is computed by itself and then merged.
 class TileLine final : public Line {
  public:
+  // The line borrows `workload` and `model`.
   TileLine(const Workload& workload, const MachineModel& model);
 
   bool units_are_items() const override { return workload_.batch_invariant; }
@@ -23,12 +25,14 @@ class TileLine final : public Line {
   int64_t cost_within_block(Cut cut) const override;
 
  private:
+  // The figures from which the cost of any of a block's units follows.
   struct UnitCosts {
-    int64_t tiles;
-    int64_t keys;
-    int64_t first_unit_tiles;
-    int64_t unit_overhead;
-    double uniform_tile;  // The cost of each tile but the last where all are full, else 0.
+    int64_t tiles;             // The block's visible tiles.
+    int64_t keys;              // The keys in those tiles.
+    int64_t first_unit_tiles;  // 1, unless the units are fixed parts.
+    int64_t unit_overhead;     // The item and merge costs of each fixed part, if there are several.
+    // The cost of each tile but the last, if the keys are one range that all rows see. Otherwise 0.
+    double uniform_tile;
   };
   struct BlockCosts : Charges, UnitCosts {};
 
@@ -36,6 +40,8 @@ class TileLine final : public Line {
   int64_t tiles_before(const UnitCosts& costs, int64_t unit) const;
   BlockCosts costs_of(const RowBlock& block) const;
   Coverage coverage_of(const RowBlock& block) const;
+  // The cost of taking the block through its visible keys before `key`, without item or merge
+  // costs.
   double cost_before_key(const RowBlock& block, const Coverage& coverage, int64_t key) const;
 
   const Workload& workload_;
