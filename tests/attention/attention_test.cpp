@@ -1,5 +1,5 @@
-// Random combinations of options against float64. Under the sanitizers, this is what checks every
-// kernel's memory accesses.
+// Checks calls with random combinations of options against a float64 reference. Under the
+// sanitizers, these tests also check every kernel's memory accesses.
 #include <gtest/gtest.h>
 
 #include <numeric>

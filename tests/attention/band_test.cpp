@@ -34,7 +34,7 @@ TEST(Band, CoverageAndPairsMatchTheDefinition) {
   }
 }
 
-// This is what lets a plan serve shorter sequences.
+// A plan can run sequences shorter than the planned ones because of this property.
 TEST(Band, AShorterSequenceNeverHasMoreTiles) {
   for (int seed = 0; seed < 3000; ++seed) {
     SCOPED_TRACE(seed);

@@ -1,4 +1,4 @@
-// How a CPU plan's shares hold up when a run's sequences are shorter than the planned ones.
+// Tests that a CPU plan's shares stay balanced when a run's sequences are shorter than planned.
 #include "attention/geometry/moved_cuts.h"
 
 #include <gtest/gtest.h>
@@ -82,7 +82,7 @@ struct Shares {
   }
 
   std::vector<double> pairs;
-  double tile_pairs = 0;  // Of the largest tile.
+  double tile_pairs = 0;  // The pairs in the largest tile.
 };
 
 Problem decode_problem(std::vector<int64_t> kv_lens) {

@@ -1,3 +1,5 @@
+// Tests that a planned run with a workspace allocates nothing. The file replaces the global
+// `operator new` with one that counts its calls.
 #include <gtest/gtest.h>
 
 #include <atomic>
@@ -10,7 +12,7 @@ namespace {
 std::atomic<int> allocations = 0;
 }
 
-// Not inlined, or g++ 12 takes the pairing of new with free for a mismatch.
+// These operators must not be inlined, or g++ 12 warns that memory from `new` is passed to `free`.
 [[gnu::noinline]] void* operator new(size_t bytes) {
   ++allocations;
   return std::malloc(bytes);

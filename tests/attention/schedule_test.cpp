@@ -112,7 +112,7 @@ int64_t cost_by_items(const TileLine& line, const MachineModel& model, Cut from,
   return cost;
 }
 
-// Tries every cut for every worker.
+// The lowest possible cost of the most expensive share, by dynamic programming over every cut.
 int64_t least_largest_share(const TileLine& line, const MachineModel& model) {
   std::vector<Cut> cuts;
   for (int64_t block = 0; block < line.end().block; ++block) {

@@ -12,12 +12,13 @@
 namespace splitcore::test {
 
 #ifdef __x86_64__
+// The instruction sets that run on the software model of their instructions, in model_sets.cpp.
 std::span<const InstructionSet> modelled_sets();
 #else
 inline std::span<const InstructionSet> modelled_sets() { return {}; }
 #endif
 
-// Runs a test on each set that this CPU has, and on those that the model stands in for.
+// A fixture that runs a test on each instruction set that this CPU has, and on each modelled set.
 class OnEachSet : public testing::TestWithParam<std::string> {
  public:
   static auto all() {

@@ -10,7 +10,7 @@
 
 namespace splitcore::test {
 
-// A folder with these files, to be read in place of the system's.
+// A temporary folder that stands in for "/". `files` maps each relative path to the file's text.
 class FakeRoot {
  public:
   explicit FakeRoot(const std::map<std::string, std::string>& files) {

@@ -1,4 +1,5 @@
-// The kernels of AVX-512 and its extensions, on the model.
+// The kernels of AVX-512 and its extensions, compiled for a software model of their instructions
+// (tests/simd/model.h), so that they can be tested on a CPU that lacks them.
 #define SPLITCORE_SIMD "simd/model.h"
 #define SPLITCORE_LANES 16
 #define SPLITCORE_REGISTERS 32

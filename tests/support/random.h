@@ -23,7 +23,8 @@ class Random {
     return choices.begin()[between(0, std::ssize(choices) - 1)];
   }
 
-  // A band and prefix whose edges lie within `reach` keys.
+  // A random mask without tensors. Its window sizes, offset and prefix are at most `reach` keys,
+  // unless an edge is unbounded.
   Mask mask(int64_t reach) {
     Mask mask{.align = one_in(2) ? Align::kTopLeft : Align::kBottomRight};
     if (one_in(2)) mask.left = between(-reach / 8, reach);
@@ -37,7 +38,8 @@ class Random {
   std::mt19937_64 engine_;
 };
 
-// The band and prefix by their definition, for a mask with one value in each field.
+// Whether a query sees a key, straight from the definition in `Mask`. Each of the mask's fields
+// must be a single value, and its tensors are ignored.
 inline bool sees(const Mask& mask, int64_t queries, int64_t keys, int64_t query, int64_t key) {
   const int64_t left = std::get<int64_t>(mask.left);
   const int64_t right = std::get<int64_t>(mask.right);

@@ -1,4 +1,4 @@
-// A call with random options, and its check against float64.
+// An attention call with random options, and its check against a float64 reference.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -12,13 +12,14 @@
 
 namespace splitcore::test {
 
-// Where a call runs: by default on the CPU.
+// The device that a call runs on. This base class is the CPU, and the CUDA tests derive from it.
 class Machine {
  public:
   virtual ~Machine() = default;
   virtual Device device() const { return Device::kCpu; }
   virtual CudaStream stream() const { return nullptr; }
-  // The memory is the device's until `finish` has waited for its work.
+  // Makes host memory usable as the device's. The host must not touch it until `finish` has waited
+  // for the device's work.
   virtual void lend(std::span<const std::byte> /*memory*/) {}
   virtual void finish() {}
 };
@@ -29,7 +30,7 @@ struct Stored {
   Tensor* values = nullptr;
 };
 
-// Which products a call is drawn to reach.
+// The kernels for the two matrix products that a random call's options are chosen to exercise.
 enum class Products { kFloat32, kBFloat16, kInt8, kTensorCores };
 
 class RandomCall {
@@ -93,10 +94,10 @@ class RandomCall {
     for (int64_t b = 0; b < out.shape()[0]; ++b) {
       for (int64_t h = 0; h < problem_.q_heads; ++h) {
         for (int64_t i = 0; i < out.shape()[2]; ++i, ++row_lse) {
-          const auto [totals, sum] = expected_row(b, h, i);
+          const auto [accumulator, sum] = expected_row(b, h, i);
           ASSERT_NEAR(std::exp(*row_lse), sum, sum * tolerance);
-          for (size_t d = 0; d < totals.size(); ++d) {
-            ASSERT_NEAR(out.row(b, h, i)[d], sum == 0 ? 0 : totals[d] / sum, out_tolerance);
+          for (size_t d = 0; d < accumulator.size(); ++d) {
+            ASSERT_NEAR(out.row(b, h, i)[d], sum == 0 ? 0 : accumulator[d] / sum, out_tolerance);
           }
         }
       }
@@ -135,7 +136,7 @@ class RandomCall {
     write_kv({to.view(), to.view()}, {from.view(), from.view(), starts});
   }
 
-  // Multiples of 1/32, which every dtype holds exactly.
+  // A tensor of random multiples of 1/32 from -2 to 2, which every float dtype holds exactly.
   Tensor& random_floats(const Dims& shape) {
     Tensor& tensor = make(DType::kFloat32, shape);
     for (float& value : tensor.all<float>())
@@ -212,10 +213,11 @@ class RandomCall {
     return own.values->row(page, head, token % slots_);
   }
 
-  // The weighted sum of values, and the sum of the weights.
+  // The reference for query i of head h of sequence b: the weighted sum of V, and the sum of the
+  // weights. A weight is exp(score), with no maximum subtracted.
   std::pair<std::vector<double>, double> expected_row(int64_t b, int64_t h, int64_t i) const {
-    std::vector<double> totals(v_.values->shape()[3]);
-    if (i >= problem_.q_lens[b]) return {totals, 0};
+    std::vector<double> accumulator(v_.values->shape()[3]);
+    if (i >= problem_.q_lens[b]) return {accumulator, 0};
     double sum = sinks_ != nullptr ? std::exp(double{sinks_->all<float>()[h]}) : 0;
     const int64_t kv_head = h / (problem_.q_heads / problem_.kv_heads);
     const int64_t keys = problem_.shared_prefix_len + problem_.kv_lens[b];
@@ -229,10 +231,10 @@ class RandomCall {
       if (const auto cap = scoring_.softcap) score = *cap * std::tanh(score / *cap);
       const double weight = std::exp(score + (bias_ != nullptr ? bias_->row(0, 0, i)[key] : 0));
       const float* const value = row_of_key(v_, shared_v_, b, kv_head, key);
-      for (size_t d = 0; d < totals.size(); ++d) totals[d] += weight * value[d];
+      for (size_t d = 0; d < accumulator.size(); ++d) accumulator[d] += weight * value[d];
       sum += weight;
     }
-    return {totals, sum};
+    return {accumulator, sum};
   }
 
   Random random_;

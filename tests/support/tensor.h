@@ -8,7 +8,8 @@
 
 namespace splitcore::test {
 
-// Owns exactly the bytes of its shape, so that AddressSanitizer sees any access past them.
+// A contiguous tensor that owns exactly the bytes of its shape, so that AddressSanitizer sees any
+// access past them.
 class Tensor {
  public:
   Tensor(DType dtype, const Dims& shape) : dtype_(dtype), shape_(shape) {
