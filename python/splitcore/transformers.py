@@ -1,4 +1,4 @@
-"""Hugging Face transformers models on splitcore."""
+"""Runs Hugging Face transformers models on splitcore's attention. Call `register()` first."""
 
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Cache", "Stats", "register", "stats"]
 
-# The oldest and the newest release of transformers, as in the extra in pyproject.toml.
+# The supported releases of transformers. They must match the extra in pyproject.toml.
 _OLDEST, _NEWEST = (5, 25), (5, 27)
 
 
 def register() -> None:
-    """After this, models accept `attn_implementation="splitcore"`."""
+    """Makes transformers models accept `attn_implementation="splitcore"`.
+
+    Raises ImportError if transformers is missing, or its version is not supported.
+    """
     _require_supported_transformers()
     from torch.compiler import disable
     from transformers import AttentionInterface, AttentionMaskInterface
@@ -26,22 +29,25 @@ def register() -> None:
     from splitcore._transformers.masks import make_mask
 
     AttentionInterface.register(NAME, attention_forward)
-    # Kosmos-2.5 looks the name up with `getattr`, and takes eager attention if that fails.
+    # Kosmos-2.5 looks the name up with `getattr`, and falls back to eager attention if that fails.
     setattr(AttentionInterface, NAME, staticmethod(attention_forward))
-    AttentionMaskInterface.register(NAME, disable(make_mask))  # torch.compile cannot trace it.
+    # torch.compile cannot trace `make_mask`.
+    AttentionMaskInterface.register(NAME, disable(make_mask))
     models.install()
     paged.install()
 
 
 def stats(*, reset: bool = False) -> Stats:
-    """The attention calls of all models on "splitcore" since the last reset, from all threads.
+    """Counts the attention calls of all models on "splitcore" since the last reset, in all threads.
 
-    `passed_on` holds those that went to the model's eager attention. `reset` starts the next count.
+    `passed_on` holds the calls that went to the model's eager attention, by reason. With `reset`,
+    the counts return to zero after they are read.
     """
     return calls.read(reset)
 
 
 def __getattr__(name: str) -> object:
+    """Imports `Cache` on first use, so that importing this module does not import transformers."""
     if name != "Cache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     _require_supported_transformers()
@@ -51,7 +57,7 @@ def __getattr__(name: str) -> object:
 
 
 def _require_supported_transformers() -> None:
-    """The adapter relies on details of transformers' masks and caches, which change often."""
+    """Refuses other releases: we rely on details of their masks and caches, which change often."""
     require("transformers", "torch", "transformers")
     from transformers import __version__ as version
 

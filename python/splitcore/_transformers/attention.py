@@ -1,7 +1,7 @@
 """The attention function that transformers' models call.
 
-It gives what the model's own eager function would give. A call that the kernel cannot serve goes
-to that function, and is counted under the reason.
+Its result is that of the model's own eager function, up to rounding. A call that the kernel cannot
+serve goes to the eager function, and `stats()` counts it under the reason.
 """
 
 from typing import Any
@@ -34,22 +34,26 @@ def attention_forward(
     *others: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [batch, heads, tokens, width], and returns [batch, queries, heads, width].
+    """Runs one attention call of `module`, on splitcore if it can and on the eager function if not.
 
-    The second result is the attention weights, which only the eager function has.
+    `query`, `key` and `value` are [batch, heads, tokens, width]. Returns the output, as [batch,
+    queries, heads, width], and the attention weights, which are None when splitcore serves the
+    call.
     """
     eager, mask = eager_of(module), attention_mask
     if eager.gives_indices_in_place_of_mask:
         mask = with_selection(module, query, key.shape[2], mask, options)
     elif mask is None and "block_indices" in options and "cache_position" in options:
         refuse_dropped_mask(module)
-    step = paged.step_of(mask, options) if "read_index" in options else None  # generate_batch
+    # Only `generate_batch` passes `read_index`.
+    step = paged.step_of(mask, options) if "read_index" in options else None
 
     reason = "arguments" if others else _unfit_call(eager, module, query, key, value, mask, options)
     if reason is None:
         try:
             out = _serve(eager, query, key, value, mask, step, options)
-        except (TypeError, ValueError) as error:  # C++ checks dtypes and shapes faster than we can.
+        # Dtypes and shapes are left to the library, which checks them faster than Python can.
+        except (TypeError, ValueError) as error:
             if not is_refusal(error):
                 raise
             reason = _name_refusal(query, key, value)
@@ -75,7 +79,11 @@ def _unfit_call(
     mask: Tensor | None,
     options: dict[str, Any],
 ) -> str | None:
-    """The reason why the kernel's result would not be the eager function's, if there is one."""
+    """Returns the reason why this call must go to the eager function, or None if there is none.
+
+    The first time that a module's call passes the other checks, this also tests whether its eager
+    function is the usual formula. `eager.is_usual` remembers the answer.
+    """
     if reason := unfit_context():
         return reason
     if type(query) is not Tensor and type(query) is not torch.nn.Parameter:
@@ -105,7 +113,7 @@ def _unfit_call(
 
 
 def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:
-    """The reason to count for a call that the library refused."""
+    """Returns the reason under which `stats()` counts a call that the library refused."""
     if not query.is_cpu:
         return "device"
     return (
@@ -122,11 +130,12 @@ def _serve(
     step: paged.Step | None,
     options: dict[str, Any],
 ) -> Tensor:
+    """Runs the call on splitcore, with only the options that the eager function would apply."""
     if not (query.dtype is key.dtype is value.dtype) and torch.is_autocast_enabled("cpu"):
         query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
     query_batch, heads, queries, width = query.shape
     scale = options.get("scaling")
-    # Each option slows a decoding step, so the default scale is left out.
+    # Each keyword given to `attention` slows a decode step, so a default scale is left out.
     scoring = {} if width and scale == width**-0.5 else {"scale": scale}
     if eager.applies_softcap:
         scoring["softcap"] = options.get("softcap")
@@ -135,33 +144,38 @@ def _serve(
     bias = options.get("position_bias") if eager.applies_position_bias else None
 
     if step is not None:
-        return _attend_packed(step, query, key, value, **scoring)
+        return _attend_varlen(step, query, key, value, **scoring)
 
     batch, _, keys, _ = key.shape
     if query_batch == 1 != batch:  # Learned queries come with a batch of 1.
         query = query.expand(batch, -1, -1, -1)
     keywords, empty_rows = read_mask(mask, bias, (batch, 1, queries, keys))
     out = attend(query, key, value, **scoring, **keywords)
-    # A sink takes all of an empty row's weight, which leaves 0.
+    # With sinks, eager gives the sink all of an empty row's weight, so the kernel's 0 is right.
     if empty_rows is not None and scoring.get("sinks") is None:
         _fill_with_mean_value(out, empty_rows.expand(batch, heads, queries), value)
     return out
 
 
 def _fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
-    """Gives eager's result to the queries that see no key. `rows` is [batch, heads, queries].
+    """Overwrites the output of each query that sees no key with the mean of the values.
 
-    Eager hides a key by adding the lowest finite number, which swamps the score. In a row with
-    every key hidden, all keys then weigh the same. The kernel gives such a row 0.
+    The kernel gives such a query 0. Eager attention hides a key by adding the lowest finite number,
+    which swamps the score. If every key is hidden they all weigh the same, so eager gives the mean.
+
+    `rows` is boolean [batch, heads, queries], and marks those queries.
     """
     mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
     torch.where(rows.mT[..., None], mean[:, None].to(out.dtype), out, out=out)
 
 
-def _attend_packed(
+def _attend_varlen(
     step: paged.Step, query: Tensor, key: Tensor, value: Tensor, **scoring: Any
 ) -> Tensor:
-    """The sequences lie end to end, and may be followed by padding."""
+    """Runs one layer's attention for a step of `generate_batch`.
+
+    The sequences lie end to end on the token axis. Any padding after them gets an output of 0.
+    """
     queries, keys = sum(step.q_lens), sum(step.kv_lens)
     pools = compact_pair(key, value)
     k, v = pools or (tokens[0, :keys] for tokens in dense_pair(key, value))

@@ -13,15 +13,16 @@ from splitcore._transformers.cache_layers import Layer, WindowLayer
 
 
 class Cache(DynamicCache):
-    """A `DynamicCache` that writes new tokens into spare room, where that one copies itself.
+    """A `DynamicCache` that appends tokens in place, and can quantise them.
 
-    It takes the arguments of `DynamicCache`, and `Cache(config)` is short for a decoder's
-    `Cache(config=config)`.
+    `DynamicCache` copies all of its tokens at each update, whereas this cache writes new tokens
+    into spare slots. It takes the arguments of `DynamicCache`. For a decoder-only model,
+    `Cache(config)` is short for `Cache(config=config)`.
 
     Args:
         ddp_cache_data: each layer's keys and values, as iterating over a cache gives them.
-        config: the model's. Without it, window layers keep every token.
-        format: a format of `splitcore.quantize`; by default keys and values keep their dtype.
+        config: the model's configuration. Without it, sliding-window layers keep every token.
+        format: a format of `splitcore.quantize`. By default, keys and values keep their dtype.
     """
 
     def __init__(
@@ -59,7 +60,10 @@ def _refuse_config(value: object) -> None:
 
 
 def _lone_config(config: PreTrainedConfig, second: object) -> PreTrainedConfig:
-    """Checks the argument of `Cache(config)`, which is meant to be a model's whole cache."""
+    """Checks and returns a config that was given as the first argument, as in `Cache(config)`.
+
+    That form stands for a model's whole cache, so an encoder-decoder, which needs two, is refused.
+    """
     if second is not None:
         raise TypeError("a config is followed by a second one; expected Cache(config, format=...)")
     if config.is_encoder_decoder:
@@ -71,7 +75,7 @@ def _lone_config(config: PreTrainedConfig, second: object) -> PreTrainedConfig:
 
 
 def _replacement(stock: Any, format: Format | None) -> Layer:
-    """Our layer with the window and the tokens of `stock`, a dynamic layer of transformers."""
+    """Returns our layer with the same window and tokens as `stock`, a transformers layer."""
     is_window = isinstance(stock, DynamicSlidingWindowLayer)
     layer = WindowLayer(format, sliding_window=stock.sliding_window) if is_window else Layer(format)
     if stock.keys is not None and stock.values is not None:

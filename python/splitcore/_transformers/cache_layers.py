@@ -17,7 +17,7 @@ from splitcore._transformers.token_buffer import CacheError, TokenBuffer
 
 
 class _StandIn(ABCMeta):
-    """Makes a layer's class equal to the stock class that it replaces.
+    """A metaclass that makes a layer's class compare equal to the stock class that it replaces.
 
     Some models, such as Dory, refuse a layer unless `type(layer) in (DynamicLayer, ...)`.
     """
@@ -67,7 +67,11 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         return self._append(key_states, value_states, maxsize)
 
     def _append(self, keys: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-        """Returns the newest `limit` tokens. If the values are refused, the keys are not kept."""
+        """Appends keys and values, and returns the newest `limit` tokens of each.
+
+        If the values are refused, the new keys are removed again, so that both keep the same
+        length.
+        """
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         all_keys = self._keys.append(keys, limit)
@@ -105,7 +109,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
             self._values.select(pick_rows)
 
     def __copy__(self) -> "Layer":
-        """A copy has buffers of its own, since a stock layer's copy is independent too."""
+        """Copies the buffers too, since updating a stock layer does not change its shallow copy."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _keys=deepcopy(self._keys), _values=deepcopy(self._values))
         return copy
@@ -119,9 +123,9 @@ class Layer(DynamicLayer, metaclass=_StandIn):
 
 
 class WindowLayer(Layer, DynamicSlidingWindowLayer):
-    """A layer that keeps only the tokens that the next one can see.
+    """A sliding-window layer, which keeps only the tokens that the next token can see.
 
-    While `record_past` is set it keeps the others too, until `crop` is called.
+    While `record_past` is set, it also keeps the older tokens, until `crop` is called.
     """
 
     stock_class = DynamicSlidingWindowLayer
@@ -155,6 +159,7 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
 
 
 def _count_to_remove(tokens_to_remove: int) -> int:
+    """Returns n for `crop(-n)`, and refuses a positive argument."""
     if tokens_to_remove > 0:
         raise CacheError(f"crop was given {tokens_to_remove}; expected -n, to remove n tokens")
     return -int(tokens_to_remove)

@@ -1,4 +1,4 @@
-"""What an attention module computes under "eager", which is what we have to compute for it."""
+"""Works out what an attention module computes under "eager", so that we can compute the same."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,32 +10,36 @@ from torch import Tensor
 
 from splitcore._transformers import source
 
-# The keywords that the kernel can honour, with the five arguments that every call has.
+# The five arguments that every call has, and the keywords that the kernel can honour.
 _KNOWN_KEYWORDS = frozenset(
     {"query", "key", "value", "attention_mask", "module"}
     | {"dropout", "scaling", "softcap", "s_aux", "position_bias"}
 )
 # The attributes of a module that the usual formula depends on.
 _KNOWN_ATTRIBUTES = ("training", "num_key_value_groups", "head_dim", "scaling", "sinks")
-# Keywords that change the result in the models that pass them.
+# Keywords that change the result in the models that pass them, and that neither the kernel nor
+# `usual_attention` implements.
 _SPECIAL_KEYWORDS = ("indices", "block_indices", "head_mask", "sinks")
-# Some modules put their tokens on the head axis, so a trial does not copy every count of heads.
+# The most KV heads in the trial of an eager function. Some modules put their tokens on the head
+# axis, so a real call's count can be huge.
 _MOST_TRIAL_HEADS = 256
 
 
 @dataclass(slots=True)
 class Eager:
-    """One module's eager attention function, and what it makes of its keywords."""
+    """One module's eager attention function, and which keywords affect its result."""
 
     function: Callable[..., tuple[Tensor, Tensor | None]]
     applies_softcap: bool
     applies_sinks: bool
     applies_position_bias: bool
-    other_keywords: frozenset[str]  # Those that it reads and the kernel does not know.
-    # Whether the module leaves its chosen keys out of the mask, and passes their indices instead,
-    # unless it is on "eager" or "sdpa".
+    # Keywords that the function reads and the kernel lacks. A call that sets one is passed on.
+    other_keywords: frozenset[str]
+    # True for a sparse model that puts its selected keys in the mask only under "eager" and "sdpa",
+    # and otherwise passes their indices as a keyword. See selection.py.
     gives_indices_in_place_of_mask: bool
-    is_usual: bool | None = None  # Whether it computes `usual_attention`. None until it is tried.
+    # Whether the function gives the results of `usual_attention`. None until it has been tried.
+    is_usual: bool | None = None
 
 
 _by_module: WeakKeyDictionary[torch.nn.Module, Eager] = WeakKeyDictionary()
@@ -77,7 +81,10 @@ def usual_attention(
     position_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The kernel's formula in plain PyTorch. It stands in where a module has no eager function."""
+    """The kernel's formula in plain PyTorch.
+
+    Eager functions are compared with this one. It also stands in for a module that has none.
+    """
     for name in _SPECIAL_KEYWORDS:
         if options.get(name) is not None:
             raise ValueError(
@@ -105,9 +112,10 @@ def computes_usual_attention(
     has_mask: bool,
     options: dict[str, Any],
 ) -> bool:
-    """Tries the eager function on a few random tokens, with the heads and options of a real call.
+    """Tests whether the eager function agrees with `usual_attention` on a few random tokens.
 
-    A model is free to do anything in its eager function, so its name alone promises nothing.
+    The trial takes its heads, widths and options from a real call. It is needed because a model may
+    do anything in its eager function, whatever that function is named.
     """
     query, key, value = operands
     generator = torch.Generator().manual_seed(0)
@@ -120,7 +128,7 @@ def computes_usual_attention(
     heads = kv_heads * (query.shape[1] // key.shape[1])
     queries, keys = 3, 8
     q = random(1, heads, queries, query.shape[3])
-    q[:, :, -1] *= 8  # Large scores bring out a cap or a clamp.
+    q[:, :, -1] *= 8  # Large scores reveal a soft cap or a clamp.
     k, v = (random(1, kv_heads, keys, x.shape[3]) for x in (key, value))
     mask = random(1, 1, queries, keys) if has_mask else None
 
@@ -137,7 +145,7 @@ def computes_usual_attention(
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
             out = eager.function(_KnownAttributes(module), q, k, v, mask, **given)[0]
             expected = usual_attention(module, q, k, v, mask, **applied)[0]
-    except Exception:  # It needs more than the usual formula does, such as the real shapes.
+    except Exception:  # The function needs more than the usual inputs, such as the real shapes.
         return False
     # The margin allows for PyTorch's settings that multiply float32 matrices in fewer bits.
     margin = 1e-3 if torch.get_float32_matmul_precision() == "highest" else 0.1
@@ -145,7 +153,11 @@ def computes_usual_attention(
 
 
 class _KnownAttributes:
-    """A proxy of a module that raises on unknown attributes, whose effect a trial might miss."""
+    """A proxy for a module, which raises if an attribute that we do not know is read.
+
+    Such an attribute may change the result in a way that one small trial would miss. Attributes
+    whose value is None are allowed.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module

@@ -1,9 +1,12 @@
-"""Finds the columns of a head's keys that are too large to share a scale with the others.
+"""Finds the columns of a head's keys that are too large to be quantised with the others.
 
-Columns are compared over runs of tokens, after each token is divided by its own typical size, so
-that padding cannot hide one. Exact columns cost memory and time, and most of the time goes on the
-first. So there are two grades: a *severe* column makes a layer start to keep exact columns, and
-from then on it keeps every *large* one.
+A quantised cache stores such columns (outlier channels) unrounded, as "exact columns". Columns are
+compared over runs of `RUN_TOKENS` tokens. Each token is first divided by its own typical magnitude,
+so that padding tokens cannot hide a large column.
+
+Exact columns cost memory and time, and a layer's first one costs most of that time. So there are
+two thresholds: a layer starts to keep exact columns when it meets a *severe* column, and from then
+on it keeps every *large* one.
 """
 
 from typing import NamedTuple
@@ -14,32 +17,38 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 RUN_TOKENS = 32
-# A run is judged as if it had this many more tokens of zeros, so chance cannot decide a short one.
+# `over_median` is computed as if the column had this many more tokens of zeros, so that a short run
+# does not pass a threshold by chance.
 _PRIOR_TOKENS = 3
 _NORMAL_MEDIAN = 0.6745  # The median of |x| for standard normal x.
 
 
 class _Sizes(NamedTuple):
-    """Four measures of a column. The size of a column in a run is its root mean square."""
+    """Four measures of how large a column is. Its size is its root mean square over a run."""
 
-    over_median: float  # Its size over that of the median column.
-    spike: float  # Its largest element over the size of the median column.
-    # Its size over that of the fifth largest column. Up to four large columns, which is two rotary
-    # pairs, do not change that one.
+    over_median: float  # The column's size, over the median column's size.
+    spike: float  # The column's largest element, over the median column's size.
+    # The column's size, over the fifth largest column's size. This finds up to four large columns
+    # (two rotary pairs), since the fifth largest is then an ordinary one.
     over_fifth: float
-    of_many: float  # `over_median`, but at most the fifth largest column's. It finds five or more.
+    # `over_median`, capped at the fifth largest column's. This finds five or more large columns.
+    capped: float
 
 
-# The largest of 64 normal numbers is about 2.6, so a column below these barely moves the scale.
-_LARGE = _Sizes(over_median=3.0, spike=10.0, over_fifth=3.0, of_many=3.0)
-# These are just above the keys of SmolLM2-135M, on which only int4 loses much perplexity.
-_SEVERE = _Sizes(over_median=17.0, spike=40.0, over_fifth=7.5, of_many=7.5)
+# A column is large if any measure exceeds its threshold here. The largest magnitude among 64 normal
+# numbers is about 2.6, so a column below these thresholds barely changes a token's scale.
+_LARGE = _Sizes(over_median=3.0, spike=10.0, over_fifth=3.0, capped=3.0)
+# The thresholds for a severe column are just above the measures of SmolLM2-135M's keys. On that
+# model, only int4 loses much perplexity without exact columns.
+_SEVERE = _Sizes(over_median=17.0, spike=40.0, over_fifth=7.5, capped=7.5)
 
 
 def has_spike(keys: Tensor, zeroed: int, only_severe: bool) -> bool:
-    """Whether any element seems to be a spike. `zeroed` of the columns are left out.
+    """Whether any token has an element so far above its others that a full search is worthwhile.
 
-    This runs at every step, so it uses NumPy, whose small operations are quicker than PyTorch's.
+    `zeroed` is the number of exact columns, which are zero in `keys` and are left out of the
+    median. This runs at every step, so it uses NumPy, whose small operations are quicker than
+    PyTorch's.
     """
     sizes = np.abs(keys.float().numpy())
     sizes.sort()
@@ -49,10 +58,11 @@ def has_spike(keys: Tensor, zeroed: int, only_severe: bool) -> bool:
 
 
 def find_large_columns(keys: Tensor, known: Tensor, only_severe: bool) -> Tensor:
-    """Returns [heads, n] more columns to keep exact, beside the `known` ones of the same form.
+    """Returns the indices of the large columns that are not yet in `known`. Both are [heads, n].
 
-    `keys` is [batch, heads, tokens, width]. With `only_severe`, it finds none unless one is severe.
-    Every head gets as many as the head that needs most, and fills them with its next largest.
+    `keys` is [batch, heads, tokens, width]. With `only_severe`, the result is empty unless some
+    column is severe. All heads get the same number of columns, so a head with fewer large ones
+    makes up the number with its next largest.
     """
     sizes = _measure(keys)
 
@@ -66,12 +76,14 @@ def find_large_columns(keys: Tensor, known: Tensor, only_severe: bool) -> Tensor
 
 
 def _measure(keys: Tensor) -> Tensor:
-    """[heads, width, 4]: the fields of `_Sizes`, each at its largest in any run of any sequence."""
+    """Returns each column's `_Sizes` as [heads, width, 4], at their largest over runs and batch."""
     batch, heads, tokens, width = keys.shape
     sizes = keys.float().abs()
-    # A few large elements barely move the mean of the square roots.
+    # A token's typical magnitude is the squared mean of its square roots, which a few large
+    # elements barely change.
     typical = sizes.sqrt().mean(3, keepdim=True).square_()
-    # A sequence's first key is often tiny in most columns, which does not make the others large.
+    # A sequence's first key is often tiny in most columns, which would make its other columns look
+    # large. So each token uses the next token's typical magnitude if that is greater.
     typical[:, :, :-1] = torch.fmax(typical[:, :, :-1], typical[:, :, 1:])
     sizes = sizes.div_(typical).nan_to_num_(0)
 
@@ -86,5 +98,5 @@ def _measure(keys: Tensor) -> Tensor:
     over_median = norms / median * (lengths / (lengths + _PRIOR_TOKENS)).sqrt()
     spike = runs.amax(3) / median * lengths.sqrt()
     over_fifth = norms / fifth
-    of_many = over_median / over_fifth.clamp(min=1)
-    return torch.stack([over_median, spike, over_fifth, of_many], dim=4).nan_to_num_(0).amax((0, 2))
+    capped = over_median / over_fifth.clamp(min=1)
+    return torch.stack([over_median, spike, over_fifth, capped], dim=4).nan_to_num_(0).amax((0, 2))

@@ -1,4 +1,4 @@
-"""Carries masks, quantised caches and pages through models that expect plain tensors."""
+"""Lazy tensors, which carry masks, quantised tokens and pages through code that expects tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,12 @@ from torch.utils._pytree import tree_map_only
 
 
 class LazyTensor(torch.Tensor):
-    """Has no memory until PyTorch operates on it. Until then our attention reads `compact`."""
+    """A tensor whose elements are not built until something other than our attention needs them.
+
+    Our attention reads `compact`, a cheaper description of the same data. Any PyTorch operator
+    instead calls `make_dense`, once, and works on the result, which is kept in `dense`. The model
+    may then edit that tensor, so `compact` is not trusted afterwards.
+    """
 
     compact: Any
     dense: torch.Tensor | None
@@ -21,7 +26,8 @@ class LazyTensor(torch.Tensor):
         args, kwargs = tree_map_only(LazyTensor, dense_form, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    # These read a tensor's memory without an operator, so they never reach `__torch_dispatch__`.
+    # The methods below reach a tensor's memory without an operator, so they would bypass
+    # `__torch_dispatch__`.
 
     def tolist(self) -> Any:
         return dense_form(self).tolist()
@@ -67,6 +73,7 @@ def defer(
     dtype: torch.dtype,
     device: torch.device | None = None,
 ) -> torch.Tensor:
+    """Returns a `LazyTensor`. `make_dense` must give a tensor of this shape, dtype and device."""
     lazy: LazyTensor = torch.Tensor._make_wrapper_subclass(
         LazyTensor, shape, dtype=dtype, device=device
     )
@@ -75,13 +82,15 @@ def defer(
 
 
 def compact_form(tensor: torch.Tensor | None) -> Any:
-    """None for a plain tensor, and for a lazy one that the model has used and may have changed."""
+    """Returns a lazy tensor's compact form, or None if it is plain or has been made dense."""
     return tensor.compact if isinstance(tensor, LazyTensor) and tensor.dense is None else None
 
 
 def dense_form(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns `tensor` as a plain tensor, and builds its elements if it is still lazy."""
     if not isinstance(tensor, LazyTensor):
         return tensor
     if tensor.dense is None:
-        tensor.dense = tensor.make_dense().contiguous()  # As the lazy one's strides say.
+        # The lazy tensor reports contiguous strides, so the dense one must have them.
+        tensor.dense = tensor.make_dense().contiguous()
     return tensor.dense

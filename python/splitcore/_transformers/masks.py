@@ -1,4 +1,8 @@
-"""transformers' mask functions as bands and lengths, so that no dense mask is built."""
+"""Translates transformers' masks to bands and lengths, so that most need no dense tensor.
+
+A band lets each query see the keys from `left` before its position to `right` after it, as in
+`splitcore.Mask`. An empty row is a query that sees no key.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -16,13 +20,14 @@ from splitcore._transformers.lazy import compact_form, defer, dense_form
 
 MaskFunction = Callable[..., Any]
 
+# These stock mask functions are closures, so they are recognised by their code objects.
 _AND = stock.and_masks().__code__
 _WINDOW = stock.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(1).__code__
 
 
 class KernelMask(NamedTuple):
-    """A mask in the terms of `attention`."""
+    """A mask as keywords of `attention`, with the rows that it leaves empty."""
 
     keywords: dict[str, Any]
     # Booleans that broadcast to [batch, heads, queries] and mark the queries that see no key.
@@ -44,21 +49,25 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     **options: Any,
 ) -> Tensor | None:
-    """Eager's additive mask, deferred, or None where eager has none.
+    """Builds a model's mask. transformers calls this in place of its own `eager_mask`.
 
-    Its compact form is a `KernelMask`.
+    Returns a lazy tensor that stands for eager's additive mask, and whose compact form is a
+    `KernelMask`. Returns None where eager would have no mask. While tracing, and on the meta
+    device, returns eager's mask itself.
     """
     sizes = batch_size, q_length, kv_length
     device = torch.device(options.get("device", "cpu"))
     # A trace would keep the lengths of this batch as constants, and a meta tensor has no values.
     if unfit_context() or device.type == "meta":
         if attention_mask is not None:
-            options.update(allow_is_bidirectional_skip=False)  # It depends on the mask's values.
+            # Whether the mask may be skipped depends on its values, which cannot be read here.
+            options.update(allow_is_bidirectional_skip=False)
         return stock.eager_mask(
             *sizes, q_offset, kv_offset, mask_function, attention_mask, dtype, **options
         )
 
-    q_offset, kv_offset = int(q_offset), int(kv_offset)  # A static cache changes them in place.
+    # A static cache gives offsets as tensors, and later changes them in place.
+    q_offset, kv_offset = int(q_offset), int(kv_offset)
     arguments = *sizes, q_offset, kv_offset, mask_function, attention_mask
     used = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     may_skip = options.get("allow_is_bidirectional_skip")
@@ -68,8 +77,8 @@ def make_mask(
         return None
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
 
-    # The dense form is made inside a PyTorch operator, where `vmap` does not work. A band does not
-    # need it, and any other pattern is evaluated here.
+    # A lazy tensor is made dense inside a PyTorch operator, where `vmap` does not work. A band can
+    # be built without `vmap`, so it can wait. Any other pattern must be evaluated at once.
     band = _band_of(mask_function)
     if band is None:
         keep = stock.sdpa_mask(*arguments, **options)
@@ -86,14 +95,15 @@ def make_mask(
 
 
 def additive_form(keep: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask as eager attention takes it: 0, or the lowest finite number where hidden."""
+    """Converts a boolean mask to eager's form: 0 where true, else the lowest finite number."""
     return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def read_mask(mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) -> KernelMask:
-    """The mask and the position bias of one attention call.
+    """Combines the mask and the position bias of one attention call into a `KernelMask`.
 
-    `shape` is that of a mask made for this call: [batch, 1, queries, keys].
+    `shape` is [batch, 1, queries, keys] for this call. A lazy mask of any other shape was made for
+    other sizes, so its dense form is used.
     """
     if mask is None:
         return _NO_MASK if bias is None else KernelMask({"bias": bias})
@@ -106,7 +116,8 @@ def read_mask(mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) 
     if bias is None:
         return compact
     if compact.empty_rows is not None and _hides_keys(bias):
-        # An empty row then weighs only some of the keys, which takes the sum to work out.
+        # Eager spreads an empty row's weight over only the keys that the bias does not hide, so the
+        # mean of all values would be wrong. Give the kernel the sum that eager uses.
         mask = additive_form(mask, bias.dtype) if mask.dtype is torch.bool else mask
         return _from_additive(bias + mask)
     return KernelMask({**compact.keywords, "bias": bias}, compact.empty_rows)
@@ -117,7 +128,12 @@ def _hides_keys(bias: Tensor) -> bool:
 
 
 def _from_additive(mask: Tensor) -> KernelMask:
-    """The kernel adds in float32, where the lowest float16 number does not swamp a score."""
+    """Passes an additive mask as the bias, and finds its empty rows if it is float16.
+
+    In the other dtypes, the lowest finite number swamps a score in the kernel as it does in eager,
+    so an empty row needs no correction. The lowest float16 does not, since the kernel adds in
+    float32.
+    """
     if mask.dtype is not torch.float16 or not mask.numel():
         return KernelMask({"bias": mask})
     return KernelMask({"bias": mask}, _if_any(mask.amax(-1) == torch.finfo(mask.dtype).min))
@@ -132,7 +148,10 @@ def _if_any(rows: Tensor) -> Tensor | None:
 
 
 def _band_of(function: MaskFunction) -> dict[str, int] | None:
-    """The bounded sides of a stock band, and None for any other pattern."""
+    """Returns the band that a stock mask function describes, or None for any other pattern.
+
+    The result has the keys "left" and "right", but omits a side that is unbounded.
+    """
     if function is stock.causal_mask_function:
         return {"right": 0}
     if function is stock.bidirectional_mask_function:
@@ -161,9 +180,11 @@ def _from_band(
     used: Tensor | None,
     device: torch.device,
 ) -> KernelMask:
-    """Query i stands at key i + `offset`, and `used` is [batch, keys].
+    """Builds the `KernelMask` for a band over a batch that may be padded.
 
-    Padding at either end becomes lengths, which the planner sees.
+    Query i stands at key i + `offset`. `used` is boolean [batch, keys] and false at padding, or
+    None if there is no padding. Padding at either end of a sequence becomes `kv_starts` and
+    `kv_lens`, which the planner can see. Gaps inside a sequence become a `keep` mask.
     """
     unbounded = abs(offset) + queries + keys
     left, right = band.get("left", unbounded), band.get("right", unbounded)
@@ -172,14 +193,15 @@ def _from_band(
     if used is None or used.all():
         starts, lens, gaps = [0], [keys], None
     else:
-        starts, lens, gaps = _spans_of(used)
+        starts, lens, gaps = _unpadded_ranges(used)
         offsets = [offset - start for start in starts]
         keywords.update(kv_starts=starts, kv_lens=lens)
-    # In most decoding steps the band hides nothing, and a call without a mask is quicker.
+    # In most decode steps the band hides nothing, and a call without a mask is quicker.
     if gaps is not None or offset + right < keys - 1 or offset + queries - 1 > left:
         keywords["mask"] = Mask(band.get("left"), band.get("right"), "top_left", offsets, keep=gaps)
 
-    # Without gaps, every query sees a key if the first and the last do. That saves building rows.
+    # Without gaps, every query sees a key if the first and the last do. Testing those two saves the
+    # search for empty rows below.
     has_no_empty_row = gaps is None and all(
         length > 0 and offset + right >= start and offset + queries - left <= start + length
         for start, length in zip(starts, lens, strict=True)
@@ -188,14 +210,18 @@ def _from_band(
         return KernelMask(keywords)
     if used is None:
         used = torch.ones(1, keys, dtype=torch.bool, device=device)
+    # A row is empty if the running count of used keys does not rise across its band.
     positions = torch.arange(offset, offset + queries, device=device)
     used_before = pad(used.cumsum(1), (1, 0))
     first, end = (positions - left).clamp(0, keys), (positions + right + 1).clamp(0, keys)
     return KernelMask(keywords, _if_any((used_before[:, end] <= used_before[:, first])[:, None]))
 
 
-def _spans_of(used: Tensor) -> tuple[list[int], list[int], Tensor | None]:
-    """Each sequence's first used key, its length up to the last, and a `keep` if any has gaps."""
+def _unpadded_ranges(used: Tensor) -> tuple[list[int], list[int], Tensor | None]:
+    """Returns (starts, lens, gaps), where each sequence runs from its first used key to its last.
+
+    `gaps` is a `keep` mask if any sequence has unused keys inside that range, and otherwise None.
+    """
     seen = used.cumsum(1)
     counts = seen[:, -1]
     starts = (seen == 0).sum(1)

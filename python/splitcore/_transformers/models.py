@@ -1,7 +1,8 @@
-"""Looks at each model that is built on "splitcore" or switched to it.
+"""Prepares each model that is put on "splitcore", and warns if the model will never call it.
 
-transformers accepts a registered name for every model, including those that will never call it.
-It has no hook for this moment, so `install` wraps the two methods that settle the name.
+transformers accepts a registered name for every model, including those that will never call our
+function. It has no hook for the moment when a model's attention is chosen, so `install` wraps
+`post_init` and `set_attn_implementation`.
 """
 
 import inspect
@@ -57,14 +58,17 @@ def _name_in(module: torch.nn.Module) -> str | None:
 
 
 def _asks_for_us(request: Any) -> bool:
-    """`request` is a name, or a dictionary of requests by part of the model."""
+    """Whether `request` names splitcore. It is a name, or a dictionary of requests by sub-model."""
     if isinstance(request, dict):
         return any(map(_asks_for_us, request.values()))
     return bool(request == NAME)
 
 
 def _is_being_built_into_another(model: PreTrainedModel) -> bool:
-    """Whether another model's constructor is running. Only the whole model can be judged."""
+    """Whether another model's constructor is on the call stack, so that `model` is a sub-model.
+
+    A sub-model gets no warning, because another part of the whole model may call splitcore.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "__init__":

@@ -1,8 +1,9 @@
 """Loads the layers of a `Cache` that splitcore 0.1 pickled.
 
-Such a layer has a list `_buffers` of [batch, heads, slots, width] tensors: keys and values, or the
-keys' codes and scales and then the values'. It holds the positions from `_oldest` to `_length`, and
-slot 0 is at position `_base`. The other slots are uninitialised, and are left behind.
+Such a layer has a list `_buffers` of [batch, heads, slots, width] tensors. The list is [keys,
+values] or, if the layer is quantised, [key codes, key scales, value codes, value scales]. Slot 0
+holds position `_base`, and the tokens are at the positions from `_oldest` up to `_length`. The
+other slots are uninitialised, and are not copied.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ def is_old(state: dict[str, Any]) -> bool:
 
 
 def restore(layer: Any, state: dict[str, Any]) -> None:
-    """Initialises `layer`, a bare `Layer` or `WindowLayer`, from the pickled fields."""
+    """Initialises `layer` from the pickled fields. Its `__init__` has not yet been called."""
     format = state.get("_format")
     if state["is_sliding"]:
         layer.__init__(format, sliding_window=state["sliding_window"])

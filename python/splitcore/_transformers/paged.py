@@ -1,7 +1,8 @@
-"""Lets `generate_batch` run on our attention, which reads its pool of pages in place.
+"""Lets `generate_batch` run on our attention, which reads transformers' pool of pages in place.
 
-transformers has no registry for this: it admits only its own implementations, by name, and its
-cache gathers every key at every step. So `install` wraps those two methods, for our models alone.
+transformers has no registry for this. `switch_to_cb_friendly_attn` admits only the stock attention
+implementations, and `PagedAttentionCache.update` gathers every key at every step. So `install`
+wraps both methods. For a model that is not on "splitcore", the wrappers call the originals.
 """
 
 from functools import cache, wraps
@@ -19,11 +20,17 @@ from splitcore._mask import Mask
 from splitcore._transformers import NAME
 from splitcore._transformers.lazy import defer
 
+# The name under which a `Step` is kept, both on its allocator and among a call's keywords.
 _STEP = "splitcore_step"
 
 
 class Step:
-    """Where one forward pass finds its sequences, in the layers that share an allocator."""
+    """The lengths, mask and page table of the sequences in one step of `generate_batch`.
+
+    transformers has one allocator for each type of layer, and one `Step` serves all the layers of
+    an allocator. If `reads_pool` is false, the stock `update` supplies the keys and values, and
+    there is no page table.
+    """
 
     def __init__(self, allocator: Any, options: dict[str, Any]) -> None:
         self.read_index = options["read_index"][allocator.index]
@@ -33,15 +40,20 @@ class Step:
         window = getattr(allocator, "sliding_window", None)
         self._mask = Mask.window(None if window is None else window - 1)
 
-        # A window layer keeps a ring, where new tokens may overwrite keys that others still see.
+        # A window layer stores its tokens in a ring. If a sequence has more keys in this step than
+        # the ring holds, writing the new ones would overwrite keys that its earlier queries still
+        # see.
         overwrites = window is not None and max(self.kv_lens) > window
-        is_latent = allocator.rows_per_token == 1  # MLA, whose keys the model has yet to expand.
+        # MLA caches latents, which the model must expand to keys and values before attention.
+        is_latent = allocator.rows_per_token == 1
+        # `read_index` is empty when no sequence has cached tokens.
         self.reads_pool = len(self.read_index) > 0 and not overwrites and not is_latent
         if not self.reads_pool:
             return
         self._slots = self.read_index[: sum(self.kv_lens)]
         self._page_size = allocator.tokens_per_page
         if window is not None:
+            # A window layer's `read_index` has a sentinel in place of each new token's slot.
             is_new = self._slots == allocator.sentinel_index
             self._slots = self._slots.masked_scatter(is_new, self.write_index)
             self._page_size = 1  # A ring's oldest key may lie in the middle of a page.
@@ -49,7 +61,10 @@ class Step:
         self._page_table = pad_sequence(first_slots, batch_first=True) // self._page_size
 
     def read(self, pool: torch.Tensor) -> torch.Tensor:
-        """From [slots, heads, width], the deferred [1, heads, keys, width] of all sequences."""
+        """Returns the tokens of all sequences as a lazy [1, heads, keys, width] tensor.
+
+        `pool` is [slots, heads, width]. The result's compact form is that pool, viewed as pages.
+        """
         _, heads, width = pool.shape
         return defer(
             lambda: pool[self._slots].transpose(0, 1)[None],
@@ -59,7 +74,7 @@ class Step:
         )
 
     def keywords(self, paged: bool) -> dict[str, Any]:
-        """For `attention`, over the pool's pages or else over packed keys."""
+        """Returns the keywords of `attention`, for k and v as pages or else laid end to end."""
         return {
             "layout": "thd",
             "mask": self._mask,
@@ -69,7 +84,7 @@ class Step:
         }
 
     def keep(self, queries: int, keys: int) -> torch.Tensor:
-        """The boolean [1, 1, queries, keys] mask over the packed tokens, for eager attention."""
+        """Builds the step's boolean [1, 1, queries, keys] mask, for a call that goes to eager."""
         device, left = self.read_index.device, self._mask.left
         bands = []
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
@@ -80,6 +95,7 @@ class Step:
 
 
 def step_of(mask: torch.Tensor | None, options: dict[str, Any]) -> Step:
+    """Returns the `Step` that our `update` left in `options`, or refuses an unsupported model."""
     if _STEP not in options or mask is not None or options.get("position_bias") is not None:
         raise ValueError(
             "this model has a mask, position bias or cache of its own, which splitcore cannot "
@@ -104,7 +120,7 @@ def install() -> None:
         key_states: torch.Tensor,
         value_states: torch.Tensor,
         layer_idx: int,
-        kwargs: dict[str, Any],  # The model hands these on to its attention function.
+        kwargs: dict[str, Any],  # The model passes these on to its attention function.
     ) -> Any:
         if self.config._attn_implementation == NAME:
             allocator = self.layer_to_allocator[layer_idx]
@@ -118,7 +134,11 @@ def install() -> None:
 
 
 def _current_step(allocator: Any, options: dict[str, Any]) -> Step:
-    """Each forward pass brings new index tensors, which all its layers share."""
+    """Returns the allocator's `Step`, which is built once and reused by each of its layers.
+
+    transformers makes new index tensors for each step, so a new `read_index` shows that one has
+    begun.
+    """
     step: Step | None = getattr(allocator, _STEP, None)
     if step is None or step.read_index is not options["read_index"][allocator.index]:
         step = Step(allocator, options)
@@ -129,8 +149,10 @@ def _current_step(allocator: Any, options: dict[str, Any]) -> Step:
 def _write(
     allocator: Any, step: Step, layer: int, keys: torch.Tensor, values: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Writes a layer's new tokens to the pool, and returns all its keys and values, both lazy."""
     k_pool, v_pool = allocator._kv_token_views[layer]
     k_pool.index_copy_(0, step.write_index, keys[0].transpose(0, 1))
     v_pool.index_copy_(0, step.write_index, values[0].transpose(0, 1))
-    # Both run to the end of one allocation, in which the values start a page later.
+    # Both views run to the end of one allocation, and the values start a page after the keys. Trim
+    # the keys' view, so that both have the same number of pages.
     return step.read(k_pool[: len(v_pool)]), step.read(v_pool)

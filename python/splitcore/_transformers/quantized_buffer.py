@@ -15,9 +15,11 @@ from splitcore._transformers.token_buffer import TokenBuffer, check_shape
 
 
 class StoredTokens(NamedTuple):
-    """Quantised tokens. Every tensor of tokens here is [batch, heads, tokens, some width].
+    """Quantised tokens. `codes`, `scales` and `exact` are each [batch, heads, tokens, some width].
 
-    A token is its codes times its scales, plus its row of `exact` in the head's `columns`.
+    A token's value is its codes times its scales, plus its row of `exact`. `exact` holds the
+    columns that are stored unrounded, and `columns` says which those are for each head. Both are
+    None if there are no such columns.
     """
 
     codes: Tensor
@@ -37,19 +39,19 @@ class StoredTokens(NamedTuple):
 
 
 def index_of(columns: Tensor, tokens: Tensor) -> Tensor:
-    """The index with which `gather` and `scatter` reach each head's `columns` of `tokens`."""
+    """Expands `columns`, [heads, n], to a `gather` or `scatter` index for `tokens`' last axis."""
     batch, heads, count, _ = tokens.shape
     width = columns.shape[1]
     return columns.as_strided((batch, heads, count, width), (0, width, 0, 1))
 
 
 class LazyTokens(LazyTensor):
-    """Stands for `StoredTokens`, which our attention reads in place."""
+    """A lazy tensor whose compact form is a `StoredTokens`, which our attention reads in place."""
 
     @staticmethod
     def of(stored: StoredTokens, dtype: torch.dtype) -> Tensor:
         def dequantize() -> Tensor:
-            with torch.inference_mode(False):  # The result may be edited outside that mode.
+            with torch.inference_mode(False):  # The result may be edited outside inference mode.
                 return stored.dequantize().to(dtype)
 
         batch, heads, count, _ = stored.codes.shape
@@ -70,9 +72,10 @@ class LazyTokens(LazyTensor):
 class QuantizedBuffer:
     """One layer's keys or its values in a quantised format, with the methods of `TokenBuffer`.
 
-    One large column would set the scale of every token, and leave the other columns few codes. So
-    with `keeps_large_columns`, such a column is stored unrounded from the update in which it is
-    found, and is zero in the codes. Earlier tokens keep their codes, and are never rounded twice.
+    One large column would set the scale of every token, and leave the other columns few distinct
+    codes. With `keeps_large_columns`, such a column becomes an exact column: from the update in
+    which it is found, it is stored unrounded and is zero in the codes. Earlier tokens keep their
+    codes, so no token is rounded twice.
     """
 
     _tokens: Tensor | None
@@ -84,16 +87,22 @@ class QuantizedBuffer:
     def assign(self, tokens: Tensor | None) -> None:
         if tokens is not None and tokens is self._tokens:
             return
-        # What `read` returns: a tensor that was assigned, or one that it made. Its holder may edit
-        # it in place, so it is compared with the codes before they next change.
+        # What `read` returns: a tensor that was assigned, or one that `read` made. The caller may
+        # edit it in place, so `_store_changes` looks for edits before the codes next change.
         self._tokens = tokens
-        # "codes" and "scales", and the two optional parts "exact" and "gradient_path".
+        # A buffer for each of "codes" and "scales" and, when they are needed, "exact" and
+        # "gradient_path".
         self._parts: dict[str, TokenBuffer] = {}
+        # The indices of each head's exact columns, as [heads, n], in the order in which they were
+        # found.
         self._columns: Tensor | None = None
-        self._found_at: list[int] = []  # For each column, the first position that is exact in it.
-        self._position = 0  # That of the next token. It counts those that have left a window.
+        # For each exact column, the position of the first token that stores it unrounded.
+        self._found_at: list[int] = []
+        # The next token's position, which counts the tokens that have left a window.
+        self._position = 0
 
     def assign_codes(self, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype) -> None:
+        """Replaces the contents with tokens that are already quantised, as in an old pickle."""
         self.assign(None)
         self._parts = {"codes": TokenBuffer(codes), "scales": TokenBuffer(scales)}
         self._shape, self._dtype = (*codes.shape[:2], width), dtype
@@ -130,11 +139,12 @@ class QuantizedBuffer:
 
         pieces = {"codes": rounded.data, "scales": rounded.scale}
         if exact is not None:
-            self._widen("exact", exact)
+            self._pad_stored_tokens("exact", exact)
             pieces["exact"] = exact
         if new.requires_grad and torch.is_grad_enabled():
-            # Zeros through which gradients reach `new`, as if it had not been rounded.
-            self._widen("gradient_path", new)
+            # These zeros are added to the dequantised tokens, so that gradients reach `new` as if
+            # it had not been rounded: a straight-through estimator.
+            self._pad_stored_tokens("gradient_path", new)
             pieces["gradient_path"] = new - new.detach()
         elif "gradient_path" in self._parts:
             if torch.is_grad_enabled():
@@ -145,7 +155,10 @@ class QuantizedBuffer:
         return self._join({name: self._parts[name].append(pieces[name], limit) for name in pieces})
 
     def drop(self, oldest: int, newest: int) -> None:
-        """Removes that many tokens from each end, and the columns that only the newest needed."""
+        """Removes `oldest` tokens from the start and `newest` tokens from the end.
+
+        Exact columns that were found only in the removed newest tokens are forgotten too.
+        """
         if not (oldest or newest):
             return
         self._store_changes()
@@ -187,7 +200,7 @@ class QuantizedBuffer:
         return StoredTokens(codes, scales, self._format, self._shape[2], exact, self._columns)
 
     def _join(self, parts: dict[str, Any]) -> Tensor:
-        """The tokens as a model sees them."""
+        """Returns the tensor that a model sees, which is lazy unless gradients flow through it."""
         tokens = LazyTokens.of(self._stored(parts), self._dtype)
         if "gradient_path" not in parts:
             return tokens
@@ -195,13 +208,13 @@ class QuantizedBuffer:
             return dense_form(tokens) + parts["gradient_path"]  # type: ignore[no-any-return]
 
     def _newest(self, count: int) -> Tensor:
-        """Up to `count` tokens from the end, as float32."""
+        """Dequantises the newest `count` tokens to float32, or all of them if there are fewer."""
         first = max(len(self) - count, 0)
         newest = {name: self._part(name)[:, :, first:] for name in self._parts}
         return self._stored(newest).dequantize()
 
     def _is_changed(self) -> bool:
-        """Whether `_tokens` was assigned or edited, so that it overrules the codes."""
+        """Whether `_tokens` was assigned or edited, so that the codes are out of date."""
         tokens = self._tokens
         if tokens is None or not self._parts:
             return tokens is not None
@@ -212,23 +225,25 @@ class QuantizedBuffer:
         return not torch.equal(tokens, self._newest(len(self)).to(self._dtype))
 
     def _store_changes(self) -> None:
+        """Quantises `_tokens` anew if it was assigned or edited, and then forgets it."""
         tokens = self._tokens if self._is_changed() else None
         if tokens is not None and tokens.dim() > 1:
-            # Quantised aside, so that tokens which are refused leave this buffer as it was.
+            # Quantise into a second buffer, so that a refusal leaves this one as it was.
             changed = QuantizedBuffer(self._format, self._keeps_large_columns)
             changed.append(tokens)
             vars(self).update(vars(changed))
         self._tokens = None
 
     def _take_large_columns(self, new: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Splits `new` into what is to be quantised and its exact columns, after looking for more.
+        """Looks for more large columns, and splits `new` into (what to quantise, exact columns).
 
-        The full search runs after a spike, at the end of each run of tokens, and within the first
-        run whenever the count of tokens doubles.
+        The full search is slow, so it runs only if `has_spike` finds a very large element in `new`,
+        or the count of tokens reaches a multiple of `RUN_TOKENS` or a power of two.
         """
         _, heads, count, _ = new.shape
         known = self._columns
-        only_severe = known is None and self._format != "int4"  # int4 has no codes to spare.
+        # int4 has so few codes that it keeps large columns even if none is severe.
+        only_severe = known is None and self._format != "int4"
         start, end, run = self._position, self._position + count, large_columns.RUN_TOKENS
         if start // run == end // run and start.bit_length() == end.bit_length():
             rest, exact = (new, None) if known is None else _split(new, known)
@@ -246,8 +261,12 @@ class QuantizedBuffer:
             self._found_at = self._found_at + [start] * found.shape[1]
         return (new, None) if self._columns is None else _split(new, self._columns)
 
-    def _widen(self, name: str, new: Tensor) -> None:
-        """Gives the stored tokens zeros in each column of the part that only `new` has."""
+    def _pad_stored_tokens(self, name: str, new: Tensor) -> None:
+        """Makes the buffer `name` as wide as `new`, with zeros for the tokens already stored.
+
+        The buffer is created if it is missing. "exact" grows when this update has found more
+        columns.
+        """
         part = self._parts.get(name)
         if part is None:
             zeros = new.new_zeros(*new.shape[:2], len(self), new.shape[3])
@@ -257,6 +276,6 @@ class QuantizedBuffer:
 
 
 def _split(tokens: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """`tokens` with zeros in each head's `columns`, and those columns."""
+    """Returns `tokens` with each head's `columns` set to zero, and the values of those columns."""
     index = index_of(columns, tokens)
     return tokens.scatter(3, index, 0), tokens.gather(3, index)

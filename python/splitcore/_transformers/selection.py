@@ -1,7 +1,8 @@
-"""Sparse models, in which an indexer selects the keys that each query sees.
+"""Supports sparse models, in which an indexer selects the keys that each query sees.
 
-Under "eager" and "sdpa" such a model puts the selection into its mask. Under other names, some of
-them give it only as a keyword that is meant for a sparse GPU kernel.
+Under "eager" and "sdpa", such a model puts the selection into its mask. Under any other
+implementation, some models pass it only as a keyword that is meant for a sparse GPU kernel. This
+file gets the selection back into the mask.
 """
 
 import copy
@@ -17,10 +18,14 @@ from splitcore._transformers.masks import additive_form
 def with_selection(
     module: Any, query: Tensor, keys: int, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor | None:
-    """The mask with every key hidden that `indices` or `block_indices` does not select."""
+    """Returns an additive mask that also hides the keys that the indexer did not select.
+
+    The selection is `indices` or `block_indices` in `options`. With neither, `mask` is returned as
+    it is.
+    """
     if (indices := options.get("indices")) is not None:  # [batch, queries, selected]
         selected = _selected(indices[:, None], keys)
-    elif (blocks := options.get("block_indices")) is not None:  # The same, with a head axis.
+    elif (blocks := options.get("block_indices")) is not None:  # [batch, heads, queries, selected]
         size = module.indexer.block_size
         selected = _selected(blocks, -(-keys // size)).repeat_interleave(size, 3)[..., :keys]
         selected = selected.repeat_interleave(query.shape[1] // blocks.shape[1], 1)
@@ -38,10 +43,12 @@ def _selected(indices: Tensor, count: int) -> Tensor:
 
 
 def keep_selection_in_mask(module: Any) -> None:
-    """Tells the indexer of a module on "splitcore" that it is on "eager".
+    """Makes the indexer of a module on "splitcore" behave as it does on "eager".
 
-    This is for an indexer that tests the name itself, as MiniMax-M3's does. Under another name its
-    model drops the mask, and with it the padding, which the selected blocks cannot bring back.
+    This applies to an indexer that tests the implementation's name itself, as MiniMax-M3's does.
+    Under any name but "eager" and "sdpa", its model drops the mask. The padding is lost with it,
+    and cannot be recovered from the selected blocks. So the indexer gets a copy of the config that
+    says "eager". It gets the module's own config back when the module leaves "splitcore".
     """
     indexer = getattr(module, "indexer", None)
     indexer_class: type = type(indexer)
@@ -54,7 +61,7 @@ def keep_selection_in_mask(module: Any) -> None:
 
 
 def refuse_dropped_mask(module: torch.nn.Module) -> None:
-    """For a model whose name was changed without `keep_selection_in_mask`."""
+    """Raises for a model that was switched to "splitcore" without `keep_selection_in_mask`."""
     raise ValueError(
         f"{type(module).__name__} passes block_indices in place of its mask; "
         f"expected the model to be switched with set_attn_implementation({NAME!r})"

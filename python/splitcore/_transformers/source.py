@@ -1,7 +1,7 @@
 """Learns from a model's bytecode how it does attention.
 
 transformers does not record which modules use its registry of attention functions, or which eager
-function each of them would call. Their code says both, for a model from the Hub as well.
+function each would call. The bytecode shows both, even for a model whose code comes from the Hub.
 """
 
 import dis
@@ -20,7 +20,11 @@ def uses_registry(module_class: type) -> bool:
 
 
 def find_eager_function(module_class: type) -> Callable[..., Any] | None:
-    """The function that the class calls under "eager", which it names beside the look-up."""
+    """Returns the function that the class calls under "eager", or None if none is found.
+
+    That is a global with "eager" in its name, in the function that looks attention up in the
+    registry.
+    """
     for function in _functions_using_registry(module_class):
         for name in function.__code__.co_names:
             found = function.__globals__.get(name)
@@ -31,20 +35,24 @@ def find_eager_function(module_class: type) -> Callable[..., Any] | None:
 
 @cache
 def has_branch_for_eager_and_sdpa(module_class: type) -> bool:
-    """Whether the class tests if its implementation's name is one of "eager" and "sdpa"."""
+    """Whether the class's constants show a test such as `name in ("eager", "sdpa")`."""
     functions = _functions_of(module_class)
     return any(("eager", "sdpa") in function.__code__.co_consts for function in functions)
 
 
 @cache
 def keywords_read_by(function: Callable[..., Any]) -> frozenset[str]:
-    """The parameters that the function uses, and the strings that it may look up in `**kwargs`."""
+    """Returns the names of the keywords that the function may read.
+
+    These are the parameters that it uses, and all its string constants, since it may look any of
+    them up in `**kwargs`.
+    """
     code = _code_of(function)
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     used = set(code.co_cellvars)
-    for step in dis.get_instructions(code):
-        if "LOAD_FAST" in step.opname:  # From Python 3.13, one instruction may load two variables.
-            used.update(step.argval if isinstance(step.argval, tuple) else [step.argval])
+    for op in dis.get_instructions(code):
+        if "LOAD_FAST" in op.opname:  # From Python 3.13, one instruction may load two variables.
+            used.update(op.argval if isinstance(op.argval, tuple) else [op.argval])
     strings = {constant for constant in code.co_consts if isinstance(constant, str)}
     return frozenset(used.intersection(parameters) | strings)
 
@@ -55,7 +63,7 @@ def attributes_read_by(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _code_of(function: Callable[..., Any]) -> CodeType:
-    """A callable that has no code, such as a `partial`, counts as an empty function."""
+    """Returns the undecorated function's code, or empty code if it has none, like a `partial`."""
     return getattr(inspect.unwrap(function), "__code__", (lambda: None).__code__)
 
 
@@ -70,9 +78,9 @@ def _looks_up_attention(function: FunctionType) -> bool:
 
 
 def _functions_of(module_class: type) -> Iterator[FunctionType]:
-    """The class's methods, nearest class first, and the global functions that they name."""
+    """Yields the class's methods, subclass before base, and the global functions that they name."""
     for base in module_class.__mro__:
-        if base in PreTrainedModel.__mro__:  # These use the registry only to check a name.
+        if base in PreTrainedModel.__mro__:  # These bases use the registry only to check a name.
             continue
         for method in _plain_functions(vars(base).values()):
             yield method

@@ -12,7 +12,11 @@ _LEAST_SPARE_SLOTS = 16
 
 
 class CacheError(ValueError, RuntimeError):
-    """A bad use of the cache. splitcore raises ValueError for it, and transformers RuntimeError."""
+    """An invalid use of the cache.
+
+    It has both bases because splitcore's convention is ValueError, and a stock cache raises
+    RuntimeError.
+    """
 
 
 class TokenBuffer:
@@ -21,16 +25,17 @@ class TokenBuffer:
     The tokens lie in a buffer with spare slots, and callers get views of it. Two rules make such a
     view as safe as a copy:
 
-    - The buffer is written only while nobody else refers to its storage. Otherwise the tokens first
-      move to a new buffer, and the old one stays as its holders saw it.
+    - The buffer is written only while nothing else refers to its storage. Otherwise the tokens
+      first move to a new buffer, so that existing views keep their values.
     - Before a view is handed out, every slot that holds no token is zeroed, because `torch.save`
       writes a view's whole storage.
 
-    There is no buffer while the tokens are a tensor that was assigned, or that autograd or a
-    compiler follows. That tensor is never written.
+    Sometimes there is no buffer, and the tokens are an ordinary tensor, which this class never
+    writes. That is so after `assign`, and while autograd or a compiler is tracking the tokens.
     """
 
-    # The tokens are in the slots from `_start` to `_stop`. All slots outside `_written` are zero.
+    # The tokens are in the slots from `_start` up to `_stop`. `_written` is the range of slots that
+    # may be nonzero: the tokens, and any dropped tokens that have not been zeroed yet.
     _start: int
     _stop: int
     _written: tuple[int, int]
@@ -43,6 +48,7 @@ class TokenBuffer:
             self._hold(tokens)
 
     def _hold(self, tokens: Tensor | None) -> None:
+        """Makes `tokens` the contents, without copying them, and gives up any buffer."""
         # What `read` returns. If there is a buffer, this is a view of it, or None until it is read.
         self._tokens = tokens
         self._buffer: Tensor | None = None
@@ -54,6 +60,7 @@ class TokenBuffer:
         return 0 if _is_blank(self._tokens) else self._tokens.shape[-2]  # type: ignore[union-attr]
 
     def read(self) -> Tensor | None:
+        """Returns all the tokens, or None if unset. Repeated reads give the same tensor."""
         if self._tokens is None and self._buffer is not None:
             if self._written != (self._start, self._stop):
                 if _is_traced():
@@ -75,7 +82,7 @@ class TokenBuffer:
         *rows, count, width = new.shape
         fits = (
             self._buffer is not None
-            and self._form == (type(new), new.dtype, new.device, rows, width)
+            and self._expected_form == (type(new), new.dtype, new.device, rows, width)
             and not new.requires_grad
             and self._has_room(count)
         )
@@ -91,7 +98,7 @@ class TokenBuffer:
         return self._slots(max(start, stop - limit), stop)
 
     def drop(self, oldest: int, newest: int) -> None:
-        """Removes that many tokens from each end."""
+        """Removes `oldest` tokens from the start and `newest` tokens from the end."""
         if not (oldest or newest):
             return
         if self._tokens is not None:
@@ -107,7 +114,11 @@ class TokenBuffer:
         self._replace(pick_rows(self._current()))
 
     def reorder(self, order: Tensor, moved: Tensor, sources: Tensor) -> None:
-        """Row i becomes the old row `order[i]`. Only the rows `moved` change, to `sources`."""
+        """Reorders the batch for beam search, so that row i becomes the old row `order[i]`.
+
+        `moved` lists the rows that change, and `sources` is `order[moved]`. If the buffer can be
+        written in place, only those rows are copied.
+        """
         self._release_view()
         if self._buffer is not None and len(order) == len(self._buffer) and self._is_writable():
             tokens = self._view()
@@ -127,22 +138,23 @@ class TokenBuffer:
         return copy
 
     def _current(self) -> Tensor:
-        """The tokens, for use inside this class: their storage may hold dropped ones too."""
+        """Returns the tokens for internal use. Unlike `read`, it does not zero dropped tokens."""
         return self._view() if self._tokens is None else self._tokens
 
     def _view(self) -> Tensor:
         return self._slots(self._start, self._stop)
 
     def _slots(self, first: int, end: int) -> Tensor:
-        """`buffer[..., first:end, :]`, by the quickest call that makes it."""
+        """Returns `buffer[..., first:end, :]`, by `as_strided`, which is quicker than slicing."""
         width = self._width
-        shape = *self._rows, end - first, width
+        shape = *self._leading_shape, end - first, width
         return self._buffer.as_strided(shape, self._strides, first * width)  # type: ignore[union-attr]
 
     def _release_view(self) -> None:
-        """Forgets the view that `read` returned, so that only its other holders count as users.
+        """Forgets the view from `read`, so that it prevents writes only while a caller holds it.
 
-        A view that the caller made require gradients, or pointed elsewhere, replaces the buffer.
+        If the caller has made the view require gradients, or pointed it at other memory, the view
+        becomes the contents and the buffer is given up. The same happens while tracing.
         """
         view = self._tokens
         if view is None or self._buffer is None:
@@ -159,9 +171,11 @@ class TokenBuffer:
         return stop <= self._capacity <= most and self._is_writable()
 
     def _is_writable(self) -> bool:
-        """Every view, NumPy array and DLPack capsule of the buffer counts as a user of its storage.
+        """Whether the buffer may be written in place, because nothing else can see its storage.
 
-        Another process does not, but sending it a view moves the storage to shared memory.
+        Every view, NumPy array and DLPack capsule of the buffer raises the storage's use count. A
+        view in another process does not, but sending one there moves the storage, which changes its
+        address.
         """
         storage = self._storage
         return (
@@ -196,6 +210,7 @@ class TokenBuffer:
         return True
 
     def _concatenate(self, new: Tensor, limit: int) -> Tensor:
+        """Appends with `torch.cat`, as a stock layer does, and gives up any buffer."""
         tokens = torch.cat([self._tokens_before(new), new], dim=-2)
         self._hold(tokens)
         return (
@@ -203,7 +218,7 @@ class TokenBuffer:
         )
 
     def _replace(self, tokens: Tensor) -> None:
-        """Holds a copy of `tokens`."""
+        """Makes a copy of `tokens` the contents, in a new buffer if they can have one."""
         if _is_plain(tokens) and not _is_blank(tokens) and not _is_traced():
             self._move(tokens)
         else:
@@ -213,15 +228,18 @@ class TokenBuffer:
         """Copies `tokens` to a new buffer, whose next `coming` slots the caller must fill."""
         *rows, count, width = tokens.shape
         used = count + coming
-        # Little is spare: every step reads the whole cache anyway, and fresh pages are slow.
+        # Grow by only an eighth, because touching fresh memory is slow. The more frequent moves
+        # cost little, since every step reads the whole cache anyway.
         capacity = used + max(used // 8, _LEAST_SPARE_SLOTS)
-        with torch.inference_mode(False):  # Otherwise it could not be written outside that mode.
+        # A tensor that is made in inference mode cannot be written outside that mode.
+        with torch.inference_mode(False):
             buffer = tokens.new_empty(*rows, capacity, width)
         buffer[..., :count, :] = tokens
         buffer[..., used:, :] = 0
         self._tokens, self._buffer, self._capacity = None, buffer, capacity
-        self._rows, self._width, self._strides = rows, width, buffer.stride()
-        self._form = Tensor, buffer.dtype, buffer.device, rows, width
+        self._leading_shape, self._width, self._strides = rows, width, buffer.stride()
+        # `append` compares new tokens with this, to see whether they can be copied straight in.
+        self._expected_form = Tensor, buffer.dtype, buffer.device, rows, width
         self._start, self._stop = self._written = 0, count
         self._storage = buffer.untyped_storage()
         self._address: int = self._storage.data_ptr()
@@ -229,7 +247,7 @@ class TokenBuffer:
 
 
 def check_shape(new: Tensor, expected: tuple[int, ...]) -> None:
-    """`expected` is the cache's shape without its token axis."""
+    """Raises unless `new` has the shape `expected`, which leaves out the token axis."""
     if (*new.shape[:-2], new.shape[-1]) != expected:
         sizes = ", ".join(map(str, [*expected[:-1], "tokens", expected[-1]]))
         raise CacheError(
@@ -238,14 +256,21 @@ def check_shape(new: Tensor, expected: tuple[int, ...]) -> None:
 
 
 def _is_blank(tokens: Tensor | None) -> bool:
-    """transformers starts a layer with `torch.tensor([])`, which tokens of any shape may follow."""
+    """Whether `tokens` is None or a placeholder, so that tokens of any shape may follow it.
+
+    transformers starts a layer with the placeholder `torch.tensor([])`.
+    """
     return tokens is None or tokens.dim() < 2
 
 
 def _is_traced() -> bool:
-    """Compilers and `torch.func` cannot follow a write to a buffer that they did not see made."""
+    """Whether a compiler, a tracer or a `torch.func` transform is active.
+
+    None of them can follow a write to a buffer that was made before it started.
+    """
     return is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def _is_plain(tokens: Tensor) -> bool:
+    """Whether `tokens` may be copied into a buffer: not a subclass, and not tracked by autograd."""
     return type(tokens) is Tensor and not (tokens.requires_grad and torch.is_grad_enabled())

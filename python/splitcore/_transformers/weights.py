@@ -1,6 +1,7 @@
-"""Tells whether a model wants the attention weights of a call, which only eager attention has.
+"""Tells whether a model wants the attention weights of a call, which only eager attention returns.
 
-Models ask in several ways, and take None for the weights without complaint.
+Models ask for the weights in several ways. Missing a request would go unnoticed, because they
+accept None in place of the weights.
 """
 
 import inspect
@@ -15,24 +16,27 @@ _ALWAYS_WANTED = ("BridgeTowerSelfAttention", "BridgeTowerCrossAttention")
 
 
 def weights_are_wanted(module: torch.nn.Module, options: dict[str, Any]) -> bool:
-    """`options` are the keywords that the module passed to the attention function."""
+    """Whether this call must return weights. `options` are the keywords that `module` passed."""
     if options.get("output_attentions") or type(module).__name__ in _ALWAYS_WANTED:
         return True
     collected = _active_collector.get()  # Most models collect the weights with a hook.
     if collected and "attentions" in "".join(collected):
         return True
     module_class: type = type(module)
-    return _takes_request(module_class) and _request_given_to(module)
+    return _takes_output_attentions(module_class) and _current_call_wants_weights(module)
 
 
 @cache
-def _takes_request(module_class: Any) -> bool:
-    """Whether `forward` has the parameter. Some, such as Falcon's, do not hand it on."""
+def _takes_output_attentions(module_class: Any) -> bool:
+    """Whether `forward` has an `output_attentions` parameter.
+
+    Some modules, such as Falcon's, take it and do not pass it on to the attention function.
+    """
     return "output_attentions" in inspect.signature(module_class.forward).parameters
 
 
-def _request_given_to(module: torch.nn.Module) -> bool:
-    """The value of `output_attentions` in the call of the module that is now running."""
+def _current_call_wants_weights(module: torch.nn.Module) -> bool:
+    """Reads `output_attentions` from the stack frame of the module's running call."""
     frame = inspect.currentframe()
     while frame is not None:
         if "output_attentions" in frame.f_code.co_varnames and frame.f_locals.get("self") is module:
