@@ -1,4 +1,7 @@
-"""PyTorch's attention on splitcore. Importing this module also defines `torch.ops.splitcore`."""
+"""A drop-in for PyTorch's `scaled_dot_product_attention`, and `patch()`, which installs it.
+
+Importing this module also defines the operators in `torch.ops.splitcore`.
+"""
 
 from splitcore._extras import require
 

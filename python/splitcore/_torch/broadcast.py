@@ -1,4 +1,4 @@
-"""Attention over PyTorch's shapes: any number of leading axes, which broadcast."""
+"""Runs attention on PyTorch's shapes, which have any number of leading axes that broadcast."""
 
 import itertools
 import math
@@ -18,19 +18,24 @@ _CAUSAL = Mask.causal("top_left")
 
 
 def _pytorch_fuses(q_shape: Shape, kv_shape: Shape) -> bool:
+    """Whether PyTorch would choose its fused CPU kernel for operands of these shapes."""
     q, kv = (torch.empty(shape, device="cpu") for shape in (q_shape, kv_shape))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         choice = torch._fused_sdp_choice(q, kv, kv, enable_gqa=q_shape != kv_shape)
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
 
 
-# Older versions of PyTorch send these calls down their plain path.
+# Older versions of PyTorch do not fuse grouped heads or 3-D inputs. `allocate_result` must know,
+# because the fused and unfused paths give different strides.
 _FUSES_GROUPED_HEADS = _pytorch_fuses((1, 2, 1, 8), (1, 1, 1, 8))
 _FEWEST_FUSED_AXES = 3 if _pytorch_fuses((1, 1, 8), (1, 1, 8)) else 4
 
 
 def leading_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None, grouped: bool) -> Shape | None:
-    """The result's axes before [queries, width], or None if the shapes do not fit together."""
+    """Returns the result's axes before [queries, width], or None if the shapes do not fit together.
+
+    `grouped` is PyTorch's `enable_gqa`.
+    """
     if min(len(q), len(k), len(v)) < (3 if grouped else 2) or q[-1] != k[-1] or k[-2] != v[-2]:
         return None
     q_axes, k_axes, v_axes = tuple(q)[:-2], tuple(k)[:-2], tuple(v)[:-2]
@@ -46,7 +51,10 @@ def leading_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None, grouped: boo
 
 
 def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    """Takes a's size where the two conflict. torch.broadcast_shapes takes longer than a call."""
+    """Broadcasts two shapes without checking them: where sizes conflict, it takes the one in `a`.
+
+    `torch.broadcast_shapes` would take longer than a small attention call.
+    """
     if a == b:
         return a
     a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
@@ -54,6 +62,7 @@ def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _expands(shape: Shape, target: Shape) -> bool:
+    """Whether a tensor of `shape` can be expanded to `target`."""
     return shape == target or (
         len(shape) <= len(target)
         and all(shape[axis] in (1, target[axis]) for axis in range(-len(shape), 0))
@@ -61,9 +70,10 @@ def _expands(shape: Shape, target: Shape) -> bool:
 
 
 def allocate_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, leading: Shape) -> Tensor:
-    """With the strides that PyTorch gives, since models go on to `view` the result.
+    """Allocates the result with the strides that PyTorch would give it, since models `view` it.
 
-    Its fused kernel follows q's order of axes, and its plain path is contiguous.
+    The result of PyTorch's fused kernel has q's order of axes in memory. That of its unfused path
+    is contiguous.
     """
     shape = (*leading, q.shape[-2], v.shape[-1])
     is_fused = (
@@ -88,7 +98,7 @@ def attend(
     causal: bool,
     scale: float | None,
 ) -> Tensor:
-    """For shapes that `leading_shape` has accepted."""
+    """Runs attention on operands that `leading_shape` has accepted, as one or more 4-D calls."""
     out = allocate_result(q, k, v, mask, leading)
     *batch, heads = (1,) * (2 - len(leading)) + tuple(leading)
     kv_heads = math.lcm(*tuple(k.shape)[-3:-2], *tuple(v.shape)[-3:-2])
@@ -98,7 +108,8 @@ def attend(
         attend_4d(q, k, v, mask, causal, scale, result)
         return out
 
-    # Joining batch axes would copy what broadcasts, so each call takes the longest one.
+    # Flattening the batch axes into one would copy the operands that broadcast. Instead, each call
+    # takes the longest batch axis, and a loop covers the others.
     longest = batch.index(max(batch))
     indices: list[Any] = [range(size) for size in batch]
     indices[longest] = [slice(None)]
@@ -114,7 +125,10 @@ def _expand(x: Tensor, *leading: int) -> Tensor:
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
-    """Copies only if k and v are grouped in different ways."""
+    """Returns k or v with `heads` heads, or with one head, which broadcasts.
+
+    This copies only if k and v have different numbers of heads, and neither has just one.
+    """
     if x.ndim == 2 or x.shape[-3] in (1, heads):
         return x
     return x.repeat_interleave(heads // x.shape[-3], -3)
@@ -129,6 +143,7 @@ def attend_4d(
     scale: float | None,
     out: Tensor | None,
 ) -> Tensor:
+    """Calls `attention` on [batch, heads, tokens, width], with PyTorch's conventions for masks."""
     visible, bias = _CAUSAL if causal else None, mask
     if mask is not None and mask.dtype is torch.bool:
         visible, bias = Mask(keep=mask), None

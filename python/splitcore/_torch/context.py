@@ -1,4 +1,4 @@
-"""The states of PyTorch in which a drop-in must leave a call to the original."""
+"""Detects the states of PyTorch in which a drop-in must pass a call on to the original function."""
 
 import torch
 from torch import compiler
@@ -7,16 +7,16 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def unfit_context() -> str | None:
-    """Why a call must be passed on, as `stats()` names it, or None if we may serve it.
+    """Returns the reason, as `stats()` names it, why PyTorch's state rules out our kernel, or None.
 
-    Autograd and tracers follow PyTorch's operators, and would take our result for a constant.
+    Autograd and tracers follow only PyTorch's operators, and would treat our result as a constant.
     """
     if forward_ad._current_level >= 0:
         return "gradients"
     if torch._C._are_functorch_transforms_active():
         return "tracing"
-    # Compiled code may call us, but an exported program must run without splitcore. Before 2.15,
-    # Dynamo cannot trace `_is_tracing`.
+    # Compiled code may call splitcore, but an exported program must run without it. This test comes
+    # first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
     if compiler.is_dynamo_compiling():
         return "tracing" if _is_exporting() else None
     return "tracing" if torch._C._is_tracing() or is_in_torch_dispatch_mode() else None
@@ -29,6 +29,6 @@ def _is_exporting() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 
 
-# This makes Dynamo call the function while tracing. If it traced the body instead, some versions
-# would take `is_exporting()` to be always true.
+# This mark makes Dynamo call the function while tracing. If Dynamo traced its body instead, some
+# versions would treat `is_exporting()` as always true.
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -26,17 +26,22 @@ _PLAIN_CALLS = {
 
 
 def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """Adds an operator. `allocate` makes empty results with the shapes and strides of `kernel`'s.
+    """Adds an operator to `torch.ops.splitcore`, and returns it.
 
-    A call through `Library` takes half as long as one through `torch.library.custom_op`.
+    `kernel` does the work. `allocate` takes the same arguments, and makes empty results with the
+    shapes and strides that `kernel` would give, for tracing. This uses `Library` directly, because
+    a call then takes half as long as one through `torch.library.custom_op`.
     """
 
     def at_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
         """Refuses tensors that need gradients, which would otherwise silently get none.
 
-        Further down, torch.func, a subclass or a compiler has stripped the tensors of that need.
+        The check must be made at the Autograd dispatch key. By the time that the kernel runs,
+        `torch.func`, a tensor subclass or a compiler may have replaced the tensors with ones that
+        need no gradients.
         """
-        if keys.raw_repr() in _PLAIN_CALLS:  # The kernel gets these very tensors, and checks them.
+        # In a plain call the kernel gets these same tensors, and checks them itself.
+        if keys.raw_repr() in _PLAIN_CALLS:
             return kernel(*arguments)
         for name, tensor in _named_tensors(operator, arguments):
             refuse_gradients(tensor, name)
@@ -44,10 +49,10 @@ def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     def without_data(*arguments: Any) -> Any:
-        """Gives the empty results of a call on fake or meta tensors.
+        """Returns the empty results of a call on fake or meta tensors.
 
-        One meta tensor is enough to bring a call here. Beside real ones it is refused, because the
-        results would be real memory that nothing has written.
+        PyTorch sends a call here if any one tensor is on the meta device. Such a call is refused if
+        its first tensor is real, because the results would be real memory that nothing has written.
         """
         (first_name, first), *others = _named_tensors(operator, arguments)
         for name, tensor in others:
@@ -65,6 +70,7 @@ def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]
 
 
 def _named_tensors(operator: Any, arguments: Sequence[Any]) -> list[tuple[str, Tensor]]:
+    """Returns each tensor in `arguments`, including those in lists, with its parameter's name."""
     return [
         (parameter.name, value)
         for parameter, argument in zip(operator._schema.arguments, arguments, strict=False)
@@ -80,11 +86,12 @@ def allocate_out_and_lse(
     return q.new_empty((*rows, v.shape[-1]), dtype=dtype), q.new_empty(rows, dtype=torch.float32)
 
 
-# A model's layers repeat a few bands, and making a `Mask` slows a small call.
+# Masks without tensors are cached: a model's layers repeat a few bands, and making a `Mask` slows a
+# small call.
 _band_mask = lru_cache(maxsize=64)(Mask)
 
 
-# The dispatcher gives arguments by position, and leaves out the defaults at the end.
+# The dispatcher passes arguments by position, and omits trailing ones that have their defaults.
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -123,12 +130,14 @@ def _split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
 
 
 def _allocate_split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
+    # The length that a size of -1 stands for. The sum includes that -1.
     rest = x.shape[axis] - sum(sizes) - 1
     sizes = [rest if isinstance(size, int) and size == -1 else size for size in sizes]
     return [x.new_empty(piece.shape) for piece in x.split_with_sizes(sizes, axis)]
 
 
-# Keywords that `attention` takes as they are, with their types and defaults in the schema.
+# The keywords that are passed on to `attention` unchanged, with their types and defaults in the
+# schema.
 _KEYWORDS = {
     "scale": ("float?", None),
     "bias": ("Tensor?", None),

@@ -1,4 +1,4 @@
-"""Puts our attention in `torch.nn.functional`, for every thread."""
+"""Replaces `scaled_dot_product_attention` in `torch.nn.functional`, for every thread."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack
@@ -11,14 +11,15 @@ from torch.overrides import get_overridable_functions
 from splitcore._torch.sdpa import scaled_dot_product_attention, stock
 
 _lock = threading.Lock()
-# What each standing patch replaced, oldest first.
+# The function that each active patch replaced, oldest first.
 _replaced: list[Any] = []
 
 
 def patch() -> AbstractContextManager[object]:
-    """Makes `torch.nn.functional.scaled_dot_product_attention` ours, at once.
+    """Replaces `torch.nn.functional.scaled_dot_product_attention` with splitcore's.
 
-    The end of a `with` block undoes it, and so does `unpatch()`. Patches nest.
+    The patch takes effect at once, for every thread. It lasts until `unpatch()` or, if the result
+    is used in a `with` statement, until the block ends. Patches nest.
     """
     with _lock:
         _keep_subclasses_working()
@@ -30,7 +31,7 @@ def patch() -> AbstractContextManager[object]:
 
 
 def unpatch() -> None:
-    """Undoes one `patch()`, if any stands."""
+    """Undoes the latest `patch()`. Does nothing if no patch is active."""
     with _lock:
         if _replaced:
             functional.scaled_dot_product_attention = _replaced.pop()
@@ -38,13 +39,17 @@ def unpatch() -> None:
 
 @cache
 def _keep_subclasses_working() -> None:
-    """PyTorch knows its function by what is in `functional`, yet it is still called under a patch.
+    """Lets tensor subclasses go on recognising PyTorch's own function while a patch is active.
 
-    A `CausalBias` that did not recognise the call would have its unwritten memory read as a mask.
+    PyTorch identifies that function by comparing it with the one in `functional`, which a patch
+    replaces. Yet the original is still called, for the calls that we pass on. If a `CausalBias` did
+    not recognise such a call, its uninitialised memory would be read as a mask.
     """
     from torch.nn.attention.bias import CausalBias  # Slow, as it imports Dynamo.
 
-    get_overridable_functions()  # Cached for good. Dynamo lets subclasses override only these.
+    # Dynamo lets subclasses override only the functions in this list. PyTorch caches the list, so
+    # build it while `functional` still holds the original.
+    get_overridable_functions()
     original = vars(CausalBias)["__torch_function__"].__func__
 
     def hook(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

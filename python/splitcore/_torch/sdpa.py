@@ -33,14 +33,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, on splitcore's kernels.
+    """Computes `torch.nn.functional.scaled_dot_product_attention` on splitcore's kernels.
 
-    PyTorch gets the calls that need what we do not offer, such as gradients, and the invalid ones,
-    for which it raises its own errors. `stats()` counts them.
+    A call that needs something that splitcore does not offer, such as gradients, is passed on to
+    PyTorch. So is an invalid call, which then raises PyTorch's own error. `stats()` counts the
+    calls that were served and those that were passed on.
     """
     reason = unfit_context() or _unfit_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if reason is None and not is_dynamo_compiling():
-        out = _try_as_given(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        out = _try_fast_path(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
             return _for_chosen_back_end(out)
 
@@ -71,10 +72,14 @@ def scaled_dot_product_attention(
     return out
 
 
-def _try_as_given(
+def _try_fast_path(
     q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, grouped: bool
 ) -> Tensor | None:
-    """A shortcut for 4-D calls, which leaves to the library's faster checks all that they cover."""
+    """Serves a plain 4-D call with few checks in Python, or returns None if it cannot.
+
+    The remaining checks are left to the library, where they take less time. If the library refuses
+    the call, the general path either broadcasts the operands or finds the reason to pass it on.
+    """
     if not (
         type(q) is type(k) is type(v) is Tensor
         and q.is_cpu
@@ -89,7 +94,8 @@ def _try_as_given(
             return None
         out = None if q.is_contiguous() else allocate_result(q, k, v, mask, tuple(q.shape)[:2])
         out = attend_4d(q, k, v, mask, causal, scale, out)
-    except (ValueError, TypeError, RuntimeError) as error:  # The last: sparse and nested tensors.
+    # Sparse and nested tensors raise RuntimeError.
+    except (ValueError, TypeError, RuntimeError) as error:
         if not is_refusal(error):
             raise
         return None
@@ -98,7 +104,7 @@ def _try_as_given(
 
 
 def _for_chosen_back_end(out: Tensor) -> Tensor:
-    """Where `sdpa_kernel` has turned the fused kernel off, PyTorch's result is contiguous."""
+    """Matches PyTorch, whose result is contiguous if `sdpa_kernel` has turned fusion off."""
     return out if _is_fused_kernel_enabled() else out.contiguous()
 
 
@@ -147,6 +153,7 @@ def _unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
 
 
 def _autocast(x: Any) -> Any:
+    """Converts an argument as CPU autocast would for PyTorch's own function."""
     if x is None or not x.is_floating_point() or x.dtype is torch.float64:
         return x
     return x.to(torch.get_autocast_dtype("cpu"))
@@ -158,6 +165,7 @@ def _serve(*arguments: Any) -> Tensor:
     return out
 
 
+# `_serve` as an operator, which `torch.compile` can put in a graph.
 _serve_compiled: Callable[..., Tensor] = define(
     "_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt[] leading, bool causal, "
     "float? scale) -> Tensor",

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """`served` calls ran on splitcore. `passed_on` holds those left to the original, by reason."""
+    """Counts of a drop-in's calls.
+
+    `served` is the number that ran on splitcore. `passed_on` maps each reason to the number that
+    went to the original function for that reason.
+    """
 
     served: int
     passed_on: dict[str, int]
 
 
 class CallCounts(defaultdict[str | None, int]):
-    """Numbers of calls by the reason for passing them on. The key None stands for served."""
+    """Counts calls by the reason for passing them on. Served calls are counted under None."""
 
     def __init__(self) -> None:
         super().__init__(int)
@@ -30,7 +34,10 @@ _sdpa_calls = CallCounts()
 
 
 def stats(*, reset: bool = False) -> Stats:
-    """The calls from all threads since the last reset. `reset` starts the next count."""
+    """Counts the calls of `scaled_dot_product_attention` since the last reset, in all threads.
+
+    With `reset`, the counts return to zero after they are read.
+    """
     return _sdpa_calls.read(reset)
 
 
@@ -39,6 +46,7 @@ def count_call(reason: str | None) -> None:
     _sdpa_calls[reason] += 1
 
 
-# Dynamo then runs it while tracing, and does not recompile for each value of a count. This is
-# torch.compiler.assume_constant_result, less the second that it takes to import Dynamo.
+# This mark makes Dynamo run `count_call` while tracing, and not recompile whenever a count changes.
+# `torch.compiler.assume_constant_result` sets the same mark, but imports Dynamo, which takes a
+# second.
 count_call._dynamo_marked_constant = True  # type: ignore[attr-defined]

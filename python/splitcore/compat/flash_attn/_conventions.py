@@ -1,4 +1,4 @@
-"""flash-attn's ways to say "none", "unbounded" and "sees no key", as splitcore's."""
+"""Converts between flash-attn's conventions and splitcore's, for arguments and results."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ Window = Sequence[int]
 
 
 def band(causal: bool, window_size: Window) -> tuple[int | None, int | None]:
-    """(left, right) for a `Mask`."""
+    """Returns (left, right) for a `Mask`. An unbounded side, -1 in flash-attn, becomes None."""
     if len(window_size) != 2:
         raise ValueError(f"window_size is {window_size!r}; expected (left, right)")
     left, right = window_size
@@ -20,16 +20,23 @@ def band(causal: bool, window_size: Window) -> tuple[int | None, int | None]:
 
 
 def optional_cap(softcap: float) -> float | None:
+    """Returns the soft cap, or None where flash-attn's 0 means that there is none."""
     return None if softcap <= 0 else softcap
 
 
 def heads_first(lse: Tensor) -> Tensor:
-    """From [..., queries, heads], with +inf for a row that sees no key."""
+    """Converts lse from [..., queries, heads] to flash-attn's [..., heads, queries].
+
+    A row that sees no key has -inf in splitcore, and +inf in flash-attn.
+    """
     return lse.masked_fill(lse == -torch.inf, torch.inf).mT.contiguous()
 
 
-def packed_sequences(totals: Tensor, name: str, tokens: int | None) -> tuple[slice, list[int]]:
-    """The tokens in use and each sequence's length, from running totals."""
+def read_cu_seqlens(totals: Tensor, name: str, tokens: int | None) -> tuple[slice, list[int]]:
+    """Checks cumulative sequence lengths, and returns the tokens in use and each sequence's length.
+
+    `tokens` is the length of the token axis that they index, or None if there is no such limit.
+    """
     ends = integers(totals, name)
     lens = [end - start for start, end in pairwise(ends)]
     if not ends or min(ends[0], *lens, 0) < 0:
@@ -40,6 +47,7 @@ def packed_sequences(totals: Tensor, name: str, tokens: int | None) -> tuple[sli
 
 
 def unstack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:
+    """Returns the q, k and v of a `qkv` tensor, or the k and v of a `kv` tensor, as views."""
     if packed.ndim != rank or packed.shape[-3] != parts:
         tokens = "batch, tokens" if rank == 5 else "tokens"
         raise ValueError(

@@ -1,4 +1,4 @@
-"""`flash_attn_with_kvcache`: append, rotate and attend."""
+"""`flash_attn_with_kvcache`: rotates new tokens, appends them to a cache and attends to it."""
 
 import math
 from numbers import Integral
@@ -40,10 +40,11 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Stores k and v from slot `cache_seqlens`, then attends to the cache up to their end.
+    """Appends k and v to the cache in place, and then attends to the cache, new tokens included.
 
-    `cache_seqlens` counts the left padding. If several new tokens go to one slot, as when filler
-    rows share a scrap page, the last is kept. A refused call leaves the cache untouched.
+    Each sequence's new tokens start at slot `cache_seqlens`, which counts any left padding. If
+    several new tokens go to one slot, the last is kept. That happens when an engine points the
+    dummy rows of a batch at one scratch page. A refused call leaves the cache untouched.
     """
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
@@ -77,11 +78,12 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None and rotary_sin is not None:
             rotation = (rotary_cos, rotary_sin, rotary_interleaved)
             first = np.array(starts, np.int64)[:, None]
-            k = _rotate_in_range("k", k, first + np.arange(new), *rotation)
-            # With no mask, flash-attn takes every query to stand at the first new slot.
+            k = _rotate_checked("k", k, first + np.arange(new), *rotation)
+            # With no mask, flash-attn rotates every query by the position of the first new token.
             positions = first if left is right is None else first + np.arange(q.shape[1])
-            q = _rotate_in_range("q", q, positions, *rotation)
-        # With no queries this does no work, but refuses whatever the real call would.
+            q = _rotate_checked("q", q, positions, *rotation)
+        # Check the arguments before the cache is changed. A call with no queries does no work, but
+        # refuses whatever the real call would.
         attention(q[:, :0], k_cache, v_cache, **options)
         write_tokens(k_cache, v_cache, k, v, starts, None, table, "bshd", last_write_wins=True)
     if not return_softmax_lse:
@@ -90,15 +92,15 @@ def flash_attn_with_kvcache(
     return out, heads_first(lse)
 
 
-def _rotate_in_range(
+def _rotate_checked(
     name: str, x: Tensor, positions: NDArray[np.int64], cos: Tensor, sin: Tensor, interleaved: bool
 ) -> Tensor:
-    """`rotate`, but refuses a finite row that becomes infinite, which would ruin the cache.
+    """Calls `rotate`, and refuses a finite row that becomes infinite, which would ruin the cache.
 
     A rotation can enlarge an element by a factor of 1.41, and so take it past its dtype's range.
     """
     rotated = rotate(x, torch.from_numpy(positions), cos, sin, interleaved)
-    # One sum clears an ordinary call, since it is finite only if every element is.
+    # The sum is finite only if every element is, so most calls need no further check.
     if not math.isfinite(rotated.sum(dtype=torch.float32).item()):
         overflows = rotated.isinf().any(-1) & x.isfinite().all(-1)
         if overflows.any():
@@ -110,12 +112,17 @@ def _rotate_in_range(
 
 
 def _refuse_without(name: str, value: object, **needed: object) -> None:
+    """Raises if the argument `name` was given and one of the `needed` arguments was not."""
     for other, given in needed.items():
         if value is not None and given is None:
             raise ValueError(f"{other} is missing; expected it since {name} was given")
 
 
 def _per_sequence(values: Any, name: str, limits: list[int]) -> list[int]:
+    """Returns one integer for each sequence, after checking that it is from 0 to its limit.
+
+    `values` is one integer for all sequences, or has an entry for each.
+    """
     entries = integers([values] * len(limits) if isinstance(values, Integral) else values, name)
     if len(entries) != len(limits):
         raise ValueError(
@@ -132,7 +139,10 @@ def _per_sequence(values: Any, name: str, limits: list[int]) -> list[int]:
 def _page_table(
     block_table: Tensor | None, cache_batch_idx: Tensor | None, batch: int, cache_rows: int
 ) -> Tensor | None:
-    """A row of the cache that is chosen by index is a sequence's only page."""
+    """Returns the page table, or None if sequence i simply uses row i of the cache.
+
+    `cache_batch_idx` becomes a table in which each sequence has one page: its row of the cache.
+    """
     if cache_batch_idx is None:
         return block_table
     if block_table is not None:
@@ -148,13 +158,13 @@ def _visible_slots(
     left: int | None,
     right: int | None,
 ) -> dict[str, Any]:
-    """As keywords of `attention`."""
+    """Returns the keywords of `attention` that say which slots of the cache each query sees."""
     if cache_leftpad is None:
         return {"mask": Mask(left, right), "kv_lens": ends, "page_table": table}
     pads = _per_sequence(cache_leftpad, "cache_leftpad", ends)
     if table is None:
         lens = [end - pad for pad, end in zip(pads, ends, strict=True)]
         return {"mask": Mask(left, right), "kv_lens": lens, "kv_starts": pads}
-    # Pages have no `kv_starts`.
+    # `attention` does not take `kv_starts` with pages, so a mask hides the left padding.
     keep = torch.arange(max(ends, default=0)) >= torch.tensor(pads).view(-1, 1, 1, 1)
     return {"mask": Mask(left, right, keep=keep), "kv_lens": ends, "page_table": table}

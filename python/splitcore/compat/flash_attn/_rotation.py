@@ -3,9 +3,11 @@ from torch import Tensor
 
 
 def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns pairs of x's first columns by row `positions` of the tables, in float32 or better.
+    """Returns x with rotary position embeddings applied, computed in float32 or better.
 
-    x is [..., heads, width], and `positions` broadcasts to its leading axes.
+    x is [..., heads, width], and `positions` broadcasts to its leading axes. `cos` and `sin` are
+    [positions, pairs], and only the first 2 * pairs columns of x are rotated. Pair i is columns 2i
+    and 2i + 1 if `interleaved`, and otherwise columns i and i + pairs.
     """
     if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(
@@ -14,7 +16,7 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         )
     by_head = positions.unsqueeze(-1)
     try:
-        # Unlike indexing, this refuses a negative position.
+        # Unlike indexing, `embedding` refuses a negative position.
         cos, sin = (torch.nn.functional.embedding(by_head, table) for table in (cos, sin))
     except IndexError:
         raise ValueError(
@@ -26,9 +28,10 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         firsts, seconds = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
         firsts, seconds = slice(0, pairs), slice(pairs, 2 * pairs)
-    exact = x.to(torch.promote_types(x.dtype, torch.float32))
-    a, b = exact[..., firsts], exact[..., seconds]
-    if cos.dtype in (torch.float16, torch.bfloat16):  # Or each product would convert them anew.
+    promoted = x.to(torch.promote_types(x.dtype, torch.float32))
+    a, b = promoted[..., firsts], promoted[..., seconds]
+    # Convert the tables once, or each product below would convert them again.
+    if cos.dtype in (torch.float16, torch.bfloat16):
         cos, sin = cos.float(), sin.float()
     out = x.clone()
     out[..., firsts] = a * cos - b * sin

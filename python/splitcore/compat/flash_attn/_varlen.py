@@ -1,4 +1,7 @@
-"""Packed sequences as one operator, so that compiled graphs need not read the running totals."""
+"""The operator behind `flash_attn_varlen_func`.
+
+The values of `cu_seqlens` are read inside the operator, so a compiled graph need not read them.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch.nn.functional import pad
 from splitcore._attention import attention
 from splitcore._mask import Mask
 from splitcore._torch.ops import allocate_out_and_lse, define
-from splitcore.compat.flash_attn._conventions import packed_sequences
+from splitcore.compat.flash_attn._conventions import read_cu_seqlens
 
 
 def _attend(
@@ -25,18 +28,19 @@ def _attend(
     softcap: float | None,
     alibi_slopes: Tensor | None,
 ) -> Any:
+    """Returns (out, lse) for all of q. Queries outside `cu_seqlens_q` get 0, with lse -inf."""
     is_paged = block_table is not None
-    rows, q_lens = packed_sequences(cu_seqlens_q, "cu_seqlens_q", len(q))
-    keys, kv_lens = packed_sequences(cu_seqlens_k, "cu_seqlens_k", None if is_paged else len(k))
+    rows, q_lens = read_cu_seqlens(cu_seqlens_q, "cu_seqlens_q", len(q))
+    keys, kv_lens = read_cu_seqlens(cu_seqlens_k, "cu_seqlens_k", None if is_paged else len(k))
     if len(kv_lens) != len(q_lens):
         raise ValueError(
             f"cu_seqlens_k has {len(cu_seqlens_k)} entries; expected {len(cu_seqlens_q)}, "
             "as cu_seqlens_q has"
         )
     out, lse = attention(
-        _part(q, rows),
-        k if is_paged else _part(k, keys),
-        v if is_paged else _part(v, keys),
+        _slice_tokens(q, rows),
+        k if is_paged else _slice_tokens(k, keys),
+        v if is_paged else _slice_tokens(v, keys),
         layout="thd",
         q_lens=q_lens,
         kv_lens=kv_lens,
@@ -53,9 +57,9 @@ def _attend(
     return pad(out, (0, 0, 0, 0, *unused)), pad(lse, (0, 0, *unused), value=-torch.inf)
 
 
-def _part(packed: Tensor, tokens: slice) -> Tensor:
-    """Usually every token is in use, and each view slows a small call."""
-    return packed if tokens == slice(0, packed.shape[0]) else packed[tokens]
+def _slice_tokens(x: Tensor, tokens: slice) -> Tensor:
+    """Returns `x[tokens]`, but makes no view if that is all of x, since views slow a small call."""
+    return x if tokens == slice(0, x.shape[0]) else x[tokens]
 
 
 varlen_operator = define(

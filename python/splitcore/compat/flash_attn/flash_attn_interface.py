@@ -1,4 +1,9 @@
-"""flash-attn's attention functions. Tensors are [batch, tokens, heads, width], or packed."""
+"""flash-attn's attention functions.
+
+Tensors are [batch, tokens, heads, width]. In the `varlen` functions they are [tokens, heads,
+width], with the sequences end to end. The "packed" in a name means that q, k and v, or k and v, are
+stacked in one tensor.
+"""
 
 from typing import Any
 
@@ -39,7 +44,10 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Masks align at the bottom right. `return_attn_probs` gives (out, lse, an empty tensor)."""
+    """Attention over a batch of equal lengths. Causal masks and windows align at the bottom right.
+
+    With `return_attn_probs`, the result is (out, lse, an empty tensor).
+    """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     out, lse = attention_operator(q, k, v, "bshd", **options)
     return _result(out, lse, return_attn_probs)
@@ -63,7 +71,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """For packed sequences. With `block_table`, k and v are [pages, slots, heads, width]."""
+    """Attention over sequences that lie end to end, with their boundaries in `cu_seqlens_*`.
+
+    With `block_table`, k and v are pools of pages: [pages, slots, heads, width].
+    """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     out, lse = varlen_operator(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, **options)
     return _result(out, lse, return_attn_probs)
@@ -80,7 +91,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """qkv is [batch, tokens, 3, heads, width]."""
+    """`flash_attn_func` for a `qkv` of [batch, tokens, 3, heads, width]."""
     q, k, v = unstack(qkv, "qkv", 3, rank=5)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options = (*scoring, deterministic, return_attn_probs)
@@ -99,7 +110,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """kv is [batch, tokens, 2, heads, width]."""
+    """`flash_attn_func` for a `kv` of [batch, tokens, 2, heads, width]."""
     k, v = unstack(kv, "kv", 2, rank=5)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options = (*scoring, deterministic, return_attn_probs)
@@ -119,7 +130,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """qkv is [tokens, 3, heads, width]."""
+    """`flash_attn_varlen_func` for a `qkv` of [tokens, 3, heads, width]."""
     q, k, v = unstack(qkv, "qkv", 3, rank=4)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options = (*scoring, deterministic, return_attn_probs)
@@ -142,7 +153,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """kv is [tokens, 2, heads, width]."""
+    """`flash_attn_varlen_func` for a `kv` of [tokens, 2, heads, width]."""
     k, v = unstack(kv, "kv", 2, rank=4)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options = (*scoring, deterministic, return_attn_probs)
@@ -167,5 +178,6 @@ def _options(
 
 
 def _result(out: Tensor, lse: Tensor, with_lse: bool) -> Any:
-    # The third is the dropout pattern, which flash-attn too leaves empty when there is no dropout.
+    # The third result is the dropout pattern, which is empty in flash-attn too when there is no
+    # dropout.
     return (out, heads_first(lse), out.new_empty(0)) if with_lse else out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitcore._torch.context import unfit_context
-from splitcore.compat.flash_attn._conventions import packed_sequences, unstack
+from splitcore.compat.flash_attn._conventions import read_cu_seqlens, unstack
 from splitcore.compat.flash_attn._rotation import rotate
 
 __all__ = [
@@ -28,7 +28,11 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """x is [batch, tokens, heads, width], or [tokens, heads, width] with `cu_seqlens`."""
+    """Rotates each token of x by its position, which is its index plus `seqlen_offsets`.
+
+    x is [batch, tokens, heads, width]. With `cu_seqlens` it is [tokens, heads, width], and indices
+    count from the start of each sequence.
+    """
     rank = 4 if cu_seqlens is None else 3
     if x.ndim != rank:
         raise ValueError(f"x has shape {list(x.shape)}; expected {rank} axes")
@@ -37,7 +41,7 @@ def apply_rotary_emb(
     if cu_seqlens is None:
         positions = offsets.reshape(-1, 1) + torch.arange(x.shape[1], device=x.device)
     else:
-        rows, _ = packed_sequences(cu_seqlens, "cu_seqlens", len(x))
+        rows, _ = read_cu_seqlens(cu_seqlens, "cu_seqlens", len(x))
         shifts = (offsets - cu_seqlens[:-1]).repeat_interleave(cu_seqlens.diff())
         positions = shifts + torch.arange(rows.start, rows.stop, device=x.device)
     out = x if inplace else x.clone()
@@ -58,13 +62,18 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """qkv is [batch, tokens, 3, heads, width], or has q's, k's and v's heads along one axis."""
+    """Rotates the q and k of `qkv` in place.
+
+    `qkv` is [batch, tokens, 3, heads, width]. With `num_heads_q` it may instead be [batch, tokens,
+    heads, width], where the head axis holds q's heads, then k's, then v's.
+    """
     if qkv.ndim == 4 and num_heads_q is not None:
         kv_heads = (qkv.shape[2] - num_heads_q) // 2
         q, k, _ = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
     else:
         q, k, _ = unstack(qkv, "qkv", 3, rank=5)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+    # Rotate both before writing either, so that a refused call changes nothing.
     turned = [
         apply_rotary_emb(x, *tables, interleaved, seqlen_offsets=seqlen_offsets)
         for x, tables in ((q, (cos, sin)), (k, (cos_k, sin_k)))
@@ -81,16 +90,20 @@ def apply_rotary_emb_kv_(
     interleaved: bool = False,
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
-    """kv is [batch, tokens, 2, heads, width]."""
+    """Rotates the k of `kv` in place. `kv` is [batch, tokens, 2, heads, width]."""
     k, _ = unstack(kv, "kv", 2, rank=5)
     apply_rotary_emb(k, cos, sin, interleaved, True, seqlen_offsets)
     return kv
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Keeps the tables. Its attributes have flash-attn's names, which models' subclasses use."""
+    """Applies rotary embeddings, and caches the tables of cosines and sines.
 
-    _tables_were_traced = False  # A tracer's tensors may hold no values, so they are not reused.
+    Even its private members have flash-attn's names, because models subclass it and use them.
+    """
+
+    # Tables that were built while tracing may hold no values, so they are not reused.
+    _tables_were_traced = False
 
     def __init__(
         self,
@@ -134,7 +147,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Rotates in place. With `kv`, the first argument is q alone."""
+        """Rotates q and k in place. With `kv`, `qkv` is q alone, and the result is (q, kv)."""
         if max_seqlen is None:
             max_seqlen = qkv.shape[1] + int(torch.as_tensor(seqlen_offset).max())
         self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
