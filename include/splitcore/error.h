@@ -4,19 +4,19 @@
 
 namespace splitcore {
 
-/// Bad input. Thrown before anything is written.
+/// Thrown for bad input, before anything is written.
 class Error : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
 
-/// An argument has the wrong element type.
+/// Thrown when an argument has the wrong element type.
 class TypeError : public Error {
  public:
   using Error::Error;
 };
 
-/// CUDA reported an error, or the GPU is too old.
+/// Thrown when CUDA reports an error, or when the GPU is too old.
 class CudaError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -1,3 +1,4 @@
+// Writing new tokens into a KV cache. docs/caches.md is the manual.
 #pragma once
 
 #include <optional>
@@ -7,26 +8,31 @@
 
 namespace splitcore {
 
-/// Arrays [batch or pages, ...] in the call's layout. For kThd they are [.., slots, heads, width].
+/// A KV cache of floats or of quantised codes. Its arrays have four axes, in the layout of the new
+/// tokens. For Layout::kThd, they are [batch or pages, slots, heads, width].
 struct KvCache {
   MutableOperand k;
   MutableOperand v;
-  /// int32 or int64 [batch, pages]. With it, k and v are pools of pages.
+  /// The ids of each sequence's pages, in order: int32 or int64 [batch, pages]. With a table, k and
+  /// v are pools of pages, and their first axis counts pages.
   std::optional<TensorView> page_table = {};
 };
 
+/// The keys and values to be stored. k and v are float32, float16 or bfloat16, with the cache's
+/// heads and widths. In Layout::kBhsd, they are [batch, heads, tokens, width].
 struct NewTokens {
   TensorView k;
   TensorView v;
-  /// The position of each sequence's first new token.
+  /// For each sequence, the position in the cache of its first new token.
   std::span<const int64_t> starts;
-  /// By default every token; kThd needs them.
+  /// The number of new tokens in each sequence: by default, all of k's. Layout::kThd needs it.
   Lengths lens = {};
   Layout layout = Layout::kBhsd;
 };
 
-/// Stores the tokens, converting them to the cache's dtype or format. Scales that belong to one
-/// token are chosen and stored too; others are used as they are. A refused call writes nothing.
+/// Stores the tokens in the cache, converted to its dtype or format. If the cache has scales for
+/// each token, they are computed and stored too. Scales per tensor, head or channel are used as
+/// they are. All tensors must be on the CPU. Throws `Error` on bad input, and then writes nothing.
 void write_kv(const KvCache& cache, const NewTokens& tokens, Executor* executor = nullptr);
 
 }  // namespace splitcore

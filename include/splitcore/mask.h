@@ -14,30 +14,41 @@ namespace splitcore {
 /// One value for the whole batch, or one for each sequence.
 using PerSequence = std::variant<int64_t, std::vector<int64_t>>;
 
-/// Which corner of the score matrix the diagonal passes through.
+/// Which corner of the score matrix the diagonal passes through. kBottomRight puts the last query
+/// at the last key, as decoding needs. kTopLeft puts the first query at the first key.
 enum class Align : uint8_t { kBottomRight, kTopLeft };
 
-/// Which keys a query sees. In a sequence of q queries and k keys, query i stands at
-/// p = i + offset + (k - q if align is kBottomRight, else 0), and sees key j when
+/// Which keys each query sees. The default mask hides nothing.
+///
+/// In a sequence of q queries and k keys, query i has the position
+///   p = i + offset + (k - q if align is kBottomRight, else 0).
+/// It sees key j when
 ///   p - left <= j <= p + right, or j < prefix,
-/// unless `tree` or `keep` hides it.
+/// unless `tree` or `keep` hides that key. The k keys include any shared prefix.
 struct Mask {
+  /// The value of `left` or `right` that sets no limit on that side.
   static constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
 
+  /// How many keys a query sees before and after its own position. Either may be negative.
   PerSequence left = kUnbounded;
   PerSequence right = kUnbounded;
   Align align = Align::kBottomRight;
+  /// Added to every query's position.
   PerSequence offset = int64_t{0};
+  /// The number of leading keys that every query sees, whatever `left` and `right` are.
   PerSequence prefix = int64_t{0};
-  /// Boolean [batch or 1, q, q] for the longest q: which of the last q keys each query sees.
+  /// Which of the last q keys each query sees, as in speculative decoding. It is boolean
+  /// [batch or 1, q, q] for the longest q, and a shorter sequence uses its top left corner.
   std::optional<TensorView> tree = {};
-  /// Boolean; broadcasts to [batch, q_heads, queries, keys].
+  /// A dense boolean mask that broadcasts to [batch, q_heads, queries, keys]. False hides a key.
   std::optional<TensorView> keep = {};
 
+  /// Returns the mask in which each query sees the keys up to its own position.
   static Mask causal(Align align = Align::kBottomRight) {
     return {.right = int64_t{0}, .align = align};
   }
 
+  /// Returns a sliding window. A model's "window of W" is left = W - 1.
   static Mask window(PerSequence left, PerSequence right = int64_t{0},
                      Align align = Align::kBottomRight) {
     return {.left = std::move(left), .right = std::move(right), .align = align};

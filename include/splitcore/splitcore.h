@@ -1,3 +1,4 @@
+// Includes the whole public API.
 #pragma once
 
 #include "splitcore/attention.h"

@@ -1,3 +1,4 @@
+// Borrowed views of tensors, with their dtypes, shapes and layouts.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 
 namespace splitcore {
 
+/// The type of a tensor's elements.
 enum class DType : uint8_t {
   kFloat32,
   kFloat16,
@@ -22,28 +24,30 @@ enum class DType : uint8_t {
   kInt8,
   kFloat8E4M3,
   kFloat8E5M2,
-  kFloat8E8M0,
-  kInt4,            ///< One in the low half of each byte, as is ...
-  kFloat4E2M1,      ///< ... this.
-  kInt4Pair,        ///< Two in each byte, the first in the low half, as are ...
-  kFloat4E2M1Pair,  ///< ... these.
+  kFloat8E8M0,      ///< The scale of an MX block: byte e means 2^(e - 127), and 255 is NaN.
+  kInt4,            ///< One signed 4-bit integer per byte, in the low four bits.
+  kFloat4E2M1,      ///< One 4-bit float per byte, in the low four bits.
+  kInt4Pair,        ///< Two signed 4-bit integers per byte, the first in the low four bits.
+  kFloat4E2M1Pair,  ///< Two 4-bit floats per byte, the first in the low four bits.
 };
 
+/// Where a tensor's memory is: on the host, or on an NVIDIA GPU.
 enum class Device : uint8_t { kCpu, kCuda };
 
-/// Axis order of q, k, v and the output.
+/// The axis order of q, k, v and the output. The width is the head dimension.
 enum class Layout : uint8_t {
   kBhsd,  ///< [batch, heads, tokens, width]
   kBshd,  ///< [batch, tokens, heads, width]
-  kThd,   ///< [tokens, heads, width], the sequences packed end to end
+  kThd,   ///< [tokens, heads, width], with the sequences packed end to end
 };
 
-/// A shape or a set of strides.
+/// A shape or a set of strides: one integer for each of up to `kMaxRank` axes, held by value.
 class Dims {
  public:
   static constexpr int kMaxRank = 8;
 
   Dims() = default;
+  /// Copies the values. Throws `Error` if there are more than `kMaxRank`.
   explicit Dims(std::span<const int64_t> values);
   Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
 
@@ -59,25 +63,30 @@ class Dims {
   int rank_ = 0;
 };
 
-/// The strides of a dense array whose last axis varies fastest.
+/// Returns the strides, in elements, of a contiguous array whose last axis varies fastest.
 Dims contiguous_strides(const Dims& shape);
 
-/// Borrowed memory. Strides count elements, and may be zero or negative.
+/// A borrowed view of a tensor: the caller owns the memory, and keeps it alive. Strides count
+/// elements, and may be zero or negative. Use it through the aliases `TensorView`, which is
+/// read-only, and `MutableTensorView`.
 template <class Void>
 struct BasicTensorView {
-  Void* data = nullptr;
+  Void* data = nullptr;  ///< The element whose indices are all 0.
   DType dtype = DType::kFloat32;
   Dims shape;
   Dims strides;
   Device device = Device::kCpu;
 
   BasicTensorView() = default;
+  /// Views a contiguous array on the CPU.
   BasicTensorView(Void* data, DType dtype, const Dims& shape)
       : BasicTensorView(data, dtype, shape, contiguous_strides(shape)) {}
+  /// Views an array with any strides, on either device.
   BasicTensorView(Void* data, DType dtype, const Dims& shape, const Dims& strides,
                   Device device = Device::kCpu)
       : data(data), dtype(dtype), shape(shape), strides(strides), device(device) {}
 
+  /// Converts a mutable view to a read-only one.
   template <std::same_as<void> Mutable>
   BasicTensorView(const BasicTensorView<Mutable>& view) requires std::is_const_v<Void>
       : BasicTensorView(view.data, view.dtype, view.shape, view.strides, view.device) {}
