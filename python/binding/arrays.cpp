@@ -1,4 +1,4 @@
-// The classes and helpers with which `splitcore._arrays` hands arrays over and takes results back.
+// Binds the classes and helpers that Python uses to pass arrays to C++ and to take results back.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -22,13 +22,14 @@ void init_codes(Codes* self, nb::object data, nb::object scale, nb::object offse
                    width};
 }
 
-// Returns (shape, the dtype's name).
+// Returns an array's shape and the name of its dtype. `name` is the argument's, for errors.
 nb::tuple describe(nb::handle array, std::string_view name) {
   const TensorView view = BorrowedViews().view(array, name);
   return nb::make_tuple(to_tuple(view.shape), traits(view.dtype).name);
 }
 
-// A result in NumPy's memory, as a DLPack exporter of its true dtype.
+// Wraps a result that NumPy allocated in a DLPack exporter, so that another array library can
+// import it. NumPy cannot export dtypes such as bfloat16 by itself.
 auto export_result(nb::handle array) {
   const MutableTensorView view = BorrowedViews().mutable_view(array, "the result");
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
@@ -37,9 +38,9 @@ auto export_result(nb::handle array) {
                                     nb::device::cpu::value);
 }
 
-// Asks for huge pages under a large new result. Faulting it in 4 KiB at a time costs 4% of
-// `prefill`. NumPy asks by itself, but PyTorch does not. It is only advice, so a refusal is
-// ignored.
+// Asks Linux to back a large new result with huge pages. Faulting it in 4 KiB at a time costs 4% of
+// the `prefill` benchmark. NumPy asks for huge pages by itself, but PyTorch does not. The request
+// is only advice, so a failure is ignored.
 void prefer_huge_pages(
     [[maybe_unused]] const nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>& memory) {
 #ifdef MADV_HUGEPAGE

@@ -1,4 +1,4 @@
-// The entry points of Ascend's attention options and of its two planners.
+// Binds attention with Ascend's additional options, and Ascend's attention and split planners.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
@@ -12,6 +12,8 @@ namespace {
 
 using namespace nb::literals;
 
+// Runs attention into outputs that the caller has allocated. `ascend::Options` describes the
+// arguments from `bias_scale` on.
 void ascend_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
                       const BorrowedOptions* options, const BorrowedMask* mask, nb::handle out,
                       nb::handle lse, float bias_scale, nb::handle row_max, nb::handle row_sum,
@@ -45,7 +47,8 @@ ascend::AscendBatch batch_from(const nb::dict& fields) {
           .next_tokens = field(fields, "next_tokens")};
 }
 
-// As the arguments of `splitcore.plan`, with the mask as those of `Mask`.
+// Translates an Ascend batch into arguments of `splitcore.plan`. The "mask" entry is a dict of the
+// arguments of `splitcore.Mask`.
 nb::dict ascend_problem(const nb::dict& fields) {
   const Problem problem = ascend::ascend_problem(batch_from(fields));
   const auto edge = [](const PerSequence& values) {
@@ -86,6 +89,8 @@ nb::dict ascend_plan(const nb::dict& fields) {
   return result;
 }
 
+// Checks a split by Ascend's rules. Returns the size of every piece, and an axis that is not
+// negative.
 std::pair<Integers, int64_t> ascend_cuts(const nb::dict& fields) {
   Cuts cuts = ascend::ascend_cuts(field<Integers>(fields, "shape"), cuts_from(fields));
   return {std::move(cuts.sizes), cuts.axis};
@@ -110,6 +115,7 @@ nb::object to_python(const ascend::AscendBands& bands) {
   return result;
 }
 
+// Returns Ascend's plan of a split, with only the fields that the plan's strategy sets.
 nb::dict ascend_split_plan(const nb::dict& fields) {
   const ascend::AscendSplitPlan plan = ascend::ascend_split_plan(
       field<Integers>(fields, "shape"), field(fields, "element_bytes"), cuts_from(fields),

@@ -1,4 +1,4 @@
-// The entry points of attention, plans and merge.
+// Binds attention, plans and merge.
 #include "attention/attention.h"
 
 #include <nanobind/stl/optional.h>
@@ -18,7 +18,7 @@ namespace {
 
 using namespace nb::literals;
 
-// The dtype of the first of q, k and v that is not quantised.
+// Returns the dtype of the first of q, k and v that is not quantised, if there is one.
 std::optional<DType> float_dtype(const Inputs& inputs) {
   for (const Operand* operand : {&inputs.q, &inputs.k, &inputs.v}) {
     if (!operand->quantization) return operand->data.dtype;
@@ -26,8 +26,9 @@ std::optional<DType> float_dtype(const Inputs& inputs) {
   return std::nullopt;
 }
 
-// Checks the user's `out_dtype`. It must be that of `out` if there is one, and otherwise a dtype
-// that the inputs allow.
+// Checks the name that the user gave as `out_dtype`, and returns that dtype. With an `out`, it must
+// be the dtype of `out`. Otherwise it must be the inputs' dtype or float32, or any of the three
+// float dtypes if all inputs are quantised.
 DType check_out_dtype(std::string_view name, std::optional<DType> input_dtype,
                       const std::optional<MutableTensorView>& out) {
   std::vector<DType> allowed{DType::kBFloat16, DType::kFloat16, DType::kFloat32};
@@ -45,6 +46,7 @@ DType check_out_dtype(std::string_view name, std::optional<DType> input_dtype,
   fail<TypeError>("out_dtype is ", name, "; expected ", choices);
 }
 
+// Returns the bytes of a contiguous 1-D uint8 array on `device`, or an empty span for None.
 std::span<std::byte> borrow_workspace(BorrowedViews& views, nb::handle workspace, Device device) {
   if (workspace.is_none()) return {};
   if (!nb::isinstance<ArrayAs>(workspace)) {
@@ -59,7 +61,11 @@ std::span<std::byte> borrow_workspace(BorrowedViews& views, nb::handle workspace
       "workspace is not plain bytes; expected a contiguous 1-D uint8 array on q's device");
 }
 
-// Returns (out, lse) where it has allocated them, and None in their places otherwise.
+// Runs `splitcore.attention` if `plan` is null, and `Plan.run` otherwise. Results are allocated by
+// `allocate`, with the kind and device of `like`: see `Results`.
+//
+// Returns (out, lse). The first is None if the caller supplied `out`, and the second is None
+// without `return_lse`.
 nb::tuple attention(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
                     const BorrowedOptions* options, const BorrowedMask* mask, bool batch_invariant,
                     const AttentionPlan* plan, nb::handle workspace, nb::handle out,
@@ -70,7 +76,7 @@ nb::tuple attention(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
   PendingAttention call(inputs);
 
   const std::optional<MutableTensorView> given_out = views.optional_mutable_view(out, "out");
-  std::optional<DType> dtype;  // By default that of `like`, which is q.
+  std::optional<DType> dtype;  // If it stays empty, the result has q's dtype.
   if (out_dtype) {
     dtype = check_out_dtype(*out_dtype, float_dtype(inputs), given_out);
   } else if (inputs.q.quantization) {
@@ -108,6 +114,7 @@ nb::tuple attention(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
   return nb::make_tuple(result.memory, lse.memory);
 }
 
+// Makes the native plan for `splitcore.plan`.
 std::shared_ptr<const AttentionPlan> plan(Integers q_lens, Integers kv_lens, int64_t q_heads,
                                           int64_t kv_heads, int64_t head_dim,
                                           std::optional<int64_t> v_dim, std::string_view dtype,
@@ -133,7 +140,8 @@ std::shared_ptr<const AttentionPlan> plan(Integers q_lens, Integers kv_lens, int
                                   {cuda ? Device::kCuda : Device::kCpu, workers, gpu});
 }
 
-// Returns (out, lse). The two lists are of equal length.
+// Merges partial results, and returns the new (out, lse). The caller has checked that the two lists
+// have the same length.
 nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle allocate, nb::handle like,
                 uintptr_t stream) {
   BorrowedViews views;

@@ -27,7 +27,8 @@ void init_mask(BorrowedMask* self, std::optional<PerSequence> left,
   new (self) BorrowedMask{std::move(views), std::move(mask)};
 }
 
-// Lengths come as a list, or as a tensor on the GPU, which only the kernels read.
+// Reads lengths or starts. A list is copied into `on_cpu`. A GPU tensor is borrowed as `on_gpu`,
+// and only the kernels read it. None leaves both empty.
 void borrow_lengths(BorrowedViews& views, nb::handle lengths, const char* name,
                     std::optional<Integers>& on_cpu, std::optional<TensorView>& on_gpu) {
   if (nb::isinstance<nb::list>(lengths)) {
@@ -43,7 +44,8 @@ std::optional<Operands> borrow_pair(BorrowedViews& views, const Pair& pair, cons
   return Operands{views.operand(pair->first, name), views.operand(pair->second, name)};
 }
 
-// A number too large for float32 becomes infinity, which the library refuses by name.
+// Rounds to float32. A number that is too large becomes infinity, which the library then refuses
+// with an error that names the argument.
 std::optional<float> as_float(std::optional<double> number) {
   return number ? std::optional(static_cast<float>(*number)) : std::nullopt;
 }

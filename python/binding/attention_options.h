@@ -1,4 +1,5 @@
-// The optional arguments of attention, in two groups that Python builds only if it needs them.
+// The optional arguments of attention, as the classes `_native.Mask` and `_native.Options`. Python
+// builds each only when a call uses it, and otherwise passes None, which arrives as a null pointer.
 #pragma once
 
 #include "borrowed_views.h"
@@ -15,13 +16,13 @@ struct BorrowedMask {
 
 // The keywords that `attention` and `Plan.run` both take, with their tensors borrowed.
 struct BorrowedOptions {
-  // Adds the optional operands to q, k and v.
+  // Adds the page table, the shared prefix and `qk_extra` to `inputs`.
   void complete(Inputs& inputs) const {
     inputs.page_table = page_table;
     inputs.shared_prefix = shared_prefix;
     inputs.qk_extra = qk_extra;
   }
-  // The result borrows from this object.
+  // Returns the lengths and starts, as views of this object's lists.
   Sequences sequences() const { return {q_lens, kv_lens, q_starts, kv_starts, on_gpu}; }
 
   BorrowedViews views;
@@ -36,11 +37,12 @@ struct BorrowedOptions {
   std::optional<QkExtra> qk_extra;
 };
 
-// The library's inputs. `options` may be null.
+// Returns the library's `Inputs`, with q, k and v borrowed through `views`. `options` may be null.
 Inputs borrow_inputs(BorrowedViews& views, nb::handle q, nb::handle k, nb::handle v,
                      nb::handle layout, const BorrowedOptions* options);
 
-// The library's options for a call without a plan. Either pointer may be null.
+// Returns the library's options, with the lengths, scoring and mask set. A null pointer leaves its
+// fields at their defaults. The result borrows from both arguments.
 AttentionOptions attention_options(const BorrowedOptions* options, const BorrowedMask* mask);
 
 }  // namespace splitcore::binding

@@ -1,4 +1,5 @@
-// Mask arithmetic for ring attention, which takes long sequences one block at a time.
+// Binds the mask arithmetic of ring attention, which computes the score matrix of a long sequence
+// in rectangles: one range of queries against one range of keys at a time.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -13,7 +14,7 @@ namespace {
 using namespace nb::literals;
 using Interval = std::pair<int64_t, int64_t>;  // Half-open.
 
-// A mask's band for each sequence of a batch, all of which have the same lengths.
+// A mask's band in each sequence of a batch. All of the sequences have the same lengths.
 class Bands {
  public:
   Bands(const BorrowedMask& mask, int64_t batch, int64_t queries, int64_t keys) {
@@ -22,7 +23,8 @@ class Bands {
       bands_.emplace_back(mask.mask, index, queries, keys);
   }
 
-  // The shortest part of `keys` that holds all that these queries see of them, in any sequence.
+  // Returns the shortest range within `keys` that holds every key there that one of `queries` sees,
+  // in any sequence. It is (0, 0) if they see none.
   Interval visible(Interval queries, Interval keys) const {
     const Range rows{queries.first, queries.second};
     Range seen;
@@ -33,7 +35,9 @@ class Bands {
     return seen.empty() ? Interval{} : Interval{seen.begin, seen.end};
   }
 
-  // Each sequence's left, right and prefix, in a top-left mask for the block that starts here.
+  // Returns the mask of the rectangle that begins at this query and this key, when that is run as a
+  // call of its own. The three lists are each sequence's left, right and prefix, for a mask that is
+  // aligned at the top left.
   std::tuple<Integers, Integers, Integers> block_mask(int64_t first_query,
                                                       int64_t first_key) const {
     std::tuple<Integers, Integers, Integers> fields;

@@ -1,5 +1,5 @@
-// Each of these adds one file's functions and classes to the module. splitcore/_native.pyi gives
-// their Python types, and a test compares it with the module.
+// Each function here adds one source file's bindings to the module. python/splitcore/_native.pyi
+// gives their Python types, and a test compares that file with the module.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -6,8 +6,9 @@
 
 namespace splitcore::binding {
 
-// The start of DLPack 1.x's table of C functions. It views a PyTorch tensor in a quarter of the
-// time that a capsule takes.
+// The first fields of DLPack 1.x's C exchange API, a table of functions that an array type may
+// offer. Viewing a PyTorch tensor through it takes a quarter of the time that a DLPack capsule
+// takes.
 struct ExchangeApi {
   uint32_t major_version;
   uint32_t minor_version;
@@ -18,9 +19,10 @@ struct ExchangeApi {
 
 namespace {
 
-// Null if there is no such table.
+// Returns the exchange API of the exporter's type, or null if it has no usable one.
 const ExchangeApi* exchange_api_of(nb::handle exporter) {
-  // A failed lookup is slow, and NumPy's arrays would fail it.
+  // Skip objects with the buffer protocol, such as NumPy arrays. They have no such table, and a
+  // failed attribute lookup is slow.
   if (PyObject_CheckBuffer(exporter.ptr()) != 0) return nullptr;
   static const nb::handle kName = nb::str("__dlpack_c_exchange_api__").release();
   const nb::object capsule = nb::getattr(exporter.type(), kName, nb::none());

@@ -1,4 +1,4 @@
-// Python's arrays as the library's tensor views, without a copy.
+// Turns Python's arrays into the library's tensor views, without a copy.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,8 @@
 
 namespace splitcore::binding {
 
-// An array whose dtype DLPack cannot carry: a view of it as integers, and its true dtype's name.
+// An array whose own library cannot export its dtype, such as bfloat16 in NumPy. It is passed as an
+// integer view of the same memory, together with the name of the true dtype.
 struct ArrayAs {
   nb::object integers;
   nb::str dtype;
@@ -27,52 +28,58 @@ struct Codes {
 
 struct ExchangeApi;
 
-// Makes views of arrays, and keeps their memory alive until it is destroyed, which needs the GIL.
+// Makes views of arrays, and keeps the arrays alive for as long as it lives. Destroying it needs
+// the GIL.
 //
-// An array is an exporter of DLPack or of the buffer protocol, or an `ArrayAs`. `name` is the
-// argument's, for error messages. The Python side has already checked that outputs are writable.
+// An array is an `ArrayAs`, or an "exporter": an object that supports DLPack or the buffer
+// protocol. `name` is the argument's name, for error messages. The Python side has already checked
+// that outputs are writable.
 class BorrowedViews {
  public:
-  // Any dtype and any number of axes. It does not take an `ArrayAs`.
+  // Returns DLPack's description of an exporter, which may have any dtype and any number of axes.
   nb::dlpack::dltensor borrow(nb::handle exporter, std::string_view name);
 
+  // These two refuse a dtype that the library does not have, and more than `Dims::kMaxRank` axes.
   TensorView view(nb::handle array, std::string_view name) { return mutable_view(array, name); }
   MutableTensorView mutable_view(nb::handle array, std::string_view name);
-  // These two give no view for None.
+  // These two also accept None, for which they return no view.
   std::optional<TensorView> optional_view(nb::handle array, std::string_view name);
   std::optional<MutableTensorView> optional_mutable_view(nb::handle array, std::string_view name);
 
-  // These two take an array or `Codes`.
+  // These two accept an array or `Codes`.
   Operand operand(nb::handle operand, std::string_view name);
   MutableOperand mutable_operand(nb::handle operand, std::string_view name);
 
   void reserve(size_t arrays) { held_.reserve(arrays); }
 
  private:
-  // Whichever of the two keeps an array's memory alive.
+  // A reference that keeps one array's memory alive. `exporter` is set if the array was viewed
+  // through the exchange API, and `array` otherwise.
   struct Held {
     nb::object exporter;
     nb::ndarray<nb::ro> array;
   };
 
   std::vector<Held> held_;
-  // The last exporter's type, which `held_` keeps alive, and its table of C functions or null.
+  // The last exporter's type and its exchange API (or null), cached because a call's arrays usually
+  // have one type. `held_` keeps the type alive.
   nb::handle last_type_;
   const ExchangeApi* last_api_ = nullptr;
 };
 
-// Makes a call's results by calling `allocate(like, shape, dtype)`, which is `ArrayKind.allocate`.
+// Allocates a call's results through Python, so that they have the kind and device of the array
+// `like`. `allocate(like, shape, dtype)` is `ArrayKind.allocate` in python/splitcore/_arrays.py.
 class Results {
  public:
   struct Result {
-    nb::object memory;  // To be returned to Python.
+    nb::object memory;  // The new array, to be returned to Python.
     MutableTensorView view;
   };
 
   Results(nb::handle allocate, nb::handle like, BorrowedViews& views)
       : allocate_(allocate), like_(like), views_(views) {}
 
-  // Without a dtype, the result has that of `like`.
+  // Allocates one uninitialised result. If `dtype` is empty, the result has the dtype of `like`.
   Result make(const Dims& shape, std::optional<DType> dtype, std::string_view name) const;
 
  private:
@@ -83,9 +90,10 @@ class Results {
 
 nb::tuple to_tuple(std::span<const int64_t> values);
 
-// Refuses every device but the CPU and CUDA.
+// Returns the tensor's device. Throws for any device other than the CPU and a CUDA GPU.
 Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name);
 
+// Converts a stream handle from PyTorch, which is a `cudaStream_t` as an integer.
 inline CudaStream as_stream(uintptr_t handle) {
   return reinterpret_cast<CudaStream>(handle);  // NOLINT(performance-no-int-to-ptr)
 }

@@ -1,4 +1,4 @@
-// The entry points of quantize, dequantize and write_kv.
+// Binds quantize, dequantize and write_kv.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
@@ -13,7 +13,7 @@ namespace {
 
 using namespace nb::literals;
 
-// Returns (data, scale, x's width).
+// Quantises x into new arrays. Returns (data, scale, x's width).
 nb::tuple quantize(nb::handle x, nb::handle format, nb::handle per, nb::handle block_axis,
                    nb::handle layout, nb::handle allocate, nb::handle like) {
   BorrowedViews views;

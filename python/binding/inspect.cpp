@@ -1,4 +1,4 @@
-// What the `plan` and `bench` commands ask of the library.
+// Binds the functions that only the `splitcore plan` and `splitcore bench` commands use.
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"

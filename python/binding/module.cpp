@@ -25,7 +25,8 @@ nb::dict info_dict() {
   return result;
 }
 
-// nanobind turns the base class, `Error`, into ValueError by itself.
+// Raises the library's `TypeError` as Python's. Its base class, `Error`, needs no translator: it is
+// a std::invalid_argument, which nanobind raises as ValueError.
 void translate_type_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);

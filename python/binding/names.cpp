@@ -22,7 +22,7 @@ enum Code : uint8_t {
 
 struct KnownDType {
   DType dtype;
-  nb::dlpack::dtype dlpack;  // No lanes where DLPack has no such type.
+  nb::dlpack::dtype dlpack;  // All zero if DLPack has no such type.
 };
 
 constexpr auto kDTypes = std::to_array<KnownDType>({
@@ -43,7 +43,8 @@ constexpr auto kDTypes = std::to_array<KnownDType>({
     {DType::kInt4, {}},
 });
 
-// `names` are in the order of the enumeration.
+// Returns the enumerator that the Python string `text` names, or throws an error that lists the
+// choices. `names` must be in the order of the enumeration.
 template <class Enum>
 Enum choose(nb::handle text, std::string_view argument,
             std::initializer_list<std::string_view> names) {
@@ -80,7 +81,8 @@ DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view argument) {
 }
 
 std::string dlpack_name(nb::dlpack::dtype dtype) {
-  // By DLPack's type code. The first few take the number of bits.
+  // `kNames` is indexed by DLPack's type code. The first `kFamilies` names are completed by the
+  // number of bits, as in "int32".
   constexpr size_t kFamilies = 6;
   constexpr std::array kNames = {"int",
                                  "uint",

@@ -1,4 +1,5 @@
-// The library's enumerations, by their names in Python and their codes in DLPack.
+// Converts Python's strings and DLPack's type codes to and from the library's enumerations. An
+// unknown name or code throws, and `argument` is the argument's name for that error message.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -15,11 +16,10 @@ namespace splitcore::binding {
 
 namespace nb = nanobind;
 
-// `argument` is for the error message.
 DType dtype_named(std::string_view text, std::string_view argument);
 DType dtype_from_dlpack(nb::dlpack::dtype dtype, std::string_view argument);
 nb::dlpack::dtype dlpack_dtype(DType dtype);
-// "complex64", as NumPy spells it.
+// Returns the name of any DLPack dtype as NumPy spells it, such as "complex64".
 std::string dlpack_name(nb::dlpack::dtype dtype);
 
 Layout layout_named(nb::handle text);

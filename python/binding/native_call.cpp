@@ -8,9 +8,9 @@ namespace {
 
 namespace nb = nanobind;
 
-unsigned long main_thread = 0;  // Python runs signal handlers on no other.
+unsigned long main_thread = 0;  // The only thread on which Python runs signal handlers.
 
-// `torch.get_num_threads()`, or 0 while PyTorch is not loaded.
+// Returns `torch.get_num_threads()`, or 0 while PyTorch is not loaded.
 int pytorch_threads() {
   static const nb::handle kModule = nb::str("torch._C").release();
   static nb::handle get_num_threads;
@@ -30,7 +30,8 @@ bool signal_handler_raised() noexcept {
   return raised;
 }
 
-// The handler's exception, such as KeyboardInterrupt, is still set and so reaches the caller.
+// Translates `Interrupted` by doing nothing. The signal handler's exception, such as
+// KeyboardInterrupt, is still set in Python, and so reaches the caller.
 void translate_interruption(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -53,9 +54,10 @@ Host python_host() {
           PyThread_get_thread_ident() == main_thread ? signal_handler_raised : nullptr};
 }
 
-// While the interpreter shuts down, it ends a daemon thread that asks for the GIL by unwinding its
-// stack, and unwinding through a destructor would abort the process. So such a thread sleeps until
-// the process exits, as Python itself makes it do from version 3.14.
+// Takes the GIL back. If a daemon thread asks for the GIL while the interpreter shuts down, Python
+// ends that thread by unwinding its stack, and unwinding out of a destructor would abort the
+// process. So such a thread sleeps here until the process exits. Python 3.14 and later do the same
+// themselves.
 NativeCall::~NativeCall() {
   try {
     PyEval_RestoreThread(thread_);

@@ -1,3 +1,5 @@
+// Scopes for calls into the library. They give it PyTorch's thread count and a way to notice
+// Ctrl-C, through the `Host` of runtime/host.h.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,14 +8,16 @@
 
 namespace splitcore::binding {
 
-// Call once, when the module is imported.
+// Records which thread is the main one, also across a fork, and registers the translator of
+// `Interrupted`. Call it once, when the module is imported.
 void install_host_hooks();
 
-// This Python process as the library's host: PyTorch's thread count, if PyTorch is loaded, and on
-// the main thread a check for signals. It needs the GIL.
+// Describes this Python process to the library. The result has PyTorch's thread count if PyTorch is
+// loaded, and a check for signals if this is the main thread. The caller must hold the GIL.
 Host python_host();
 
-// The scope of a call into the library: Python is the host, and the GIL is released.
+// The scope of a call into the library. While it lives, `python_host()` is the thread's host, and
+// the GIL is released.
 class NativeCall {
  public:
   NativeCall() : host_(python_host()), thread_(PyEval_SaveThread()) {}
@@ -26,7 +30,7 @@ class NativeCall {
   PyThreadState* thread_;
 };
 
-// The scope of a call that is too short to release the GIL, but reads the thread count.
+// A scope that sets the host but keeps the GIL, for short calls that need only the thread count.
 struct ShortCall : HostScope {
   ShortCall() : HostScope(python_host()) {}
 };

@@ -3,8 +3,9 @@
 namespace splitcore::binding {
 namespace {
 
-// The start of NumPy's array object, which is the same in its 1.x and 2.x ABIs. Neither the buffer
-// protocol nor DLPack carries every dtype, and both take longer than a narrow piece's copy.
+// The first fields of NumPy's array object, which are the same in its 1.x and 2.x ABIs. They are
+// read directly because neither the buffer protocol nor DLPack carries every dtype, and because
+// both take longer than copying a narrow piece does.
 struct NumPyArray {
   PyObject object;
   char* data;
@@ -18,7 +19,7 @@ struct NumPyArray {
 
 constexpr int kNumPyWritable = 0x400;
 
-// Null for any other object.
+// Returns the object as a NumPy array, or null if it is not one.
 const NumPyArray* as_numpy(nb::handle object) {
   static PyObject* type = nullptr;  // Guarded by the GIL, which an import may release.
   if (type == nullptr) type = nb::getattr(nb::module_::import_("numpy"), "ndarray").release().ptr();
@@ -26,7 +27,8 @@ const NumPyArray* as_numpy(nb::handle object) {
   return reinterpret_cast<const NumPyArray*>(object.ptr());
 }
 
-// True for a tensor that can be written with no further check.
+// Returns true if a PyTorch tensor is not lazily negated or conjugated, and needs no gradients.
+// Such a tensor can be written without `TorchOutputs::check`.
 bool is_plain_tensor(nb::handle tensor, nb::dlpack::dtype dtype) {
   static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
   static const nb::handle kIsConj = PyUnicode_InternFromString("is_conj");
@@ -36,8 +38,9 @@ bool is_plain_tensor(nb::handle tensor, nb::dlpack::dtype dtype) {
          (!is_complex || tensor.attr(kIsConj)().is(Py_False));
 }
 
-// A view of freed storage has its offset for an address, and no offset is as high as most
-// addresses.
+// Returns true if a PyTorch tensor is a view into storage that has been freed. That storage has a
+// null pointer, so the tensor's address equals its offset in bytes. Asking for the offset is slow,
+// and is skipped for addresses higher than any offset can be, as most real addresses are.
 bool views_freed_storage(nb::handle tensor, const MutableRawView& view) {
   constexpr uint64_t kMaxOffsetBytes = uint64_t{1} << 40;
   const auto address = reinterpret_cast<uintptr_t>(view.data);
@@ -47,10 +50,11 @@ bool views_freed_storage(nb::handle tensor, const MutableRawView& view) {
 
 }  // namespace
 
-std::span<const int64_t> RawViews::keep(const auto* values, int count, int64_t factor) {
+std::span<const int64_t> RawViews::copy_dims(const auto* values, int count, int64_t factor) {
   if (count <= 0 || values == nullptr) return {};
   auto* const copy = std::pmr::polymorphic_allocator<int64_t>(&dims_).allocate(count);
-  // Only the stride of an axis that is never stepped along can wrap.
+  // Overflow is ignored. It can only affect the stride of an axis with at most one element, or of
+  // an empty array, and such a stride is never used.
   for (int index = 0; index < count; ++index) {
     __builtin_mul_overflow(values[index], factor, &copy[index]);
   }
@@ -65,7 +69,8 @@ MutableRawView RawViews::view_of(const nb::dlpack::dltensor& tensor, const auto&
     fail<TypeError>(name(), " has dtype ", dlpack_name(tensor.dtype), "; expected whole bytes");
   }
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, bits / 8,
-          keep(tensor.shape, tensor.ndim), keep(tensor.strides, tensor.ndim, bits / 8), device};
+          copy_dims(tensor.shape, tensor.ndim), copy_dims(tensor.strides, tensor.ndim, bits / 8),
+          device};
 }
 
 // NOLINTNEXTLINE(*-member-init): `first_dims_` is raw memory.
@@ -74,7 +79,7 @@ RawViews::RawViews(nb::handle x) {
     static const nb::handle kItemSize = PyUnicode_InternFromString("itemsize");
     numpy_dtype_ = nb::borrow(array->dtype);
     input_ = {array->data, nb::cast<int64_t>(numpy_dtype_.attr(kItemSize)),
-              keep(array->shape, array->rank), keep(array->strides_bytes, array->rank)};
+              copy_dims(array->shape, array->rank), copy_dims(array->strides_bytes, array->rank)};
     return;
   }
   const nb::dlpack::dltensor tensor = views_.borrow(x, "x");
@@ -104,8 +109,8 @@ MutableRawView RawViews::numpy_output(nb::handle piece) {
   if ((array->flags & kNumPyWritable) == 0) {
     fail(next_output_name(), " is read-only; expected a writable array");
   }
-  return {array->data, input_.element_bytes, keep(array->shape, array->rank),
-          keep(array->strides_bytes, array->rank)};
+  return {array->data, input_.element_bytes, copy_dims(array->shape, array->rank),
+          copy_dims(array->strides_bytes, array->rank)};
 }
 
 MutableRawView RawViews::dlpack_output(nb::handle piece, const TorchOutputs* torch) {

@@ -1,4 +1,4 @@
-// Arrays of any dtype and any number of axes, as the views that `split` takes.
+// Turns Python arrays of any dtype and any number of axes into the raw views that `split` takes.
 #pragma once
 
 #include <array>
@@ -8,11 +8,12 @@
 
 namespace splitcore::binding {
 
-// What is needed to check PyTorch tensors as outputs, since DLPack does not carry all their state.
+// The Python objects needed to check PyTorch tensors as outputs. DLPack does not carry all of a
+// tensor's state, such as whether it requires gradients.
 struct TorchOutputs {
-  nb::object tensor_type;
-  // check(tensor, name) raises the error for a tensor that cannot be written, and otherwise
-  // returns. It is slow beside the copy of a narrow piece, so plain tensors skip it.
+  nb::object tensor_type;  // torch.Tensor
+  // check(tensor, name) raises an error if the tensor cannot be written. It takes longer than
+  // copying a narrow piece does, so it is called only for tensors that fail a quicker test.
   nb::object check;
 };
 
@@ -23,7 +24,8 @@ class RawViews {
   // `x` is a NumPy array or an exporter of DLPack.
   explicit RawViews(nb::handle x);
 
-  // The outputs must be of x's kind and dtype. `torch` is null unless they need its checks.
+  // Checks and views the outputs, which must be of x's kind and dtype. `torch` is null unless they
+  // are PyTorch tensors that have yet to be checked.
   void add_outputs(const nb::tuple& out, const TorchOutputs* torch);
 
   const RawView& input() const { return input_; }
@@ -32,17 +34,19 @@ class RawViews {
  private:
   MutableRawView numpy_output(nb::handle piece);
   MutableRawView dlpack_output(nb::handle piece, const TorchOutputs* torch);
-  // `name()` gives the argument's name, which takes longer to make than a narrow piece to copy.
+  // Converts DLPack's description to a raw view. `name()` returns the argument's name. It is called
+  // only when needed, because building a name takes longer than copying a narrow piece does.
   MutableRawView view_of(const nb::dlpack::dltensor& tensor, const auto& name);
-  // Copies values, each times `factor`.
-  std::span<const int64_t> keep(const auto* values, int count, int64_t factor = 1);
+  // Copies a shape or strides into `dims_`, with each value multiplied by `factor`.
+  std::span<const int64_t> copy_dims(const auto* values, int count, int64_t factor = 1);
   std::string next_output_name() const { return entry_name("out", outputs_.size()); }
 
+  // Memory for the copied shapes and strides. `dims_` allocates only once `first_dims_` is full.
   std::array<int64_t, 64> first_dims_;
   std::pmr::monotonic_buffer_resource dims_{first_dims_.data(), sizeof first_dims_};
   BorrowedViews views_;
-  nb::object numpy_dtype_;  // Of x, if that is a NumPy array.
-  nb::dlpack::dtype dlpack_dtype_;
+  nb::object numpy_dtype_;          // x's dtype, if x is a NumPy array.
+  nb::dlpack::dtype dlpack_dtype_;  // x's dtype otherwise.
   RawView input_;
   std::vector<MutableRawView> outputs_;
 };

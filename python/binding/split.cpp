@@ -1,4 +1,4 @@
-// The entry points of split.
+// Binds split and its plans.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,7 +11,9 @@ namespace {
 
 using namespace nb::literals;
 
-// Plain integers are read here, since there may be thousands; `_numbers` judges the rest.
+// Converts a Python value to an integer. A plain int is read here, because a split may have
+// thousands of sizes. Anything else goes to `splitcore._numbers.integer`, which converts it or
+// raises.
 int64_t integer(nb::handle value, const char* name) {
   if (int64_t number = 0; PyLong_CheckExact(value.ptr()) && nb::try_cast(value, number)) {
     return number;
@@ -62,7 +64,8 @@ ShapedPlan plan_split(const nb::tuple& shape, int64_t element_bytes, const nb::t
                    integer(workers, "workers"));
 }
 
-// Such a split runs on the calling thread, and is too short for releasing the GIL to pay.
+// Returns true if x is so small that its split runs on the calling thread alone, and takes too
+// little time to be worth releasing the GIL.
 bool is_tiny(const RawView& x) {
   constexpr double kTinyBytes = 16 << 10;
   auto bytes = static_cast<double>(x.element_bytes);
@@ -101,7 +104,7 @@ nb::tuple split(nb::handle x, const ShapedPlan* plan, const nb::tuple& sizes, nb
   return outputs;
 }
 
-// Returns (shape, element size, the dtype's name) of an exporter of DLPack.
+// Returns the shape of a DLPack exporter, its element size in bytes, and the name of its dtype.
 nb::tuple describe_dlpack(nb::handle x) {
   BorrowedViews views;
   const nb::dlpack::dltensor tensor = views.borrow(x, "x");
@@ -109,7 +112,7 @@ nb::tuple describe_dlpack(nb::handle x) {
                         tensor.dtype.bits * tensor.dtype.lanes / 8, dlpack_name(tensor.dtype));
 }
 
-// Contiguous bytes as a DLPack exporter of `like`'s dtype.
+// Wraps contiguous bytes in a DLPack exporter that has this shape and the dtype of `like`.
 auto export_like(const nb::ndarray<uint8_t, nb::c_contig>& bytes, const std::vector<size_t>& shape,
                  nb::handle like) {
   return nb::ndarray<nb::array_api>(bytes.data(), shape.size(), shape.data(), nb::cast(bytes),
