@@ -1,6 +1,6 @@
-"""Times the GPU kernels beside PyTorch's flash and cuDNN back ends, and beside a device copy.
+"""Times the GPU kernels against PyTorch's flash and cuDNN back ends, and against a device copy.
 
-Each result is first checked, against float64 or bit for bit.
+Each result is checked first: attention against float64, and split bit for bit.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from splitcore._bench.workload import OURS
 
 COPY = "copy"
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-# Calls are queued back to back, as in a model, and waited for together.
+# The calls in one timed run. They are queued back to back, as in a model, and waited for together.
 CALLS = 10
 
 
@@ -50,7 +50,7 @@ def attention_shapes(tokens: int) -> dict[str, Shape]:
     }
 
 
-# The sizes of the pieces of each row, and the dtype.
+# Each split workload by name: the sizes of the pieces of a row, and the dtype.
 SPLITS = {
     "qkv": ([4096, 1024, 1024], torch.bfloat16),
     "features": ([1, 7, 3, 5] * 16, torch.float32),
@@ -96,7 +96,7 @@ def attention_runs(shape: Shape) -> dict[str, Run]:
             continue  # That back end has no kernel for this shape.
         shape.check(name, data, as_numpy(result))
         runs[name] = run
-    if shape.cold:  # A copy moves its bytes twice.
+    if shape.cold:  # A copy both reads and writes, so half the bytes make the same traffic.
         runs[COPY] = copy_of(shape.cold_bytes() // 2)
     return runs
 
@@ -111,7 +111,7 @@ def split_runs(sizes: list[int], dtype: torch.dtype, size_bytes: int) -> dict[st
 
 
 def measure(runs: dict[str, Run], rounds: int) -> dict[str, float]:
-    """The least seconds for one call."""
+    """Returns each run's least time for one call, in seconds."""
 
     def queue_and_wait(run: Run) -> None:
         for _ in range(CALLS):
@@ -145,7 +145,7 @@ def main() -> None:
 
     device = "CPU" if arguments.device == "cpu" else torch.cuda.get_device_name(arguments.device)
     print(f"{device}. Ratios are our speed over theirs.")
-    # Row by row, so that a run which is cut short keeps what it has measured.
+    # Print each row at once, so that a run that is cut short keeps what it has measured.
     for name, shape, rate, seconds in rows(arguments.tokens, arguments.rounds):
         ours = seconds.pop(OURS)
         ratios = ", ".join(f"{theirs / ours:.2f} of {other}" for other, theirs in seconds.items())

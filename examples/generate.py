@@ -1,4 +1,4 @@
-"""Generates from a long prompt with the stock attention and cache and with ours, and compares."""
+"""Compares splitcore with transformers' stock attention and cache, on a long prompt."""
 
 import argparse
 import time
@@ -34,11 +34,12 @@ def make_prompt(tokenizer: Any, length: int) -> torch.Tensor:
 
 
 def generate(name: str, attention: str, prompt: torch.Tensor, count: int) -> torch.Tensor:
+    """Generates `count` tokens with one attention implementation, and prints its times."""
     model: Any = AutoModelForCausalLM.from_pretrained(
         name, attn_implementation=attention, dtype=torch.float32
     )
     greedy = {"do_sample": False, "pad_token_id": model.config.eos_token_id}
-    model.generate(prompt[:, :8], max_new_tokens=2, **greedy)  # Pages the weights in.
+    model.generate(prompt[:, :8], max_new_tokens=2, **greedy)  # Loads the weights into memory.
     cache = splitcore.transformers.Cache(model.config) if attention == "splitcore" else None
     watch = Stopwatch()
     tokens: torch.Tensor = model.generate(

@@ -1,10 +1,10 @@
-"""A long prompt and its reply, on ranks that each hold only their own tokens.
+"""Prefills a long prompt and decodes its reply, on ranks that each hold only their own tokens.
 
     torchrun --nproc-per-node 2 examples/long_context.py
 
-A small attention layer with random weights stands in for a model. The prompt goes round a ring,
-each rank keeps its K and V as a cache, and the reply is decoded over those caches. At the end,
-rank 0 runs everything again by itself, and compares.
+A small attention layer with random weights stands in for a model. The prompt is prefilled with ring
+attention, each rank keeps its K and V as a cache, and the reply is decoded over those caches. At
+the end, rank 0 runs everything again by itself, and compares the results.
 """
 
 import argparse
@@ -26,7 +26,7 @@ class Layer:
         self.frequencies = 1e4 ** -torch.linspace(0, 1, WIDTH)
 
     def project(self, ids: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:
-        """q, k and v as [1, heads, tokens, width]. Each token needs only its id and position."""
+        """Returns q, k and v as [1, heads, tokens, width], from each token's id and position."""
         x = self.table[ids] + torch.sin(positions[:, None, None] * self.frequencies)
         return list(x.transpose(0, 1)[None].split([HEADS, KV_HEADS, KV_HEADS], 1))
 

@@ -1,7 +1,8 @@
 """Continuous batching over a paged cache, with every result checked against plain attention.
 
-Random numbers stand in for a model's projections. Requests join while there are pages for them,
-prompts go in chunks, and each step's one plan serves every layer.
+Random numbers stand in for a model's projections. A request joins the batch when there are free
+pages for all of its tokens, and its prompt is prefilled in chunks. Each step makes one plan, which
+serves every layer.
 """
 
 from dataclasses import dataclass, field
@@ -19,9 +20,9 @@ rng = np.random.default_rng(0)
 
 @dataclass
 class Request:
-    prompt: int
-    reply: int
-    done: int = 0
+    prompt: int  # The number of tokens in the prompt.
+    reply: int  # The number of tokens to generate.
+    done: int = 0  # The number of tokens already in the cache.
     pages: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -31,7 +32,7 @@ class Request:
         self.k, self.v = rng.standard_normal((2, LAYERS, self.total, KV_HEADS, WIDTH), np.float32)
 
     def next_tokens(self) -> slice:
-        """A chunk of the prompt, or one token of the reply."""
+        """Returns this step's positions: a chunk of the prompt, or one token of the reply."""
         return slice(self.done, self.done + max(1, min(CHUNK, self.prompt - self.done)))
 
     def plain_attention(self, layer: int) -> Any:
@@ -43,7 +44,7 @@ class Request:
 
 
 def step(batch: list[Request], k_pools: Any, v_pools: Any) -> float:
-    """Advances every request, and returns the largest error."""
+    """Advances every request by one step, and returns the largest error."""
     new = [request.next_tokens() for request in batch]
     starts, kv_lens = [tokens.start for tokens in new], [tokens.stop for tokens in new]
     q_lens = np.subtract(kv_lens, starts)

@@ -1,4 +1,5 @@
-// Causal attention over four tokens. With equal scores, each row is the mean of the values so far.
+// Causal attention over four tokens. q and k are zero, so all scores are equal, and each row of the
+// result is the mean of the values up to that token.
 #include <splitcore/splitcore.h>
 
 #include <iostream>

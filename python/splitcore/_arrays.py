@@ -1,4 +1,8 @@
-"""Hands each library's arrays to C++ without a copy, and makes results of the same kind."""
+"""Passes each library's arrays to C++ without a copy, and makes results of the same kind.
+
+An array's "kind" is its library: NumPy, PyTorch, or any other that supports DLPack. To "borrow" an
+array is to check it and return it in a form whose memory C++ can view.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -15,10 +19,10 @@ from splitcore._tensor_checks import is_wrapper, raise_traced, refuse_tracing, t
 Array = Any
 ArrayT = TypeVar("ArrayT")
 
-_HUGE_BYTES = 4 << 20
-_DLPACK_GPUS = (2, 13)  # CUDA memory, and its managed kind.
-# NumPy reads these as other types than PyTorch and model files mean: its numbers count bytes, so
-# that "i8" is int64, and its "float" is float64.
+_HUGE_BYTES = 4 << 20  # PyTorch results of at least this size ask for huge pages.
+_DLPACK_GPUS = (2, 13)  # DLPack's device types for CUDA memory and CUDA managed memory.
+# Dtype names that mean one thing to NumPy and another to PyTorch and model files. NumPy's numbers
+# count bytes, so that its "i8" is int64. Its "float" is float64.
 _AMBIGUOUS_NAMES = frozenset(("f8", "f16", "i4", "i8", "u4", "u8", "float", "int"))
 
 
@@ -26,17 +30,18 @@ class ArrayKind:
     """How to handle the arrays of one library. This base class serves any exporter of DLPack."""
 
     def __init__(self) -> None:
-        # `borrow`, or a quicker form of it for a call that has already borrowed an array.
+        # Borrows a call's second and later arrays. It may skip checks that a call needs only once.
         self.borrow_next: Callable[[Array, str], object] = self.borrow
 
     def borrow(self, array: Array, name: str) -> object:
-        """Checks an input, and returns it in a form that C++ can view. `name` is the argument's."""
+        """Checks an input and returns it in a form that C++ can view. `name` is for errors."""
         if not hasattr(array, "__dlpack__"):
             raise TypeError(
                 f"{name} is a {type(array).__name__}; expected a NumPy array, a PyTorch tensor "
                 "or another array with DLPack"
             )
-        # DLPack says neither which stream the caller is on, nor how long the memory stays.
+        # GPU arrays must be PyTorch's, because DLPack says neither which stream the caller is on
+        # nor how long the memory stays valid.
         if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_GPUS:
             raise TypeError(
                 f"{name} is a {type(array).__name__} on a GPU; expected a PyTorch tensor there, "
@@ -45,7 +50,7 @@ class ArrayKind:
         return array
 
     def borrow_output(self, array: Array, name: str) -> object:
-        """`borrow`, for an array that will be written."""
+        """Borrows an array that will be written, and refuses a read-only one."""
         if not _native.is_writable(self.borrow(array, name)):
             raise ValueError(f"{name} is read-only; expected a writable array")
         return array
@@ -53,12 +58,18 @@ class ArrayKind:
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None
     ) -> tuple[Array, object]:
-        """Returns a new result and its borrowed form. By default it has the dtype of `like`."""
+        """Allocates a result on the device of `like`, by default with the dtype of `like`.
+
+        Returns the new array, which goes to `publish` once it is filled, and its borrowed form.
+        """
         memory = np.empty(shape, dtype or _native.describe(like, "q")[1])
         return memory, NUMPY.borrow(memory, "out")
 
     def publish(self, memory: Array, like: Array) -> Array:
-        """The filled memory as the user should get it."""
+        """Converts a filled array from `allocate` to the library of `like`.
+
+        If that library has no array API namespace, the result stays a NumPy array.
+        """
         if not hasattr(like, "__array_namespace__"):
             return memory
         return like.__array_namespace__().from_dlpack(
@@ -69,11 +80,11 @@ class ArrayKind:
         return False
 
     def stream(self, array: Array) -> int:
-        """The caller's current stream on the array's GPU, or 0."""
+        """Returns the handle of the current CUDA stream on the array's GPU, or 0 on the CPU."""
         return 0
 
     def beside(self, like: Array, values: Array) -> Array:
-        """A NumPy array that was made of Python's numbers, on the device of `like`."""
+        """Moves `values`, a NumPy array made from the user's list, to the device of `like`."""
         return values
 
 
@@ -108,6 +119,8 @@ class NumPyKind(ArrayKind):
 
 
 class MaskedKind(NumPyKind):
+    """NumPy's masked arrays, which are accepted only if no element is masked."""
+
     def borrow(self, array: Array, name: str) -> object:
         if np.ma.is_masked(array):
             raise TypeError(f"{name} is a masked array; expected its mask as Mask(keep=...)")
@@ -117,7 +130,7 @@ class MaskedKind(NumPyKind):
 class TorchKind(ArrayKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        # torch.autograd.graph.increment_version, less a wrapper that takes as long again.
+        # What torch.autograd.graph.increment_version calls. That wrapper would double the time.
         self.increment_versions = torch._C._increment_version
         self.borrow = tensor_checker()  # type: ignore[method-assign, assignment]
         self.borrow_next = tensor_checker(looks_for_tracers=False)
@@ -128,7 +141,7 @@ class TorchKind(ArrayKind):
         if array.is_conj():
             raise ValueError(f"{name} is a lazily conjugated view; expected a plain tensor")
         borrowed = self.borrow(array, name)
-        # So that autograd notices if it had saved the old contents.
+        # Mark the tensor as modified, so that autograd notices if it had saved the old contents.
         self.increment_versions((array,))
         return borrowed
 
@@ -137,7 +150,7 @@ class TorchKind(ArrayKind):
     ) -> tuple[Array, object]:
         if dtype is not None:
             memory = like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
-        else:  # PyTorch parses separate sizes fastest.
+        else:  # PyTorch parses sizes fastest when they are separate arguments.
             memory = like.new_empty(*shape) if shape else like.new_empty(())
         # `nbytes` raises when torch.compile has made the shape dynamic.
         if memory.numel() * memory.itemsize >= _HUGE_BYTES and memory.is_cpu:
@@ -156,7 +169,7 @@ class TorchKind(ArrayKind):
     def beside(self, like: Array, values: Array) -> Array:
         if not like.is_cuda:
             return values
-        # A graph would keep the address of the numbers, and not their values.
+        # A CUDA graph would record the address of this temporary copy, and not its values.
         if self._torch.cuda.is_current_stream_capturing():
             raise TypeError("a list was given while a graph is captured; expected a CUDA tensor")
         return self._torch.from_numpy(values).pin_memory().to(like.device, non_blocking=True)
@@ -192,7 +205,7 @@ class OlderTorchKind(TorchKind):
 
 
 class WrapperKind(ArrayKind):
-    """A tensor that `is_wrapper`, which is always refused."""
+    """Tensor subclasses for which `is_wrapper` is true. They are always refused."""
 
     def borrow(self, array: Array, name: str) -> object:
         refuse_tracing(name)
@@ -203,7 +216,7 @@ class WrapperKind(ArrayKind):
 
 
 class ProxyKind(ArrayKind):
-    """What torch.fx.symbolic_trace passes in place of an array."""
+    """The proxies that torch.fx.symbolic_trace passes for arrays. They are always refused."""
 
     def borrow(self, array: Array, name: str) -> object:
         raise_traced(name, "torch.fx")
@@ -214,6 +227,7 @@ NUMPY = NumPyKind()
 
 @cache
 def kind_of(array_type: type) -> ArrayKind:
+    """Returns the `ArrayKind` that handles arrays of this type."""
     if issubclass(array_type, np.ndarray):
         masked = sys.modules.get("numpy.ma")
         return MaskedKind() if masked and issubclass(array_type, masked.MaskedArray) else NUMPY
@@ -236,7 +250,10 @@ def borrow_output(array: Array, name: str) -> object:
 
 
 def checked_tensor(tensor: Array, name: str) -> Array:
-    """For code that reads a PyTorch tensor's memory itself. It refuses whatever `borrow` does."""
+    """Checks a PyTorch tensor as `borrow` does, but always returns a tensor.
+
+    It is for Python code that reads the tensor's memory directly.
+    """
     kind = kind_of(tensor.__class__)
     return (tensor_checker() if isinstance(kind, TorchKind) else kind.borrow)(tensor, name)
 
@@ -246,7 +263,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def borrow_page_table(table: Any, like: Array) -> object:
-    """Nested lists will do as well."""
+    """Borrows a page table. Nested lists first become an int64 array on the device of `like`."""
     if isinstance(table, list | tuple):
         rows = [integers(row, "page_table") for row in table]
         if len({len(row) for row in rows}) > 1:
@@ -256,16 +273,16 @@ def borrow_page_table(table: Any, like: Array) -> object:
 
 
 def as_floats(values: Any, name: str, like: Array) -> Array:
-    """An array as it is; a number or nested lists as float32, on the device of `like`."""
+    """Converts a number or nested lists to float32 on the device of `like`. Arrays pass through."""
     if hasattr(values, "__dlpack__") and not isinstance(values, np.generic):
         return values
     return kind_of(like.__class__).beside(like, reals(values, name))
 
 
 def dtype_name(dtype: Any, name: str) -> str:
-    """The full name, such as "float16", of a NumPy or PyTorch dtype or of NumPy's word for one."""
+    """Returns the full name, such as "float16", of a NumPy dtype, a PyTorch dtype or a string."""
     if isinstance(dtype, str):
-        if dtype in ("float32", "bfloat16", "float16"):  # NumPy takes microseconds over a name.
+        if dtype in ("float32", "bfloat16", "float16"):  # NumPy is slow to parse a name.
             return str(dtype)
         if dtype in _AMBIGUOUS_NAMES:
             raise TypeError(

@@ -87,30 +87,45 @@ def attention(
     out: Array | None = None,
     out_dtype: Any = None,
 ) -> Any:
-    """softmax(scale * q.k + bias) v over the keys that `mask` leaves visible.
+    """Computes softmax(scale * q.k + bias) v over the keys that `mask` leaves visible.
+
+    The score matrix is never stored. The shapes below are those of the default layout.
 
     Args:
-        q, k, v: float32, float16 or bfloat16 arrays with any strides, or `Quantized`. q may have
-            any multiple of k's heads, and v a width of its own.
-        layout: "bhsd", "bshd", or packed "thd", which needs both lists of lengths.
-        scale: by default 1 / sqrt(length of the dot product).
-        bias: broadcasts to [batch, q_heads, queries, keys]; -inf hides a key.
-        softcap: scores become softcap * tanh(score / softcap), before the bias.
-        alibi_slopes: [heads] or [batch, heads]; slope * distance is taken from each score.
-        sinks: [heads]; exp(sink) joins each row's denominator.
-        q_lens, kv_lens: the tokens in use in each sequence.
-        q_starts, kv_starts: the first slot in use, for left padding.
-        page_table: [batch, pages]; k and v are then pools of pages, and `kv_lens` is needed.
-        shared_prefix: (k, v) of batch 1, placed before every sequence's keys.
+        q: [batch, q_heads, queries, head_dim].
+        k: [batch, kv_heads, keys, head_dim]. q_heads must be a multiple of kv_heads.
+        v: [batch, kv_heads, keys, v_dim]. q, k and v are arrays with any strides and one common
+            dtype: float32, float16 or bfloat16. Any of them may instead be a `Quantized`.
+        layout: the axis order: "bhsd", "bshd", or "thd" for sequences that are packed end to end
+            as [tokens, heads, head_dim]. "thd" needs `q_lens` and `kv_lens`.
+        scale: multiplies the dot product. Defaults to 1 / sqrt(head_dim), where head_dim includes
+            any `qk_extra`.
+        mask: which keys each query sees. By default, it sees all keys of its sequence.
+        bias: added to the scores. It broadcasts to [batch, q_heads, queries, keys], and -inf hides
+            a key.
+        softcap: turns each score into softcap * tanh(score / softcap), before the bias is added.
+        alibi_slopes: [q_heads] or [batch, q_heads]. The slope times the distance between the query
+            and the key is subtracted from each score.
+        sinks: [q_heads]. exp(sink) is added to the softmax denominator of each of a head's rows.
+        q_lens, kv_lens: the number of queries and of keys in use in each sequence.
+        q_starts, kv_starts: each sequence's first slot in use, for left padding.
+        page_table: [batch, pages], the ids of each sequence's pages. k and v are then pools of
+            pages, and `kv_lens` is required.
+        shared_prefix: (k, v) with a batch size of 1, which come before every sequence's own keys.
         qk_extra: (q, k) for a second part of the dot product, such as MLA's rotated part.
-        batch_invariant: a sequence's bits then do not depend on batch, paging or thread count.
-        compute: "int8" takes long prefill's products on integers: faster, and approximate.
-        return_lse: also return the float32 log of each row's softmax denominator.
-        out: where to write the result.
-        out_dtype: q's dtype (the default) or float32.
+        batch_invariant: makes each sequence's result the same, bit for bit, whatever the rest of
+            the batch, the paging and the thread count are.
+        compute: "int8" computes the products of long prefill on integers, which is faster but
+            approximate.
+        return_lse: also return the log-sum-exp, the natural log of each row's softmax denominator.
+        out: an array to write the result to. It must not overlap an input.
+        out_dtype: the inputs' dtype (the default) or float32. If q, k and v are all quantised, it
+            may also be float16 or bfloat16, and defaults to float32.
 
     Returns:
-        An array of q's kind, or (out, lse). A row that sees no key is 0, with lse -inf.
+        The result, [batch, q_heads, queries, v_dim], as an array of q's library. With
+        `return_lse`, the pair (out, lse), where lse is float32 [batch, q_heads, queries]. A row
+        that sees no key is 0, and its lse is -inf, or its sink if it has one.
     """
     options = borrow_options(
         q,
@@ -136,7 +151,16 @@ def attention(
 
 @outside_graphs
 def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, ArrayT]:
-    """Joins results of `attention` over disjoint sets of keys into (out, lse) over all of them."""
+    """Merges results of `attention` over disjoint sets of keys into the result over all of them.
+
+    Args:
+        outs: one or more results, all with the same shape and dtype.
+        lses: the float32 log-sum-exp of each result, as `return_lse=True` gives it. An infinite
+            entry marks a row that saw no key.
+
+    Returns:
+        The merged (out, lse), shaped like one part's.
+    """
     outs, lses = list(outs), list(lses)
     if not outs or len(outs) != len(lses):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What `attention` and `Plan.run` share: from the user's arguments to the user's result."""
+"""The code common to `attention` and `Plan.run`: it converts the arguments and makes the call."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
@@ -59,9 +59,9 @@ def borrow_options(
     qk_extra: tuple[Operand, Operand] | None = None,
     compute: Compute = "exact",
 ) -> _native.Options | None:
-    """The options in the form that C++ takes, or None if all have their defaults.
+    """Returns the options in the form that C++ takes, or None if all have their defaults.
 
-    Lists of numbers become arrays on q's device.
+    A list given for `alibi_slopes`, `sinks` or `page_table` becomes an array on q's device.
     """
     if (
         scale is bias is softcap is alibi_slopes is sinks is None
@@ -93,7 +93,10 @@ def _borrow_floats(values: Any, name: str, like: Array) -> object:
 
 
 def _borrow_lengths(lengths: Lengths, name: str, like: Array) -> object:
-    """In a GPU call, a tensor on the GPU stays there, because reading it would wait for the GPU."""
+    """Returns lengths or starts as a list of integers, or as a borrowed GPU tensor.
+
+    In a GPU call, a GPU tensor stays where it is, because reading it would wait for the GPU.
+    """
     if type(lengths) is not list and is_on_gpu(lengths) and is_on_gpu(like):
         return borrow(lengths, name)
     return integers(lengths, name)
@@ -122,11 +125,12 @@ def attend(
     """Makes the native call, with or without a plan, and returns results of q's kind."""
     like = data_of(q)
     kind = kind_of(like.__class__)
-    if like.__class__ is q.__class__ is k.__class__ is v.__class__:  # The usual case is quicker.
+    # A shortcut for the usual case, in which q, k and v are unquantised arrays of one type.
+    if like.__class__ is q.__class__ is k.__class__ is v.__class__:
         q, k, v = kind.borrow(q, "q"), kind.borrow_next(k, "k"), kind.borrow_next(v, "v")
     else:
         q, k, v = borrow_operand(q, "q"), borrow_operand(k, "k"), borrow_operand(v, "v")
-    # The arguments go by position, since matching this many keywords takes longer.
+    # The arguments are positional, because matching this many keywords would slow a small call.
     new_out, lse = _native.attention(
         q,
         k,

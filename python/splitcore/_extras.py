@@ -1,3 +1,5 @@
+"""Checks for the optional dependencies that splitcore's pip extras install."""
+
 from importlib.util import find_spec
 
 
@@ -6,7 +8,10 @@ def installed(*modules: str) -> bool:
 
 
 def require(extra: str, *modules: str, needed_by: str | None = None) -> None:
-    """`needed_by` names our module, if that is not named after its extra."""
+    """Raises an ImportError that names the pip `extra`, unless all of `modules` are installed.
+
+    `needed_by` is the splitcore module that needs them. It defaults to the name of the extra.
+    """
     if not installed(*modules):
         raise ImportError(
             f"splitcore.{needed_by or extra} needs {' and '.join(modules)}: "

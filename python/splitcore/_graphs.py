@@ -12,13 +12,16 @@ from typing import Any, ParamSpec, TypeVar
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# PyTorch's functions, bound once Dynamo is loaded. Looking them up would slow a small call.
+# Two of PyTorch's functions, cached once Dynamo is loaded. Looking them up would slow a small call.
 _is_dynamo_compiling: Any = None
 _set_frame_hook: Any = None
 
 
 def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Does what `torch.compiler.disable` does, which is slow to import and to call."""
+    """Makes `function` run as plain Python under `torch.compile`, with a graph break at each call.
+
+    `torch.compiler.disable` does the same, but is slow to import and to call.
+    """
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:

@@ -1,3 +1,5 @@
+"""The thread count, the memory that is kept between calls, and facts about this machine."""
+
 from typing import Any
 
 from splitcore import _native
@@ -5,23 +7,28 @@ from splitcore._numbers import integer
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the thread count of later calls, from 1 to 4096, in place of PyTorch's count."""
+    """Sets the thread count for the whole process, from 1 to 4096. It overrides PyTorch's."""
     _native.set_num_threads(integer(n, "the thread count"))
 
 
 def get_num_threads() -> int:
-    """The count given to `set_num_threads`, or else PyTorch's if PyTorch is loaded.
+    """Returns the thread count, which is the default number of workers in a call.
 
-    With neither, it is OMP_NUM_THREADS, or else the smaller of CPU affinity and cgroup quota.
+    It is the count given to `set_num_threads`, or else PyTorch's count if PyTorch is loaded. With
+    neither, it is OMP_NUM_THREADS, or else the smaller of the CPU affinity and the cgroup quota.
     """
     return _native.get_num_threads()
 
 
 def release_memory() -> None:
-    """Frees the workspace and the plan that the calling thread keeps between calls."""
+    """Frees the calling thread's workspace and last plan, and its OpenMP threads' scratch."""
     _native.release_memory()
 
 
 def info() -> dict[str, Any]:
-    """`version`, `isa` (in use), `isas` (usable here, best first), `threads` and `cuda_built`."""
+    """Returns facts about this build and this machine.
+
+    The keys are `version`, `isa` (the instruction set in use), `isas` (the sets that are usable on
+    this CPU, the default first), `threads` and `cuda_built`.
+    """
     return _native.info()

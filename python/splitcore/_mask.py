@@ -12,15 +12,23 @@ PerSequence = int | Sequence[int]
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Which keys each query sees.
+    """Which keys each query sees. The default mask hides nothing.
 
-    In a sequence of q queries and k keys, query i stands at p = i + offset, plus k - q when
-    `align` is "bottom_right". It sees key j if p - left <= j <= p + right (None is unbounded) or
-    j < prefix, unless `tree` or `keep` is false there.
+    In a sequence of q queries and k keys, query i has the position p = i + offset, plus k - q when
+    `align` is "bottom_right". It sees key j if p - left <= j <= p + right, or if j < prefix, unless
+    `tree` or `keep` is false there. `left`, `right`, `offset` and `prefix` each take one value, or
+    one for each sequence.
 
-    `left`, `right`, `offset` and `prefix` take one value or one per sequence. `keep` is boolean
-    and broadcasts to [batch, q_heads, queries, keys]. `tree` is boolean [batch or 1, q, q] for the
-    longest q, and says which of the last q keys each query sees.
+    Attributes:
+        left, right: how many keys a query sees before and after its own position. None sets no
+            limit, and either may be negative.
+        align: "bottom_right" puts the last query at the last key, and "top_left" puts the first
+            query at the first key.
+        offset: added to every query's position.
+        prefix: the number of leading keys that every query sees, whatever `left` and `right` are.
+        tree: which of the last q keys each query sees, as in speculative decoding. It is boolean
+            [batch or 1, q, q] for the longest q.
+        keep: a dense boolean mask that broadcasts to [batch, q_heads, queries, keys].
     """
 
     left: PerSequence | None = None
@@ -36,7 +44,8 @@ class Mask:
             raise ValueError(f"align is {self.align!r}; expected 'bottom_right' or 'top_left'")
         for field in ("left", "right", "offset", "prefix"):
             value = getattr(self, field)
-            # Defaults are skipped, which saves time when a mask is made for each call.
+            # Convert to an int or a tuple of ints. Skipping the defaults saves time when a mask
+            # is made for each call.
             if value is not getattr(Mask, field):
                 name = f"mask.{field}"
                 is_one = not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
@@ -45,14 +54,14 @@ class Mask:
 
     @classmethod
     def causal(cls, align: Align = "bottom_right") -> "Mask":
-        """Each query sees the keys up to its own position."""
+        """Returns the mask in which each query sees the keys up to its own position."""
         return cls(right=0, align=align)
 
     @classmethod
     def window(
         cls, left: PerSequence | None, right: PerSequence | None = 0, align: Align = "bottom_right"
     ) -> "Mask":
-        """A sliding window. A model's "window of W" is left = W - 1."""
+        """Returns a sliding window. A model's "window of W" is left = W - 1."""
         return cls(left=left, right=right, align=align)
 
 

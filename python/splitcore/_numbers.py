@@ -1,4 +1,7 @@
-"""Python's many kinds of number, as the plain ones that the C++ side takes."""
+"""Converts any library's numbers and small arrays to the plain ints and floats that C++ takes.
+
+In each function, `name` is the argument's name, for error messages.
+"""
 
 import sys
 from typing import Any
@@ -13,19 +16,23 @@ from splitcore._tensor_checks import (
     tensor_checker,
 )
 
-# Not a range: under torch.compile, PyTorch 2.6 lists every element of one to look for a number.
+# Bounds are compared directly, and not with `in range(...)`. Under torch.compile, PyTorch 2.6 would
+# list every element of the range to look for the number.
 _INT64_END = 2**63
 
 
 def check_readable(value: Any, name: str) -> None:
-    """For a value that is about to become Python's numbers, which no tracer or autograd follows."""
+    """Refuses a tensor that is traced, requires gradients or has no memory.
+
+    Call it before converting a value to Python numbers, which no tracer or autograd can follow.
+    """
     torch = sys.modules.get("torch")
     if torch is None:
         return
     if not isinstance(value, torch.Tensor):
         if isinstance(value, torch.fx.Proxy):
             raise_traced(name, "torch.fx")
-    elif is_wrapper(type(value)):  # It gives its own values, or its own error.
+    elif is_wrapper(type(value)):  # Its own `tolist` gives the values, or raises.
         refuse_tracing(name)
         refuse_gradients(value, name)
     else:
@@ -33,7 +40,7 @@ def check_readable(value: Any, name: str) -> None:
 
 
 def _plain(value: Any, name: str) -> Any:
-    """Any library's array or scalar as Python's own lists and numbers."""
+    """Converts any library's array or scalar to Python lists and numbers."""
     check_readable(value, name)
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -50,7 +57,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def integers(values: Any, name: str) -> list[int]:
-    """From a list, or from an array shaped [n] or [n, 1]."""
+    """Returns a list of 64-bit integers, given a list or an array shaped [n] or [n, 1]."""
     entries = values if type(values) is list else _plain(values, name)
     if not isinstance(entries, list | tuple | range):
         raise TypeError(f"{name} is {entries!r}; expected one integer for each sequence")
@@ -62,6 +69,7 @@ def integers(values: Any, name: str) -> list[int]:
 
 
 def _only(entry: Any, name: str) -> Any:
+    """Converts one row of an [n, 1] array to its only element. A scalar passes through."""
     entry = _plain(entry, name)
     return entry[0] if isinstance(entry, list | tuple) and len(entry) == 1 else entry
 
@@ -77,7 +85,7 @@ def real(value: Any, name: str) -> float:
 
 
 def reals(values: Any, name: str) -> Any:
-    """A number, or nested lists of them, as a float32 array."""
+    """Converts a number, or nested lists of numbers, to a float32 NumPy array."""
     if not isinstance(values, list | tuple):
         return np.array(real(values, name), np.float32)
     parts = [reals(_plain(part, name), name) for part in values]

@@ -1,4 +1,4 @@
-"""Plans: a problem's work, shared between workers once and then run many times."""
+"""Plans: attention's work, divided between workers once and then run many times."""
 
 import json
 import re
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """A problem's visible tiles, cut into equal shares. Made by `plan`; immutable.
+    """An attention problem's work, divided between workers. `plan` makes one.
 
-    A copy, or an unpickled plan, is planned again from the same arguments and worker count.
+    The planner cuts the visible part of the score matrix into tiles, and gives each worker a share
+    of about equal cost. A plan is immutable, and may run from several threads at once. A copy, or
+    an unpickled plan, is planned again from the same arguments and worker count.
     """
 
     __slots__ = ("_arguments", "_mask_with_tensors", "_plan")
@@ -112,10 +114,14 @@ class Plan:
         out: Array | None = None,
         out_dtype: Any = None,
     ) -> Any:
-        """Runs the plan. The keywords are those of `attention`, less the two that the plan fixed.
+        """Computes what `attention` does, and returns what it returns.
 
-        `q_lens` must be the planned ones, and `kv_lens` may be shorter than the planned ones.
-        `workspace` is a contiguous uint8 array of at least `workspace_bytes`.
+        The keywords are those of `attention`, except `mask` and `batch_invariant`, which the plan
+        has fixed. The lengths default to the planned ones. If given, `q_lens` must equal the
+        planned ones, and each of `kv_lens` must be at or below the planned one.
+
+        `workspace` is optional scratch memory: a contiguous 1-D uint8 array on q's device, of at
+        least `workspace_bytes`.
         """
         options = borrow_options(
             q,
@@ -138,7 +144,7 @@ class Plan:
         if workspace is not None:
             scratch = borrow_output(workspace, "workspace")
         elif is_on_gpu(like := data_of(q)):
-            # It comes from PyTorch's allocator, whose cache may hold all of the free memory.
+            # Allocate through PyTorch, because its cache may hold all of the GPU's free memory.
             scratch = kind_of(like.__class__).allocate(like, [self.workspace_bytes], "uint8")[1]
         return attend(
             q, k, v, layout, options, mask, return_lse, out, out_dtype, False, self._plan, scratch
@@ -146,15 +152,16 @@ class Plan:
 
     @property
     def worker_costs(self) -> list[int]:
-        """The modelled nanoseconds of each worker in use."""
+        """The predicted time of each worker in use, in nanoseconds."""
         return self._plan.worker_costs()
 
     @property
     def workspace_bytes(self) -> int:
+        """The least size of the `workspace` that `run` accepts."""
         return self._plan.workspace_bytes()
 
     def to_dict(self) -> dict[str, Any]:
-        """The problem, each worker's items and the merges, ready for `json.dump`."""
+        """Describes the problem, each worker's items and the merges, in JSON's types."""
         description: dict[str, Any] = json.loads(self._plan.to_json())
         return description
 
@@ -191,10 +198,26 @@ def plan(
     device: Any = "cpu",
     workers: int | None = None,
 ) -> Plan:
-    """Shares a problem's work between at most `workers`.
+    """Divides an attention problem's work between workers, and returns a plan to run many times.
 
-    They are by default the threads, or on "cuda" two for each of the GPU's multiprocessors. One
-    plan serves every layer, and every decode step up to the planned `kv_lens`.
+    One plan can serve every layer of a model, and every decode step up to the planned `kv_lens`.
+    See "When to plan again" in docs/api.md.
+
+    Args:
+        q_lens: the number of queries in each sequence.
+        kv_lens: the most keys that each sequence will have, not counting a shared prefix.
+        q_heads, kv_heads: the head counts. q_heads must be a multiple of kv_heads.
+        head_dim: the head dimension of q and k, plus that of any `qk_extra`.
+        v_dim: the head dimension of v. Defaults to `head_dim`.
+        dtype: the dtype of the unquantised inputs.
+        kv_format: the format of k if that is quantised, or else of v. None if neither is.
+        mask: the mask of every run. The plan refers to its `tree` and `keep`, and reads them at
+            each run.
+        shared_prefix_len: the number of keys in the runs' `shared_prefix`.
+        batch_invariant: see `attention`.
+        device: where the runs' arrays will be: "cpu", "cuda", or a GPU such as "cuda:1".
+        workers: the most workers to use. Defaults to the thread count on the CPU, and to two for
+            each multiprocessor on a GPU.
     """
     if not (named := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,9}))?", str(device))):
         raise ValueError(f"device is {device!r}; expected 'cpu' or 'cuda'")
@@ -227,5 +250,5 @@ def plan(
 
 
 def _plan_again(arguments: dict[str, Any]) -> Plan:
-    """Pickles refer to this function by its name."""
+    """Rebuilds a copied or unpickled plan. Pickles refer to this function, so keep its name."""
     return plan(**arguments)

@@ -1,3 +1,5 @@
+"""Quantised arrays: the class `Quantized` and the function `quantize`."""
+
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -14,11 +16,20 @@ Layout = Literal["bhsd", "bshd", "thd"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
-    """Stored codes that stand for (code + offset) * scale. It wraps its arrays without a copy.
+    """A quantised array: stored codes that stand for the values (code + offset) * scale.
 
-    `scale` and `offset` broadcast against the values. For the MX formats, `scale` instead holds
-    one E8M0 byte for every 32 elements along `block_axis`. The 4-bit formats keep two codes in
-    each uint8, and need `width` only if that is odd.
+    It wraps its arrays without a copy, and may be given as q, k or v, or as a cache of `write_kv`.
+    docs/caches.md gives each format's byte layout.
+
+    Attributes:
+        data: the codes, shaped like the values. The 4-bit formats keep two codes in each uint8,
+            which halves the last axis.
+        scale: floats that broadcast against the values. For the MX formats, it is instead one
+            E8M0 byte for every 32 elements along `block_axis`.
+        format: how the codes are encoded.
+        offset: None, or floats that broadcast against the values. The MX formats take none.
+        block_axis: the axis along which an MX block lies: "dim" (the last) or "tokens".
+        width: the length of the values' last axis. Only 4-bit codes of an odd length need it.
     """
 
     data: Array
@@ -35,7 +46,7 @@ class Quantized:
             object.__setattr__(self, "offset", as_floats(self.offset, "offset", self.data))
         if self.width is not None:
             object.__setattr__(self, "width", integer(self.width, "width"))
-        _native.value_shape(borrow_operand(self, "data"))
+        _native.value_shape(borrow_operand(self, "data"))  # Raises if the fields do not fit.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,13 +55,13 @@ class Quantized:
 
     @outside_graphs
     def dequantize(self) -> Array:
-        """The values, as float32."""
+        """Returns the values as a new float32 array."""
         kind = kind_of(self.data.__class__)
         values = _native.dequantize(borrow_operand(self, "data"), kind.allocate, self.data)
         return kind.publish(values, self.data)
 
     def __getstate__(self) -> dict[str, Any]:
-        """PyTorch cannot unpickle 8-bit floats, so such a tensor is kept as (bytes, dtype)."""
+        """Stores a tensor of 8-bit floats as (bytes, dtype), because PyTorch cannot unpickle it."""
         state = dict(vars(self))
         for name, value in state.items():
             kind = kind_of(value.__class__)
@@ -75,10 +86,19 @@ def quantize(
     block_axis: BlockAxis = "dim",
     layout: Layout = "bhsd",
 ) -> Quantized:
-    """Rounds `x` to a format, with scales that fit each group's largest magnitude.
+    """Quantises `x`, with scales that are fitted to the largest magnitude that each one covers.
 
-    `per` says what shares a scale; the MX formats go by blocks of 32 along `block_axis` instead.
-    A group that holds NaN or infinity gets a NaN scale.
+    Values round to the nearest code, with ties to even. A scale that covers NaN or infinity is NaN.
+
+    Args:
+        x: a float32, float16 or bfloat16 array on the CPU.
+        format: how to encode the values.
+        per: which elements have a common scale: the whole "tensor", each "head", each "channel"
+            (column) of each head, or each "token" of each head. It does not apply to the MX
+            formats, which have a scale for each block of 32 elements.
+        block_axis: for the MX formats, the axis along which a block lies.
+        layout: the axis order of x, as in `attention`. With "thd", x may also be a pool of pages,
+            [pages, slots, heads, head_dim].
     """
     kind = kind_of(x.__class__)
     data, scale, width = _native.quantize(
@@ -90,7 +110,7 @@ def quantize(
 def wrap_codes(
     data: Array, scale: Array, format: Format, width: int, block_axis: BlockAxis = "dim"
 ) -> Quantized:
-    """Wraps arrays that `quantize` made. It skips the checks, which would slow a small call."""
+    """Wraps arrays that `quantize` made, without `Quantized`'s checks, which slow a small call."""
     wrapped = object.__new__(Quantized)
     vars(wrapped).update(
         data=data, scale=scale, format=format, offset=None, block_axis=block_axis, width=width
@@ -99,16 +119,17 @@ def wrap_codes(
 
 
 def data_of(operand: Array | Quantized) -> Array:
-    """The array that holds an operand's values or codes. Results are of its kind and device."""
+    """Returns the array that holds an operand's values or codes."""
     return operand.data if isinstance(operand, Quantized) else operand
 
 
 def borrow_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:
+    """Borrows an array or a `Quantized`. With `written`, the operand is a cache to be written."""
     if not isinstance(operand, Quantized):
         return borrow_output(operand, name) if written else borrow(operand, name)
 
     def borrow_factors(factors: Array, part: str) -> object:
-        # Only factors with a row for each token are ever written.
+        # `write_kv` writes scales and offsets only if they have a row for each row of codes.
         is_output = written and _row_count(factors) == _row_count(operand.data)
         return (borrow_output if is_output else borrow)(factors, f"{name}.{part}")
 

@@ -6,10 +6,11 @@ _OWN_PACKAGES = ("splitcore", "torch", "numpy")
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the error arose in our code, or in an array library that our code called.
+    """Returns whether the error arose in splitcore, or in an array library that it called.
 
-    A drop-in passes a refused call on to the original. A handler's error, such as that of a
-    timeout, may have the same type, and must reach the caller.
+    When splitcore refuses a call, the PyTorch and transformers adapters catch the error and fall
+    back to the original attention. An error from a signal handler, such as a timeout's, may have
+    the same type, but must reach the caller.
     """
     *_, (innermost, _) = walk_tb(error.__traceback__)
     return innermost.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES

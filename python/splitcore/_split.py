@@ -23,10 +23,18 @@ def split(
     *,
     pieces: int | None = None,
 ) -> Pieces:
-    """Cuts one axis of x into contiguous copies of x's kind, bit for bit.
+    """Cuts one axis of x into consecutive pieces, and copies each piece bit for bit.
 
-    Give the `sizes` of the pieces, of which one may be -1 for the rest, or a number of equal
-    `pieces`. `out` holds one contiguous array for each piece.
+    Args:
+        x: an array of any dtype, with any strides.
+        sizes: the length of each piece. One may be -1, which takes what the others leave.
+        axis: the axis to cut. Negative values count from the end.
+        out: one contiguous array for each piece, of x's library and dtype. The arrays must
+            overlap neither x nor each other.
+        pieces: in place of `sizes`, a number of equal pieces. It must divide the axis.
+
+    Returns:
+        A tuple of contiguous arrays of x's library, which are those of `out` if that is given.
     """
     cuts = None, size_entries(sizes, pieces), pieces, axis
     return splitter_of(x.__class__).split(
@@ -35,9 +43,10 @@ def split(
 
 
 class SplitPlan:
-    """A split of one shape and dtype. Made by `plan_split`; immutable.
+    """A split that is planned once, for one shape and dtype. `plan_split` makes one.
 
-    A copy, or an unpickled plan, is planned again with the same pieces and worker count.
+    A plan is immutable. A copy, or an unpickled plan, is planned again with the same pieces and
+    worker count.
     """
 
     __slots__ = ("_axis", "_dtype", "_element_bytes", "_plan", "_shape", "_workers")
@@ -62,7 +71,7 @@ class SplitPlan:
 
     @outside_graphs
     def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
-        """Splits an array of the planned shape and dtype, with any strides."""
+        """Splits x as `split` does. x must have the planned shape and dtype, with any strides."""
         splitter = splitter_of(x.__class__)
         if (shape := splitter.shape(x)) != self._shape:
             raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
@@ -88,7 +97,11 @@ def plan_split(
     *,
     pieces: int | None = None,
 ) -> SplitPlan:
-    """Plans `split` once, for at most `workers` (by default, the thread count)."""
+    """Plans `split` for arrays of one shape and dtype.
+
+    `sizes`, `axis` and `pieces` are as in `split`. `workers` is the most workers to use, and
+    defaults to the thread count.
+    """
     name = dtype_name(dtype, "dtype")
     if type(dtype).__module__ != "torch":
         dtype = np.dtype(dtype)
@@ -107,7 +120,10 @@ def _name_of(dtype: Any) -> str:
 
 
 def size_entries(sizes: Any, pieces: object) -> tuple[object, ...]:
-    """The C++ side checks the entries."""
+    """Checks that exactly one of `sizes` and `pieces` is given, and returns the sizes as a tuple.
+
+    The tuple is empty if `pieces` is given. The C++ side checks its entries.
+    """
     if type(sizes) is list and pieces is None and len(sizes) <= MAX_SPLIT_PIECES:
         return tuple(sizes)
     if (sizes is None) == (pieces is None):

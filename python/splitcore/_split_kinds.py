@@ -1,4 +1,4 @@
-"""Runs a split on each library's arrays. Unlike attention, it takes every dtype as it is."""
+"""Runs a split on each library's arrays. Unlike attention, a split accepts any dtype."""
 
 import math
 import sys
@@ -21,10 +21,10 @@ from splitcore._tensor_checks import tensor_checker
 
 Shape = tuple[int, ...]
 Pieces = tuple[Array, ...]
-# Where to cut: a plan, or else None and the sizes, the number of pieces and the axis.
+# Where to cut, as (plan, sizes, pieces, axis). The last three count only if the plan is None.
 Cuts = tuple[_native.SplitPlan | None, tuple[object, ...], object, object]
 
-# Pieces that average less than this are too small for huge pages.
+# If the pieces average less than this, they are allocated without asking for huge pages.
 _SMALL_BYTES = 1 << 20
 
 
@@ -38,7 +38,11 @@ def _refuse_nested() -> NoReturn:
 
 
 class Splitter:
-    """Splits any exporter of DLPack. Results go through its array API namespace, if it has one."""
+    """Splits the arrays of one library. This base class serves any exporter of DLPack.
+
+    New pieces are converted to x's library if that has an array API namespace, and are NumPy arrays
+    otherwise.
+    """
 
     def __init__(self, kind: ArrayKind) -> None:
         self._kind = kind
@@ -47,7 +51,7 @@ class Splitter:
         return _native.describe_dlpack(self._kind.borrow(x, "x"))[0]
 
     def dtype(self, x: Array) -> Any:
-        """x's dtype, or the name of that."""
+        """Returns x's dtype, as its library's own object or as a name."""
         return _native.describe_dlpack(self._kind.borrow(x, "x"))[2]
 
     def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
@@ -120,7 +124,8 @@ class TorchSplitter(Splitter):
         stream = self._kind.stream(x) if x.is_cuda else 0
         pieces = _native.split(x, *cuts, out, self._allocate, self._outputs, stream)
         if out is not None:
-            self._increment_versions(out)  # So that autograd notices if it had saved the contents.
+            # Mark the outputs as modified, so that autograd notices if it had saved their contents.
+            self._increment_versions(out)
         return pieces
 
     def _allocate(self, x: Array, shapes: list[Shape]) -> Pieces:
@@ -129,7 +134,7 @@ class TorchSplitter(Splitter):
         return tuple([self._kind.allocate(x, shape, None)[0] for shape in shapes])
 
     def _split_as(self, stand_in: Any, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
-        """Splits a dtype that DLPack cannot carry, through views of another dtype."""
+        """Splits a dtype that DLPack cannot carry, by viewing x and the pieces as `stand_in`."""
         for index, piece in enumerate(out or ()):
             if (given := getattr(piece, "dtype", None)) is not x.dtype:
                 raise TypeError(f"out[{index}] has dtype {given}; expected {x.dtype}")
@@ -145,7 +150,7 @@ class TorchSplitter(Splitter):
         return tuple(pieces)
 
     def _find_stand_in(self, dtype: Any) -> Any:
-        """None if DLPack carries the dtype, and otherwise the integer dtype of the same size."""
+        """Returns None if DLPack carries the dtype, or else the integer dtype of the same size."""
         if str(dtype).startswith("torch.q"):
             raise TypeError(f"x has dtype {dtype}, which has scales; expected x.int_repr()")
         try:

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 Tensor = Any
 
-# A tensor without memory gives its offset as its address. No offset is as high as this, and most
-# real addresses are higher.
+# A tensor without memory reports its offset in bytes as its address. No offset is as high as this
+# bound, and most real addresses are higher, so most tensors can skip that comparison.
 _MAX_OFFSET_BYTES = 1 << 40
 
 _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
@@ -23,19 +23,20 @@ _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
 
 @cache
 def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Tensor]:
-    """The function that checks every tensor of every call, except wrappers (`is_wrapper`).
+    """Returns the function that checks each tensor of a call. It is not for `is_wrapper` types.
 
-    Each attribute that is looked up slows a small call, so PyTorch's functions are bound once
-    here, and each refusal has a cheap test before it. One look for tracers serves all the
-    tensors of a call.
+    Every attribute lookup slows a small call. So PyTorch's functions are looked up once, here, and
+    a cheap test guards each full check. A call needs to look for tracers only once, so its later
+    tensors can use the checker with `looks_for_tracers=False`.
     """
     torch = sys.modules["torch"]
     forward_ad, dispatch = torch.autograd.forward_ad, torch.utils._python_dispatch
     count_modes, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
     def checked(tensor: Tensor, name: str) -> Tensor:
-        """Returns the tensor, or an equal one, whose memory holds its values."""
-        # The flag also covers modes that are kept off the stack, but any thread may clear it.
+        """Returns the tensor, or an equal one, whose memory holds its values. Raises otherwise."""
+        # Both the flag and the stack of modes are tested. Only the flag covers modes that are kept
+        # off the stack, but another thread may clear it.
         if looks_for_tracers and (
             dispatch._is_in_torch_dispatch_mode or count_modes() or is_jit_tracing()
         ):
@@ -56,15 +57,15 @@ def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Te
 
 
 def is_wrapper(tensor_type: Any) -> bool:
-    """Whether a subclass computes PyTorch's operators itself, as FakeTensor and DTensor do.
+    """Returns whether a tensor subclass implements PyTorch's operators itself.
 
-    Its memory, if it has any, need not hold its values.
+    FakeTensor and DTensor do. Such a tensor's memory, if it has any, need not hold its values.
     """
     return tensor_type.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def refuse_gradients(tensor: Tensor, name: str) -> None:
-    """Raises if autograd is following the tensor, in either direction."""
+    """Raises if autograd is tracking the tensor, in forward or reverse mode."""
     torch = sys.modules["torch"]
     is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):
@@ -97,7 +98,7 @@ def raise_traced(name: str, tracer: str) -> NoReturn:
 
 
 def _refuse_unless_empty(tensor: Tensor, name: str) -> None:
-    """For a tensor whose storage has no address."""
+    """Raises for a tensor whose storage has a null address, unless the tensor has no elements."""
     if not tensor.numel():
         return
     if tensor.untyped_storage().nbytes():

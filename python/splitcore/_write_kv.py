@@ -17,10 +17,21 @@ def write_kv(
     page_table: Array | None = None,
     layout: Layout = "bhsd",
 ) -> None:
-    """Puts each sequence's new tokens in the cache, at the positions from its entry in `starts`.
+    """Writes each sequence's new keys and values into a KV cache on the CPU.
 
-    Tokens are converted to the cache's dtype or format. Scales that belong to one token are chosen
-    and stored too; others are used as they are. A refused call leaves the cache untouched.
+    The tokens are converted to the cache's dtype or format. If the cache has scales for each token,
+    they are computed and stored too. Scales per tensor, head or channel are used as they are. A
+    refused call leaves the cache untouched.
+
+    Args:
+        k_cache, v_cache: arrays or `Quantized`, with four axes in the order of `layout`. With
+            "thd" they are [batch or pages, slots, heads, head_dim].
+        k, v: the new tokens, in `layout`, with the caches' heads and head dimensions.
+        starts: for each sequence, the position in the cache of its first new token.
+        lens: the number of new tokens in each sequence: by default, all of k's. "thd" needs it.
+        page_table: [batch, pages], the ids of each sequence's pages. The caches are then pools of
+            pages.
+        layout: the axis order, as in `attention`.
     """
     write_tokens(k_cache, v_cache, k, v, starts, lens, page_table, layout, last_write_wins=False)
 
@@ -36,7 +47,10 @@ def write_tokens(
     layout: Layout,
     last_write_wins: bool,
 ) -> None:
-    """`write_kv`. With `last_write_wins`, several tokens may go to one slot, and the last stays."""
+    """Implements `write_kv`, with one more option for the flash-attn adapter.
+
+    With `last_write_wins`, several tokens may go to one slot, and the last of them stays there.
+    """
     _native.write_kv(
         k=borrow(k, "k"),
         v=borrow(v, "v"),

@@ -1,7 +1,8 @@
 """Attention over sequences that are spread across the ranks of a torch.distributed group.
 
-All but `shard` are collective: every rank of `group` (by default the whole job) makes the same
-call. If any rank's arguments are bad, or ranks disagree, every rank raises.
+The part of a sequence that one rank holds is its "share". Every function but `shard` is collective:
+each rank of `group` (by default the whole job) must make the same call. If any rank's arguments are
+bad, or if the ranks disagree, every rank raises.
 """
 
 from splitcore._distributed.decode import sharded_decode

@@ -1,4 +1,4 @@
-"""Ascend's operators as we translate them, each against our direct call on the same tensors."""
+"""Workloads that time each Ascend operator against a direct `attention` call on its tensors."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,10 @@ _SHAPES: dict[str, Shape] = {
 
 
 def _mask(shape: Shape, pre_name: str, next_name: str) -> dict[str, Any]:
-    """Servers give the template for decode too, except with MLA."""
+    """Returns Ascend's mask arguments for a shape, given the operator's two window keywords.
+
+    As servers do, it passes the 2048 x 2048 causal template for decode too, except with MLA.
+    """
     import torch
 
     if not shape.causal and (max(shape.q_lens) > 1 or shape.latent_width):
@@ -47,7 +50,8 @@ def _inference(shape: Shape) -> Form:
     if (latent := shape.latent_width) is None:
         return lambda q, k, v: infer(q, k, v)[0]
 
-    @cache  # An Ascend caller holds the parts apart, and so pays for no slicing.
+    # Cached, because an Ascend caller keeps the two parts in separate tensors and never slices.
+    @cache
     def parts(joined: Array) -> tuple[Array, Array]:
         return joined[..., :latent], joined[..., latent:]
 

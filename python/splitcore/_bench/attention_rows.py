@@ -1,4 +1,4 @@
-"""The attention workloads: against the peers, and against our own nearest shape."""
+"""The attention workloads, timed against the peers or against a similar call of our own."""
 
 from dataclasses import replace
 from functools import partial
@@ -61,6 +61,7 @@ SHAPES = {
 
 
 def describe(shape: Shape) -> str:
+    """Returns a shape in the manual's notation, such as "B1 H32/8 D128/128, 2048 keys, float32"."""
     keys = f"{min(shape.kv_lens)}-{max(shape.kv_lens)}" if shape.ragged else shape.kv_lens[0]
     words = [
         f"B{len(shape.q_lens)} H{shape.q_heads}/{shape.kv_heads} D{shape.width}/{shape.v_width}",
@@ -75,7 +76,7 @@ def describe(shape: Shape) -> str:
 
 
 def checked_run(shape: Shape, data: list[Qkv] | None = None) -> Run:
-    """Our plain call for a shape, on NumPy arrays."""
+    """Returns a run of our plain call for a shape, on NumPy arrays, after checking its result."""
     data = data or shape.make_data()
     run = rotating(partial(sc.attention, **shape.options()), data)
     shape.check(OURS, data[0], run())
@@ -102,7 +103,7 @@ def against_torch(shape: Shape, data: list[Qkv] | None = None) -> Race:
     if installed("torch"):
         from splitcore._bench import torch_peer
 
-        # We then take tensors too, and so pay for PyTorch's allocator as it does.
+        # Give splitcore tensors too, so that both sides pay for PyTorch's allocator.
         tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
         forms: dict[str, Any] = {
             OURS: partial(sc.attention, **shape.options()),
@@ -145,7 +146,11 @@ def _against_one_thread(shape: Shape) -> Race:
 
 
 def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
-    """Rates are in operations, or in bytes for a shape that reads less than it could."""
+    """Compares our throughput on `shape` with that on `base`.
+
+    Throughput is in operations. For a cold shape it is in operations or in bytes, whichever gives
+    the higher ratio.
+    """
     runs = {OURS: checked_run(shape), base_name: checked_run(base)}
     work_ratio = shape.operations() / base.operations()
     if shape.cold:
@@ -154,7 +159,10 @@ def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
 
 
 def _planning() -> Race:
-    """Running the same 16 requests 16 times costs what 256 do, in a sixteenth of the memory."""
+    """Times the planning of 256 decode requests against running them.
+
+    Running 16 requests 16 times stands in for running all 256, in a sixteenth of the memory.
+    """
     shape, repeats = RAGGED_DECODE, 16
     many = replace(shape, q_lens=[*shape.q_lens] * repeats, kv_lens=[*shape.kv_lens] * repeats)
     plan = partial(many.plan, workers=64)
@@ -163,6 +171,7 @@ def _planning() -> Race:
 
 
 def _own_row(name: str, base_name: str, **changes: Any) -> Workload:
+    """Returns a workload that times a changed copy of SHAPES[base_name] against the original."""
     base = SHAPES[base_name]
     shape = replace(base, **changes)
     prepare = partial(_against_own, shape, base_name, base)

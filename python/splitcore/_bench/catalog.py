@@ -28,7 +28,7 @@ ON_REQUEST = ("model", "sweep")
 
 
 def select_workloads(names: list[str]) -> list[Workload]:
-    """The named workloads and groups, or with no names every group that is not on request."""
+    """Returns the named workloads and groups. With no names, it returns all but ON_REQUEST."""
     names = names or [group for group in GROUPS if group not in ON_REQUEST]
     known = {row.name: [row] for group in GROUPS.values() for row in group} | GROUPS
     for name in names:

@@ -1,4 +1,4 @@
-"""Time ranks of one thread against one process with as many threads, on one machine.
+"""Time several ranks of one thread each against one process with as many threads, on one machine.
 
 torchrun --nproc-per-node 2 -m splitcore._bench.distributed
 """
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         partial(method, *shares, order=order, **prefill.options())
         for method in (scd.ring_attention, scd.ulysses_attention)
     )
-    # Before any other call, whose freed memory the ring might reuse unseen.
+    # Measure memory first, because the ring could reuse what an earlier call freed and hide it.
     memory = torch.tensor(_peak_growth_bytes(ring) / max(1, sum(x.nbytes for x in shares)))
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     runs: dict[str, Run] = {"ring": ring, "Ulysses": ulysses}
@@ -73,7 +73,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _race(shape: Shape, data: Qkv, runs: dict[str, Run], rounds: int) -> dict[str, Timing]:
-    """Rank 0 times each run to its end on all ranks. The others sleep until it names the next."""
+    """Times the collective runs against one process. Only rank 0 returns timings.
+
+    Rank 0 broadcasts the index of each run, and times it until all ranks have finished. Between
+    runs, the other ranks wait for the next broadcast.
+    """
     collective = list(runs.values())
 
     def follow(index: int = _STOP) -> bool:
@@ -102,7 +106,7 @@ def _race(shape: Shape, data: Qkv, runs: dict[str, Run], rounds: int) -> dict[st
 
 
 def _peak_growth_bytes(run: Callable[[], object]) -> int:
-    """How far resident memory rises during the run, sampled every millisecond."""
+    """Returns how far resident memory rises during the run, sampled every millisecond."""
 
     def resident() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

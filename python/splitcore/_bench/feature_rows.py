@@ -1,4 +1,4 @@
-"""Masks, score terms and caches, each against our own plain `prefill` or `decode`."""
+"""Workloads for masks, score terms and caches, each timed against our own call without them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +24,10 @@ def _race(run: Run, base_name: str, base: Run, shape: Shape, cold_bytes: int = 0
 
 
 def _pool(array: Array, page_size: int, order: Array) -> Array:
-    """One sequence's [1, heads, tokens, width] as scattered "bhsd" pages."""
+    """Scatters one sequence, [1, heads, tokens, width], into a pool of "bhsd" pages.
+
+    The sequence's page i is stored at index `order[i]`.
+    """
     heads, _, width = array.shape[1:]
     pool = aligned_zeros((len(order), heads, page_size, width), array.dtype.name)
     pool[order] = array.reshape(heads, -1, page_size, width).swapaxes(0, 1)
@@ -56,6 +59,7 @@ def _quantized(format: Format, **options: Any) -> Race:
 
 
 def _shared_prefix() -> Race:
+    """Times `shared_prefix` against a page table that lists the prefix's pages in every row."""
     requests, prefix, own, page = 32, 8192, 64, 16
     tail = Shape([1] * requests, [own] * requests, 32, 32, 128, "bfloat16")
     q, k, v = tail.make_data()[0]
@@ -81,6 +85,7 @@ def _shared_prefix() -> Race:
 
 
 def _dense(make_keep: Callable[[int], Array], as_bias: bool = False) -> Race:
+    """Times a dense mask against no mask, by their throughput in visible pairs."""
     data, keep = _UNMASKED.make_data(), make_keep(_UNMASKED.q_lens[0])
     bias = np.where(keep, 0, -np.inf).astype(np.float32)
     options: dict[str, Any] = {"bias": bias} if as_bias else {"mask": sc.Mask(keep=keep)}

@@ -1,4 +1,4 @@
-"""A whole model's `generate` on our attention and `Cache`, against the stock sdpa and cache."""
+"""Workloads that time a model's `generate` on our attention and `Cache` against the stock ones."""
 
 import copy
 from collections.abc import Callable
@@ -23,13 +23,13 @@ _SMOLLM2_135M: dict[str, Any] = {
 }
 _STOCK = "sdpa"
 _NEW_TOKENS = 8
-# The first token is checked on the start of a longer prompt, which takes half a minute whole.
+# The check uses only this much of a long prompt, because the whole prompt takes half a minute.
 _CHECKED_TOKENS = 512
 _TOLERANCE = 1e-4
 
 
 def _models() -> tuple[Any, Any]:
-    """Ours and the stock one, on the same random weights."""
+    """Returns a model on our attention and one on the stock sdpa, with the same random weights."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -44,7 +44,7 @@ def _models() -> tuple[Any, Any]:
 
 
 def _generate(model: Any, cache: Any, tokens: int, new_tokens: int) -> Any:
-    """The logits of the first new token."""
+    """Generates after a prompt of `tokens` tokens, and returns the first new token's logits."""
     import torch
 
     prompt = torch.arange(tokens)[None]

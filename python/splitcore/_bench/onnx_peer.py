@@ -13,12 +13,15 @@ from splitcore._bench.shapes import Qkv, Shape
 
 
 def supports(shape: Shape) -> bool:
-    """Its CPU operators have no bfloat16, and store every score of a window."""
+    """Returns whether to time ONNX Runtime on this shape.
+
+    Its CPU operators have no bfloat16, and with a window they store the whole score matrix.
+    """
     return shape.dtype == "float32" and shape.left is None
 
 
 def session(node: Any, feed: dict[str, Array], outputs: list[str]) -> Any:
-    """Runs one node, on inputs of the feed's ranks and dtypes."""
+    """Returns a session that runs one node, on inputs with the ranks and dtypes of `feed`."""
     inputs = [
         helper.make_tensor_value_info(
             name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim
@@ -31,7 +34,7 @@ def session(node: Any, feed: dict[str, Array], outputs: list[str]) -> Any:
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = sc.get_num_threads()
-    # Its threads would otherwise spin through the next contender's turn.
+    # ONNX Runtime's threads would otherwise spin through the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -39,7 +42,7 @@ def session(node: Any, feed: dict[str, Array], outputs: list[str]) -> Any:
 
 
 def attention(shape: Shape, data: Qkv) -> Callable[[], list[Array]]:
-    """Ragged batches go one sequence at a time."""
+    """Returns a run of ONNX Runtime's attention. A ragged batch runs one sequence at a time."""
     q, k, v = data
     if shape.ragged:
         lens = enumerate(zip(shape.q_lens, shape.kv_lens, strict=True))
@@ -65,6 +68,7 @@ def attention(shape: Shape, data: Qkv) -> Callable[[], list[Array]]:
 
 
 def to_arrays(shape: Shape, result: list[Array]) -> list[Array]:
+    """Converts the result of a run to one [heads, queries, width] array for each sequence."""
     return [
         sequence.reshape(len(sequence), shape.q_heads, -1).swapaxes(0, 1)
         for batch in result

@@ -13,9 +13,10 @@ Floats = npt.NDArray[np.float64]
 def reference_rows(
     q: Array, k: Array, v: Array, visible: Array, adjust: Callable[[Floats], Floats] | None = None
 ) -> Floats:
-    """One KV head: q is [..., rows, width], k and v are [keys, width], visible is [rows, keys].
+    """Computes attention for one KV head in float64.
 
-    `adjust` changes the scores. Columns that it appends are sinks: they have weight but no value.
+    q is [..., rows, width], k and v are [keys, width], and `visible` is boolean [rows, keys].
+    `adjust` returns changed scores. Columns that it appends are sinks, with a weight but no value.
     """
     q, k, v = (np.asarray(array, np.float64) for array in (q, k, v))
     scores = q @ k.T / np.sqrt(q.shape[-1])
@@ -28,5 +29,5 @@ def reference_rows(
 
 
 def relative_error(result: Array, expected: Floats) -> float:
-    """The largest difference, over the largest expected value."""
+    """Returns the largest absolute difference, divided by the largest expected magnitude."""
     return float(np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max())

@@ -1,4 +1,4 @@
-"""An attention problem with random data, its size, and its float64 check."""
+"""Attention problems for the benchmarks, with their random data, work counts and float64 checks."""
 
 import itertools
 import math
@@ -15,15 +15,18 @@ from splitcore._bench.reference import reference_rows, relative_error
 from splitcore._bench.timing import COLD_BYTES, Run
 
 Qkv = tuple[Array, Array, Array]
-# Changes the reference's scores, given their query heads and their queries.
+# adjust(scores, query heads, queries) returns the reference's scores with a term such as a bias.
 Adjust = Callable[[Array, slice, Array], Array]
 
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_POOL_SIZE = 4_000_037  # Prime, so that no row repeats another.
+# Arrays are filled by repeating this many random numbers. It is prime, so that no two rows match.
+_RANDOM_COUNT = 4_000_037
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes, dtype and mask of one attention problem."""
+
     q_lens: Sequence[int]
     kv_lens: Sequence[int]
     q_heads: int
@@ -31,9 +34,9 @@ class Shape:
     width: int
     dtype: str = "float32"
     causal: bool = False
-    left: int | None = None
-    latent_width: int | None = None  # V is then this much of K, as in MLA.
-    tokens_first: bool = False  # Stored as "bshd".
+    left: int | None = None  # With `causal`, the left side of a sliding window.
+    latent_width: int | None = None  # If set, V is this many leading columns of K, as in MLA.
+    tokens_first: bool = False  # The arrays are "bhsd" views of "bshd" memory.
     cold: bool = False  # K and V must come from memory, as a cache does in decode.
 
     @property
@@ -45,7 +48,7 @@ class Shape:
         return len(set(self.kv_lens)) > 1
 
     def options(self) -> dict[str, Any]:
-        """The keywords for `attention`."""
+        """Returns the keywords that `attention` needs for this shape."""
         options: dict[str, Any] = {}
         if self.causal:
             options["mask"] = sc.Mask.window(self.left)
@@ -67,7 +70,7 @@ class Shape:
         )
 
     def visible(self, sequence: int, queries: Array) -> Array:
-        """Boolean [queries, keys]."""
+        """Returns which keys these queries of one sequence see, as boolean [queries, keys]."""
         keys = np.arange(self.kv_lens[sequence])
         behind = queries[:, None] + (len(keys) - self.q_lens[sequence]) - keys
         if not self.causal:
@@ -75,7 +78,7 @@ class Shape:
         return (behind >= 0) & (behind <= (len(keys) if self.left is None else self.left))
 
     def operations(self) -> float:
-        """Two for each element of q.k and of v, in each visible pair."""
+        """Counts the floating-point operations: 2 * (width + v_width) for each visible pair."""
         pairs = 0
         for queries, keys in zip(self.q_lens, self.kv_lens, strict=True):
             seen = np.arange(keys - queries, keys) + 1 if self.causal else np.full(queries, keys)
@@ -83,14 +86,19 @@ class Shape:
         return 2.0 * (self.width + self.v_width) * self.q_heads * pairs
 
     def cold_bytes(self) -> int:
+        """Returns the bytes of K and V that must come from memory, which is 0 unless `cold`."""
         width = self.width if self.latent_width else 2 * self.width
         size = sum(self.kv_lens) * self.kv_heads * width * np.dtype(self.dtype).itemsize
         return size if self.cold else 0
 
     def make_data(self) -> list[Qkv]:
-        """Padded "bhsd" arrays: enough sets of them that a cold shape is never in cache."""
+        """Returns sets of random q, k and v, as padded "bhsd" arrays.
+
+        A cold shape gets enough sets that each has left the CPU's caches before its next turn.
+        Other shapes get one.
+        """
         rng = np.random.default_rng(0)
-        pool = rng.standard_normal(_POOL_SIZE, np.float32).astype(self.dtype)
+        normals = rng.standard_normal(_RANDOM_COUNT, np.float32).astype(self.dtype)
 
         def random(lens: Sequence[int], heads: int) -> Array:
             if self.tokens_first:
@@ -100,7 +108,7 @@ class Shape:
             else:
                 array = aligned_zeros((len(lens), heads, max(lens), self.width), self.dtype)
             for sequence, length in enumerate(lens):
-                numbers = np.roll(pool, rng.integers(_POOL_SIZE))
+                numbers = np.roll(normals, rng.integers(_RANDOM_COUNT))
                 array[sequence, :, :length] = np.resize(numbers, (heads, length, self.width))
             return array
 
@@ -112,8 +120,9 @@ class Shape:
         return sets
 
     def error(self, data: Qkv, result: Array, adjust: Adjust | None = None) -> float:
-        """Against float64, over some queries of every sequence's first and last KV head.
+        """Returns the largest relative error against float64 in a sample of the result.
 
+        The sample is up to nine queries of each sequence, for its first and last KV head.
         `result[sequence]` is [heads, queries, width].
         """
         q, k, v = data
@@ -150,7 +159,7 @@ def _adjusted(adjust: Adjust, heads: slice, queries: Array, scores: Array) -> Ar
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
-    """Aligned to a cache line, as PyTorch's tensors are."""
+    """Returns zeros that are aligned to a cache line, as PyTorch's tensors are."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
@@ -158,6 +167,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
 
 
 def rotating(function: Callable[..., object], argument_sets: Sequence[Sequence[Any]]) -> Run:
-    """Calls the function with each set in turn, beginning with the first."""
+    """Returns a run that calls `function` with the next set of arguments each time, in a cycle."""
     sets = itertools.cycle(argument_sets)
     return lambda: function(*next(sets))

@@ -1,4 +1,4 @@
-"""The split workloads, beside the peers and a flat copy of the same bytes."""
+"""The split workloads, timed against the peers and against a flat copy of the same bytes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ _FLAT_COPIES = ("flat copy", "PyTorch flat copy")
 
 @dataclass(frozen=True)
 class _Case:
-    """[rows, columns], cut along the columns. Outputs are allocated beforehand."""
+    """A split of a [rows, columns] array along its columns, into outputs allocated beforehand."""
 
     rows: int
     columns: int
     dtype: str
-    # The sizes, or a number of random ones.
+    # The sizes of the pieces, or a number of pieces with random sizes.
     cuts: Sequence[int] | int
-    tensors: bool = True
+    tensors: bool = True  # Whether splitcore gets PyTorch tensors, if PyTorch is installed.
 
     def sizes(self) -> list[int]:
         if not isinstance(self.cuts, int):
@@ -40,7 +40,7 @@ class _Case:
 
 
 def _checked(name: str, x: Array, sizes: list[int], bind: Callable[[Array, Any], Run]) -> Run:
-    """`bind(x, out)` makes a run. It gets outputs of its own, which must then match NumPy's."""
+    """Returns the run that `bind(x, out)` makes on new outputs, after checking it against NumPy."""
     out = [np.zeros((len(x), size), x.dtype) for size in sizes]
     run = bind(x, out)
     run()
@@ -78,7 +78,8 @@ def _onnx(x: Array, out: list[Array]) -> Run:
 
     from splitcore._bench.onnx_peer import session
 
-    if x.dtype.name == "bfloat16":  # It takes no such NumPy array, and only the size matters.
+    # ONNX Runtime takes no bfloat16 NumPy array, and only the element size matters to a split.
+    if x.dtype.name == "bfloat16":
         x, out = x.view(np.float16), [piece.view(np.float16) for piece in out]
     names = [f"piece{index}" for index in range(len(out))]
     feed = {"x": x, "sizes": np.array([piece.shape[1] for piece in out], np.int64)}
@@ -91,7 +92,7 @@ def _onnx(x: Array, out: list[Array]) -> Run:
 
     def run() -> object:
         model.run_with_iobinding(binding)
-        return feed, out  # The binding holds only their addresses.
+        return feed, out  # Keeps them alive: the binding holds only their addresses.
 
     return run
 
@@ -122,7 +123,8 @@ ROWS = [
     _row("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), _FLAT_COPIES),
     _row("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), _FLAT_COPIES),
     _row("features", _Case(65536, 256, "float32", 64), _FLAT_COPIES),
-    # On NumPy arrays, as the faster peer is; then with PyTorch's cost for each of 8192 tensors.
+    # `many` gives splitcore NumPy arrays, which the faster peer gets too. `many-tensors` adds the
+    # cost of handling 8192 PyTorch tensors.
     _row("many", _Case(64, 65536, "float16", 8192, tensors=False), _PEERS),
     _row("many-tensors", _Case(64, 65536, "float16", 8192), _PEERS),
     _row("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), _PEERS),

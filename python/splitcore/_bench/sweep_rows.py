@@ -1,4 +1,7 @@
-"""One size varied at a time beside PyTorch's fastest form, in float32, to find cliffs."""
+"""The sweep, which looks for sizes at which our speed drops sharply.
+
+Each series varies one size, in float32, and is timed against PyTorch's fastest form.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,7 +12,7 @@ from splitcore._bench.workload import Workload
 
 _QUERIES = (*range(1, 10), 12, 16, 17, 20, 24, 25, 32)
 
-# By name: the title, the axis, its points, and the shape at each.
+# Each series by name: its title, its axis label, its points, and the shape at a point.
 SERIES: dict[str, tuple[str, str, Iterable[int], Callable[[int], Shape]]] = {
     "prefill": (
         "Causal prefill, H12 D64",

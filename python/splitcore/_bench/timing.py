@@ -1,4 +1,4 @@
-"""Interleaved timing, and the machine's limits measured beside it."""
+"""Times contenders in turns, and measures the machine's peak arithmetic and memory throughput."""
 
 import math
 import statistics
@@ -14,16 +14,17 @@ Run = Callable[[], object]
 
 # Data that is meant to come from memory is spread over this much, to defeat the caches.
 COLD_BYTES = 256 << 20
+# A sample repeats its call enough times to last about this long.
 _SAMPLE_SECONDS = 0.015
-# Noise comes in bursts, so quick workloads take their turns many times in a round.
+# A round lasts at least this long. Noise comes in bursts, so quick runs take many turns in a round.
 _ROUND_SECONDS = 0.4
-# Long enough for the previous contender's threads to stop spinning.
+# The pause before each sample, in which the previous contender's threads stop spinning.
 SETTLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for one call."""
+    """The least and the median time of one call, in seconds."""
 
     minimum: float
     median: float
@@ -66,6 +67,7 @@ class Limits:
         self._memory = np.ones(2 * COLD_BYTES, np.uint8)
 
     def probe(self) -> None:
+        """Measures both limits once more, and keeps the best of each."""
         _native.run_multiply_adds()  # Wakes the threads.
         start = time.perf_counter()
         rate = _native.run_multiply_adds() / (time.perf_counter() - start)
@@ -74,7 +76,7 @@ class Limits:
         self.bytes_per_second = max(self.bytes_per_second, self._memory.nbytes / seconds)
 
     def least_seconds(self, operations: float, cold_bytes: float) -> tuple[float, str]:
-        """The time that the binding limit allows, and which limit that is."""
+        """Returns the least time that the two limits allow, and which limit sets that time."""
         return max(
             (operations / self.operations_per_second, "compute"),
             (cold_bytes / self.bytes_per_second, "memory"),

@@ -18,7 +18,7 @@ _CHUNK_QUERIES = 256
 
 
 def to_tensor(array: Array) -> Tensor:
-    """Shares the array's memory."""
+    """Returns a tensor that views the array's memory."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -29,6 +29,7 @@ def to_arrays(result: Any) -> list[Array]:
 
 
 def forms(shape: Shape) -> dict[str, Form]:
+    """Returns PyTorch's plain call for a shape, and its tuned form if there is one, by name."""
     torch.set_num_threads(sc.get_num_threads())
     can_fold = not shape.causal and shape.q_heads > shape.kv_heads
     tuned: Form | None = _folded if can_fold else None
@@ -53,13 +54,18 @@ def _plain(shape: Shape) -> Form:
 
 
 def _folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Query heads as queries. The fused kernel needs equal widths, so a latent V is all of K."""
+    """Runs the query heads of each KV head as further queries of one head.
+
+    PyTorch's fused kernel needs K and V of equal width. So where V is the start of K, as in MLA,
+    all of K is passed as V, and the result is cut to V's width.
+    """
     batch, heads, queries, width = q.shape
     out = sdpa(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k)
     return out.reshape(batch, heads, queries, width)[..., : v.shape[-1]]
 
 
 def _looped(shape: Shape, form: Form) -> Form:
+    """Runs a ragged batch one sequence at a time, without its padding."""
     lens = list(enumerate(zip(shape.q_lens, shape.kv_lens, strict=True)))
     return lambda q, k, v: [
         form(q[b : b + 1, :, :queries], k[b : b + 1, :, :keys], v[b : b + 1, :, :keys])[0]
@@ -68,6 +74,7 @@ def _looped(shape: Shape, form: Form) -> Form:
 
 
 def _chunked(shape: Shape) -> Form:
+    """Runs a sliding window in chunks of queries, each over only the keys that it can see."""
     chunks = []
     for first in range(0, shape.q_lens[0], _CHUNK_QUERIES):
         queries = np.arange(first, min(first + _CHUNK_QUERIES, shape.q_lens[0]))

@@ -1,4 +1,4 @@
-"""One row of the benchmark: what races, and what came of it."""
+"""One row of the benchmark: its contenders, and how they are measured and compared."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,21 +10,23 @@ OURS = "splitcore"
 
 @dataclass(frozen=True)
 class Race:
-    """Contenders whose results have been checked. One of them is OURS."""
+    """The contenders of one workload, checked and ready to time. One of them is named OURS."""
 
     runs: dict[str, Run]
-    # The ratio is taken against the fastest of these that is present.
+    # Names in `runs`. Our speed is compared with the fastest of these that is present.
     baselines: tuple[str, ...]
-    # Our work over the baseline's, where they differ: the ratio then compares rates.
+    # Our work divided by the baseline's. Where they differ, the ratio then compares throughput.
     work_ratio: float = 1
-    operations: float = 0
-    cold_bytes: float = 0
-    scratch_bytes: float | None = None  # For each worker.
-    predicted_seconds: float | None = None  # The planner's largest share.
+    operations: float = 0  # The floating-point operations of our call.
+    cold_bytes: float = 0  # The bytes that our call must read from memory.
+    scratch_bytes: float | None = None  # The plan's workspace, for each worker.
+    predicted_seconds: float | None = None  # The planner's cost for the largest share.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A named row of the benchmark. Its data is made only when `prepare` is called."""
+
     name: str
     description: str
     prepare: Callable[[], Race]
@@ -32,6 +34,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Result:
+    """A workload's timings. `ratio` is our speed divided by that of the `baseline` contender."""
+
     workload: Workload
     timings: dict[str, Timing]
     baseline: str | None
@@ -42,6 +46,7 @@ class Result:
     predicted_seconds: float | None
 
     def share_of_limit(self, limits: Limits) -> tuple[float, str] | None:
+        """Returns our speed as a fraction of the machine's limit, and which limit that is."""
         if not self.operations and not self.cold_bytes:
             return None
         seconds, limit = limits.least_seconds(self.operations, self.cold_bytes)
@@ -51,6 +56,7 @@ class Result:
 def measure(
     workload: Workload, limits: Limits, rounds: int, advance: Callable[[], object]
 ) -> Result:
+    """Prepares and times a workload. After each round it probes the limits and calls `advance`."""
     race = workload.prepare()
 
     def after_round() -> None:

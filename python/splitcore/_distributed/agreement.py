@@ -1,4 +1,4 @@
-"""The check that opens every collective call: all ranks go on, or all of them raise."""
+"""The check that opens every collective call, so that either all ranks go on or all raise."""
 
 import hashlib
 
@@ -9,19 +9,24 @@ from splitcore._distributed.ranks import Ranks
 from splitcore._tensor_checks import refuse_tracing
 
 Lengths = tuple[int, ...]
-# A rank's error, if it has one, and its facts.
+# What a rank sends to explain a failure: its error's type and text, if it has one, and its facts.
 _Report = tuple[tuple[type[Exception], str] | None, dict[str, str]]
 
 
 class Agreement:
-    """Each rank checks its own arguments inside the `with` block, and states its facts there.
+    """Checks that no rank's arguments are bad, and that all ranks agree on the call.
 
-    Leaving the block sends a message whose size no argument changes, since gloo aborts the process
-    when sizes differ. The facts themselves travel only to word an error.
+    Inside the `with` block, each rank checks its own arguments and calls `state` with its "facts":
+    the shapes, dtypes and options that must match. Leaving the block starts an all-gather, and
+    `wait` finishes it. A rank whose block raised takes part too, so that the others do not hang.
+
+    The message is always three integers: a digest of the facts (or -1 after an error) and two
+    lengths. Its size is fixed because gloo aborts the process when the ranks' sizes differ. The
+    facts themselves are sent only after a failure, to word the error.
     """
 
     def __init__(self, ranks: Ranks, function: str) -> None:
-        # This rank raises alone, because a message to the others would be traced too.
+        # Under a tracer this rank raises alone, because a message to the others would be traced.
         refuse_tracing(function)
         self._ranks = ranks
         self._facts: dict[str, str] = {"the function called": function}
@@ -29,7 +34,7 @@ class Agreement:
         self._error: Exception | None = None
 
     def state(self, facts: dict[str, object], queries: int = 0, keys: int = 0) -> None:
-        """The facts must be the same on every rank; the lengths of the shares need not."""
+        """Records facts that must match on every rank, and this rank's lengths, which need not."""
         self._facts.update({name: str(value) for name, value in facts.items()})
         self._lengths = (queries, keys)
 
@@ -49,7 +54,7 @@ class Agreement:
             self.wait()
 
     def wait(self) -> tuple[Lengths, Lengths]:
-        """Every rank's count of queries, and of keys."""
+        """Returns every rank's query count and every rank's key count, or raises on a failure."""
         self._work.wait()
         digests, queries, keys = self._messages.T.tolist()
         if -1 in digests or len(set(digests)) > 1:
@@ -57,6 +62,7 @@ class Agreement:
         return tuple(queries), tuple(keys)
 
     def _explain(self) -> Exception:
+        """Gathers all ranks' errors and facts, and returns the error for this rank to raise."""
         ranks, error = self._ranks, self._error
         kind = next((k for k in (ValueError, TypeError) if isinstance(error, k)), RuntimeError)
         own = ((kind, str(error)) if error else None, self._facts)

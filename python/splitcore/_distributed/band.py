@@ -1,4 +1,4 @@
-"""A mask over whole sequences, and how it falls on one block of their queries and keys."""
+"""A mask over whole sequences, and its restriction to a range of queries and a range of keys."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from splitcore._mask import Mask, borrow_mask
 
 
 def hull(spans: Iterable[range]) -> range:
-    """The shortest range that covers them all."""
+    """Returns the shortest range that covers all of the ranges that are not empty."""
     filled = [span for span in spans if span]
     if not filled:
         return range(0)
@@ -17,7 +17,10 @@ def hull(spans: Iterable[range]) -> range:
 
 @dataclass(frozen=True)
 class Band:
-    """A mask's band over a batch of equal sequences. Equal bands compare and hash as equal."""
+    """The keys that a mask's window and prefix leave visible, in a batch of equal-length sequences.
+
+    Bands made from equal arguments compare and hash as equal, so a band can be a cache key.
+    """
 
     _key: tuple[object, ...]
     _bands: _native.Bands = field(compare=False)
@@ -28,10 +31,10 @@ class Band:
         return cls(key, _native.Bands(borrow_mask(mask), batch, queries, keys))
 
     def seen(self, queries: range, keys: range) -> range:
-        """The shortest part of `keys` that holds all that these queries see, in any sequence."""
+        """Returns the shortest part of `keys` that holds all that `queries` see in any sequence."""
         return range(*self._bands.visible((queries.start, queries.stop), (keys.start, keys.stop)))
 
     def block_mask(self, queries: range, keys: range) -> Mask:
-        """The mask for a call on only these queries and keys."""
+        """Returns the equivalent mask for a call on only these queries and keys."""
         left, right, prefix = self._bands.block_mask(queries.start, keys.start)
         return Mask(left, right, align="top_left", prefix=prefix)

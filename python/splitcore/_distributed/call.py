@@ -1,4 +1,4 @@
-"""One rank's arguments to attention, checked by the library before any tensor travels."""
+"""Checks one rank's arguments before any tensor is sent, and sets up ring and Ulysses calls."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from splitcore._mask import Mask
 from splitcore._numbers import real
 
 Layout = Literal["bhsd", "bshd"]
-# (out, lse), with the heads before the tokens.
+# (out, lse), in the "bhsd" layout.
 Result = tuple[torch.Tensor, torch.Tensor]
 
 HEADS, TOKENS = 1, 2
@@ -27,7 +27,10 @@ _MASK_FIELDS = ("left", "right", "align", "offset", "prefix")
 def check_call(
     q: torch.Tensor, k: Any, v: Any, layout: Layout, options: dict[str, Any]
 ) -> dict[str, object]:
-    """Runs the call with no queries, for its errors. Returns the facts that ranks must share."""
+    """Checks this rank's arguments, and returns the facts that must be the same on every rank.
+
+    It runs `attention` with no queries, so that the library's own checks raise their usual errors.
+    """
     if layout not in ("bhsd", "bshd"):
         raise ValueError(f"layout is {layout!r}; expected 'bhsd' or 'bshd'")
     heads, tokens = layout.index("h"), layout.index("s")
@@ -35,7 +38,7 @@ def check_call(
     out = attention(none, k, v, layout=layout, **options)
     scale, softcap, sinks = _scoring(options, q.device)
     sink_values = None if sinks is None else sinks.tolist()
-    # Such a sink makes the lse +inf, and a merge would take the part that holds it for empty.
+    # A sink of +inf makes the lse +inf, which `merge` reads as a part that saw no key.
     if sink_values is not None and math.inf in sink_values:
         raise ValueError("sinks holds +inf; expected finite values or -inf")
     return {
@@ -56,7 +59,7 @@ def check_call(
 def _scoring(
     options: dict[str, Any], device: torch.device
 ) -> tuple[float | None, float | None, torch.Tensor | None]:
-    """The scale, the soft cap and the sinks, each in one form however it was given."""
+    """Returns the scale and the softcap as floats, and the sinks as a float32 tensor, or None."""
     scale, softcap, sinks = (options[name] for name in ("scale", "softcap", "sinks"))
     if sinks is not None:
         sinks = as_tensor(as_floats(sinks, "sinks", None), "sinks").to(device, torch.float32)
@@ -68,12 +71,17 @@ def _scoring(
 
 
 def publish(like: Array, out: torch.Tensor, lse: torch.Tensor, return_lse: bool) -> Any:
+    """Returns `out`, or (out, lse), as arrays of the library of `like`."""
     return (as_kind_of(like, out), as_kind_of(like, lse)) if return_lse else as_kind_of(like, out)
 
 
 @dataclass(frozen=True)
-class SharedCall:
-    """Attention over shares, on which all ranks have agreed. Its tensors are "bhsd" views."""
+class ShardedCall:
+    """A ring or Ulysses call on which all ranks have agreed.
+
+    q, k and v are this rank's shares, viewed as "bhsd". `queries` and `keys` say which tokens every
+    rank holds.
+    """
 
     ranks: Ranks
     q: torch.Tensor
@@ -90,7 +98,7 @@ class SharedCall:
 
 def run_over_shares(
     function: str,
-    method: Callable[[SharedCall], Result],
+    method: Callable[[ShardedCall], Result],
     group: Group,
     arrays: tuple[Array, Array, Array],
     order: Order | None,
@@ -98,6 +106,10 @@ def run_over_shares(
     return_lse: bool,
     options: dict[str, Any],
 ) -> Any:
+    """Checks a call on all ranks, runs `method`, and returns the result in the caller's layout.
+
+    `function` is the public function's name, and `arrays` are this rank's shares of q, k and v.
+    """
     ranks = Ranks(group)
     with Agreement(ranks, function) as agreement:
         q, k, v = (as_tensor(x, name) for x, name in zip(arrays, "qkv", strict=True))
@@ -119,11 +131,11 @@ def run_over_shares(
         keys.check_lengths("k")
     scale, softcap, sinks = _scoring(options, q.device)
     out, lse = method(
-        SharedCall(ranks, q, k, v, queries, keys, mask, scale, softcap, sinks, return_lse)
+        ShardedCall(ranks, q, k, v, queries, keys, mask, scale, softcap, sinks, return_lse)
     )
     return publish(arrays[0], _reorder(out, layout), _reorder(lse, layout), return_lse)
 
 
 def _reorder(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """A view from the layout to "bhsd", or back."""
+    """Views a tensor in `layout` as "bhsd". The same transpose also converts it back."""
     return tensor if layout == "bhsd" else tensor.transpose(HEADS, TOKENS)

@@ -1,4 +1,4 @@
-"""Keys stay where they are, and the ranks merge their results."""
+"""Sharded decode: each rank attends to its own keys, and the ranks merge their partial results."""
 
 import zlib
 from typing import Any
@@ -34,14 +34,14 @@ def sharded_decode(
     page_table: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`attention` of q over the keys of all ranks. Every rank gets the same bits.
+    """Computes `attention` of q over the keys of all ranks. Every rank gets the same bits.
 
-    Every rank gives the same q, bit for bit, and its own keys, which may be any number, in any
-    order. `kv_lens` and `page_table` describe this rank's cache. The other keywords are
-    `attention`'s.
+    Every rank gives the same q, bit for bit, and its own k and v. The keys may be divided between
+    the ranks in any way. `kv_lens` and `page_table` describe this rank's cache. The other keywords
+    are those of `attention`, and there is no mask.
 
-    If the ranks' q differ, they all raise. On a GPU the rows that differ are NaN instead, because
-    raising would mean waiting for the GPU at every step.
+    If q differs between the ranks, they all raise. On a GPU the rows that differ are NaN instead,
+    because raising would mean waiting for the GPU at every step.
     """
     ranks = Ranks(group)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
@@ -52,12 +52,13 @@ def sharded_decode(
         facts["q's token count"] = queries.shape[layout.index("s")]
         facts["the checksum of q's values"] = checksum = _host_checksum(queries)
         agreement.state(facts)
-    if ranks.own != 0:  # The sink is counted once.
+    if ranks.own != 0:  # Only rank 0 adds the sinks, so that they count once.
         options["sinks"] = None
     out, lse = attention(
         queries, k, v, layout=layout, return_lse=True, out_dtype=torch.float32, **options
     )
-    agreement.wait()  # Its messages travelled meanwhile.
+    agreement.wait()  # The agreement's all-gather ran during the call above.
+    # One all-gather carries each row's result, its lse and, on a GPU, the checksum of its query.
     columns = [out, lse[..., None]]
     if checksum is None:
         columns.append(_row_checksums(queries))
@@ -72,12 +73,12 @@ def sharded_decode(
 
 
 def _host_checksum(q: torch.Tensor) -> int | None:
-    """A checksum of q's bytes, or None if reading them would wait for a GPU."""
+    """Returns a checksum of q's bytes, or None if reading them would wait for a GPU."""
     return zlib.crc32(np.from_dlpack(as_bytes(q.contiguous())).data) if q.is_cpu else None
 
 
 def _row_checksums(q: torch.Tensor) -> torch.Tensor:
-    """A float32 checksum of each row's bits, as [..., 1], computed on q's own device."""
+    """Returns a float32 checksum of each row's bits, shaped [..., 1] and computed on q's device."""
     words = q.clone(memory_format=torch.contiguous_format).view(torch.int16)
     weights = torch.arange(1, words.shape[-1] + 1, device=q.device)
     return ((words * weights).sum(-1, keepdim=True) % _PRIME).float()

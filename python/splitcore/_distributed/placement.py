@@ -10,7 +10,7 @@ Order = Literal["zigzag", "contiguous"]
 
 
 def check_order(order: object) -> Order:
-    """There is no default, because the lengths of the shares do not tell the two orders apart."""
+    """Returns a valid order, and refuses None: the shares' lengths do not reveal their order."""
     if order == "zigzag":
         return "zigzag"
     if order == "contiguous":
@@ -23,16 +23,17 @@ def check_order(order: object) -> Order:
 
 
 def even_lengths(total: int, ranks: int) -> tuple[int, ...]:
+    """Divides `total` into lengths that differ by at most 1, the longer ones first."""
     return tuple(total // ranks + (rank < total % ranks) for rank in range(ranks))
 
 
 def consecutive_runs(lengths: tuple[int, ...]) -> list[range]:
-    """Ranges of these lengths, laid end to end from 0."""
+    """Returns ranges of these lengths, laid end to end from 0."""
     return [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
 def part(tensor: torch.Tensor, axis: int, wanted: range, first: int = 0) -> torch.Tensor:
-    """A view of the `wanted` indices along an axis that starts at index `first`."""
+    """Returns a view of the `wanted` indices of an axis whose first element has index `first`."""
     return tensor.narrow(axis, wanted.start - first if wanted else 0, len(wanted))
 
 
@@ -43,12 +44,12 @@ class Placement:
     A contiguous share is one run, and the sequence is those runs in the order of the ranks.
 
     A zigzag share is two runs. The sequence is the first runs in the order of the ranks, then the
-    second runs in reverse. An early run, whose causal queries see little, is thus held together
-    with a late one.
+    second runs in reverse. Each rank thus holds an early run, whose causal queries see few keys,
+    together with a late one, whose queries see many.
     """
 
     order: Order
-    lengths: tuple[int, ...]  # Of each rank's share.
+    lengths: tuple[int, ...]  # The number of tokens in each rank's share.
 
     @property
     def total(self) -> int:

@@ -13,7 +13,10 @@ Tensors = Sequence[torch.Tensor]
 
 
 class Ranks:
-    """Ranks count from 0 within the group, whatever their numbers in the whole job."""
+    """A process group. Its ranks count from 0, whatever their numbers in the whole job are.
+
+    `own` is this process's rank in the group, and `count` is the group's size.
+    """
 
     def __init__(self, group: Group) -> None:
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -25,22 +28,28 @@ class Ranks:
         self.count = dist.get_world_size(group)
 
     def name(self, rank: int) -> str:
-        """By its number in the whole job, as in torchrun's logs."""
+        """Names a rank for an error message, by its number in the whole job, as torchrun does."""
         return f"rank {rank if self.group is None else dist.get_global_rank(self.group, rank)}"
 
     def control_device(self) -> str:
-        """Where small messages live: NCCL moves nothing from the host."""
+        """Returns the device for small messages: the CPU, unless the back end cannot use it.
+
+        NCCL, for one, sends only from a GPU.
+        """
         pairs = dist.get_backend_config(self.group).split(",")  # As in "cpu:gloo,cuda:nccl".
         devices = [pair.partition(":")[0] for pair in pairs]
         return "cpu" if "cpu" in devices else devices[0]
 
     def start_all_gather(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Every rank's tensor, stacked, and the work to wait for before reading them."""
+        """Starts an all-gather. Returns all ranks' tensors, stacked, and the work to wait for."""
         stack = tensor.new_empty((self.count, *tensor.shape))
         return stack, dist.all_gather(list(stack), tensor, self.group, async_op=True)
 
     def start_passing(self, outgoing: Tensors, incoming: Tensors) -> list[dist.Work]:
-        """Contiguous tensors go to the next rank of the ring, and come from the one before."""
+        """Starts sending `outgoing` to the next rank, and filling `incoming` from the previous one.
+
+        The tensors must be contiguous. Returns the transfers to wait for.
+        """
         transfers = [
             dist.P2POp(operation, tensor, group=self.group, tag=tag, group_peer=peer % self.count)
             for operation, tensors, peer in (
@@ -53,7 +62,10 @@ class Ranks:
         return dist.batch_isend_irecv(transfers) if transfers else []
 
     def exchange(self, outgoing: Sequence[Tensors], incoming: Sequence[Tensors]) -> None:
-        """Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. All share a dtype."""
+        """Sends `outgoing[r]` to each rank r, and fills `incoming[r]` from it, in one all-to-all.
+
+        The tensors may have any strides, and must all have the same dtype.
+        """
         sent, sent_pieces, sent_bytes = _flat_buffer(outgoing)
         received, received_pieces, received_bytes = _flat_buffer(incoming)
         for piece, view in sent_pieces:
@@ -66,7 +78,11 @@ class Ranks:
 def _flat_buffer(
     by_rank: Sequence[Tensors],
 ) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]], list[int]]:
-    """Room for the views end to end, each view's piece of it, and the bytes for each rank."""
+    """Allocates one buffer with room for all of the views, end to end.
+
+    Returns the buffer as bytes, a pair (its piece of the buffer, the view) for each view, and the
+    number of bytes for each rank.
+    """
     views = [view for tensors in by_rank for view in tensors]
     sizes = [view.numel() for view in views]
     flat = views[0].new_empty(sum(sizes))

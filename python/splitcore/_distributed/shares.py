@@ -1,4 +1,4 @@
-"""From a whole sequence to shares, and back."""
+"""Cuts a whole sequence into the ranks' shares, and gathers them back."""
 
 import torch
 
@@ -13,15 +13,19 @@ from splitcore._tensor_checks import refuse_gradients
 
 
 def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") -> Array:
-    """A copy of this rank's share of x along `axis`. Lengths differ by at most 1, and may be 0.
+    """Returns a copy of this rank's share of x along `axis`.
 
-    A "zigzag" share is a run of tokens from each half of the axis, so that causal work is even. A
-    "contiguous" share is the r-th run, on rank r. Nothing is sent: each rank cuts its own x.
-    `shard(torch.arange(n), 0)` gives the positions that this rank holds.
+    A "zigzag" share is a run of tokens from each half of the axis, which evens out causal work. A
+    "contiguous" share is the r-th run, on rank r. The shares' lengths differ by at most 1, and may
+    be 0.
+
+    Nothing is sent: each rank cuts its own x. `shard(torch.arange(n), 0)` gives the positions that
+    this rank holds.
     """
     ranks = Ranks(group)
     if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-        refuse_gradients(x, "x")  # Only PyTorch's operators touch it, so it may be fake or traced.
+        # Only PyTorch's own operators touch x here, so it may be a fake or traced tensor.
+        refuse_gradients(x, "x")
         sequence = x.detach()
     else:
         sequence = as_tensor(x, "x")
@@ -31,7 +35,7 @@ def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") 
     shape[axis] = placement.lengths[ranks.own]
     share = sequence.new_empty(shape)
     own_runs = placement.sequence_views(sequence, axis)[ranks.own]
-    # Not torch.cat, which refuses some dtypes under autocast.
+    # The runs are copied one by one, because torch.cat refuses some dtypes under autocast.
     for target, run in zip(placement.share_views(share, axis), own_runs, strict=True):
         target.copy_(run)
     return as_kind_of(x, share)

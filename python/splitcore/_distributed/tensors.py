@@ -1,4 +1,4 @@
-"""torch.distributed moves tensors only, so NumPy arrays travel as tensors."""
+"""Converts NumPy arrays to tensors and back, because torch.distributed sends only tensors."""
 
 import numpy as np
 import torch
@@ -7,7 +7,10 @@ from splitcore._arrays import Array, borrow, checked_tensor, dtype_name
 
 
 def as_tensor(array: Array, name: str) -> torch.Tensor:
-    """Without autograd's record or a lazy sign, so that its bytes are its values."""
+    """Returns a detached tensor whose bytes are the array's values, with no lazy sign or conjugate.
+
+    A NumPy array is copied unless it is contiguous, aligned, writable and in native byte order.
+    """
     if not isinstance(array, torch.Tensor | np.ndarray):
         raise TypeError(
             f"{name} is a {type(array).__name__}; expected a PyTorch tensor or a NumPy array"
@@ -17,7 +20,7 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         tensor: torch.Tensor = checked_tensor(array, name)
         return tensor.resolve_conj()
-    borrow(array, name)  # It refuses masked elements.
+    borrow(array, name)  # Raises if the array has masked elements.
     dtype = getattr(torch, array.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name} has dtype {array.dtype}; expected one that PyTorch has")
@@ -28,6 +31,7 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
 
 
 def as_kind_of(like: Array, tensor: torch.Tensor) -> Array:
+    """Returns the tensor as a contiguous array of the library of `like`."""
     tensor = tensor.contiguous()
     if isinstance(like, torch.Tensor):
         return tensor
@@ -35,5 +39,5 @@ def as_kind_of(like: Array, tensor: torch.Tensor) -> Array:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat view of a contiguous tensor. Every back end moves bytes, but not every dtype."""
+    """Views a contiguous tensor as flat bytes, which every back end can send."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

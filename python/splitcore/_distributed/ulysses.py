@@ -1,4 +1,8 @@
-"""Each rank trades its tokens of every head for every token of some heads, and back."""
+"""Ulysses attention: the ranks divide the heads between them for the length of the call.
+
+Each rank trades its own tokens of every head for every token of some heads, runs attention on
+those heads, and trades the result back.
+"""
 
 from itertools import groupby
 from typing import Any
@@ -7,7 +11,7 @@ import torch
 
 from splitcore._arrays import Array
 from splitcore._attention import attention
-from splitcore._distributed.call import HEADS, TOKENS, Layout, Result, SharedCall, run_over_shares
+from splitcore._distributed.call import HEADS, TOKENS, Layout, Result, ShardedCall, run_over_shares
 from splitcore._distributed.placement import Order, Placement, consecutive_runs, even_lengths, part
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._graphs import outside_graphs
@@ -29,9 +33,9 @@ def ulysses_attention(
     sinks: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """The same as `ring_attention`, but each rank works on every token of some query heads.
+    """Computes what `ring_attention` does, but each rank works on every token of some query heads.
 
-    Head counts need not divide by the number of ranks.
+    The arguments and the result are the same. The number of ranks need not divide the head counts.
     """
     options = {"scale": scale, "mask": mask, "softcap": softcap, "sinks": sinks}
     return run_over_shares(
@@ -39,16 +43,17 @@ def ulysses_attention(
     )
 
 
-def _ulysses(call: SharedCall) -> Result:
+def _ulysses(call: ShardedCall) -> Result:
     ranks, heads = call.ranks, call.q.shape[HEADS]
     q_heads = consecutive_runs(even_lengths(heads, ranks.count))
     out, lse = _attend_own_heads(call, q_heads)
-    if call.return_lse:  # Otherwise nothing reads it.
+    if call.return_lse:  # An lse that is not returned need not be traded back.
         lse = _to_tokens(ranks, lse, call.queries, q_heads)
     return _to_tokens(ranks, out, call.queries, q_heads), lse
 
 
-def _attend_own_heads(call: SharedCall, q_heads: list[range]) -> Result:
+def _attend_own_heads(call: ShardedCall, q_heads: list[range]) -> Result:
+    """Returns the result for every token of this rank's heads. Rank r has `q_heads[r]`."""
     ranks, group = call.ranks, call.q.shape[HEADS] // call.k.shape[HEADS]
     # A KV head whose query heads lie on several ranks goes to each of them.
     kv_heads = [
@@ -77,7 +82,11 @@ def _attend_own_heads(call: SharedCall, q_heads: list[range]) -> Result:
 
 
 def _equal_groups(q_heads: range, kv_heads: range, group: int) -> list[tuple[range, range]]:
-    """Query and KV heads for each call: a rank may hold only part of its first and last group."""
+    """Divides a rank's heads between attention calls, as a (query heads, KV heads) pair for each.
+
+    One call needs the same number of query heads for each KV head, but a rank may hold only some of
+    the query heads of its first and last KV head.
+    """
 
     def readers(first: int, last: int) -> range:
         return range(max(q_heads.start, first * group), min(q_heads.stop, (last + 1) * group))
@@ -89,7 +98,7 @@ def _equal_groups(q_heads: range, kv_heads: range, group: int) -> list[tuple[ran
 def _to_heads(
     ranks: Ranks, share: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> torch.Tensor:
-    """Every token of this rank's heads, in order."""
+    """Trades this rank's tokens of every head for every token of its own heads, in order."""
     whole = share.new_empty((len(share), len(heads[ranks.own]), tokens.total, share.shape[-1]))
     ranks.exchange(_head_views(share, tokens, heads), tokens.sequence_views(whole, TOKENS))
     return whole
@@ -98,7 +107,7 @@ def _to_heads(
 def _to_tokens(
     ranks: Ranks, whole: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> torch.Tensor:
-    """This rank's share of every head."""
+    """Undoes `_to_heads`: returns this rank's tokens of every head."""
     shape = (len(whole), heads[-1].stop, tokens.lengths[ranks.own], *whole.shape[TOKENS + 1 :])
     share = whole.new_empty(shape)
     ranks.exchange(tokens.sequence_views(whole, TOKENS), _head_views(share, tokens, heads))
@@ -108,4 +117,5 @@ def _to_tokens(
 def _head_views(
     share: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> list[list[torch.Tensor]]:
+    """Returns, for each rank, views of that rank's heads in each run of this rank's share."""
     return [tokens.share_views(part(share, HEADS, each), TOKENS) for each in heads]

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_plot(path: Path) -> None:
-    """Before the minutes of measuring."""
+    """Checks `--plot` early, so that a mistake does not waste minutes of measuring."""
     require("bench", "matplotlib", "torch")
     if path.suffix not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf in a folder that exists")

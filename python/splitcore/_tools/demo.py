@@ -1,4 +1,4 @@
-"""Run a ragged batch of prefill and decode requests, check it, and show how it was shared."""
+"""Run a ragged batch of prefill and decode requests, check it, and show each worker's share."""
 
 import argparse
 import itertools
@@ -78,7 +78,7 @@ def _shares_table(plan: dict[str, Any]) -> Table:
 
 
 def _error(q: Array, k: Array, v: Array, out: Array) -> float:
-    """Over every row of the packed batch."""
+    """Returns the largest relative error against float64, over every row of the packed batch."""
     shape = _BATCH
     group = shape.q_heads // shape.kv_heads
     q_edges, kv_edges = np.cumsum([0, *shape.q_lens]), np.cumsum([0, *shape.kv_lens])

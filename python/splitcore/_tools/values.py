@@ -1,11 +1,12 @@
-"""Numbers and dtype names as people write them, in flags and in problem files."""
+"""Parses numbers and dtype names as people write them in flags and in problem files."""
 
 import argparse
 import re
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-_MOST_DIGITS = 40  # Far past 64 bits, but 1e999999999 is not written out.
+# Longer numbers stay floats, so that 1e999999999 is never expanded. 64 bits need far fewer digits.
+_MOST_DIGITS = 40
 
 DTYPE_BYTES = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
@@ -16,7 +17,7 @@ DTYPE_BYTES = {
     **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 8),
     "complex128": 16,
 }
-# The short names count bits. NumPy's own count bytes, so that its "f16" has 16 of them.
+# The numbers in these names count bits, unlike NumPy's, whose "f16" has 16 bytes.
 _SHORT_NAMES = {
     **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
     "bf16": "bfloat16",
@@ -28,7 +29,7 @@ _SHORT_NAMES = {
 
 
 def read_number(text: str) -> int | float:
-    """A decimal number. One whose value is whole, such as 20.0 or 1e5, is an exact int."""
+    """Parses a decimal number. A whole value, such as 20.0 or 1e5, becomes an exact int."""
     try:
         number = Decimal(text)
     except InvalidOperation:
@@ -39,7 +40,7 @@ def read_number(text: str) -> int | float:
 
 
 def whole_number(text: str) -> int:
-    """The type of every integer flag."""
+    """Parses an integer flag for argparse. It refuses 20.000, which may mean 20 or 20000."""
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}\.000", text):
         units = text.removesuffix(".000")
         raise argparse.ArgumentTypeError(f"{text} is ambiguous; expected {units} or {units}000")
@@ -52,7 +53,7 @@ def whole_number(text: str) -> int:
 
 
 def read_dtype(value: Any, name: str) -> str:
-    """The full name of a dtype. Names whose size differs between libraries are refused."""
+    """Returns a dtype's full name. Names whose size differs between libraries are refused."""
     full_name = _SHORT_NAMES.get(value, value) if isinstance(value, str) else None
     if full_name not in DTYPE_BYTES:
         names = ", ".join([*DTYPE_BYTES, *_SHORT_NAMES])
