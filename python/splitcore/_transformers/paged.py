@@ -71,6 +71,7 @@ class Step:
             pool.view(-1, self._page_size, heads, width),
             (1, heads, len(self._slots), width),
             pool.dtype,
+            pool.device,
         )
 
     def keywords(self, paged: bool) -> dict[str, Any]:
