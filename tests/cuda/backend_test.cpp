@@ -22,7 +22,7 @@ class OnGpuModel : public testing::Test, public test::Machine {
 
   Device device() const override { return Device::kCuda; }
   CudaStream stream() const override { return stream_; }
-  void lend(std::span<const std::byte> memory) override { add_memory(memory, 0); }
+  void make_accessible(std::span<const std::byte> memory) override { add_memory(memory, 0); }
   void finish() override {
     model_synchronize(stream_);
     for (const void* const data : std::exchange(added_memory_, {})) model_remove_memory(data);

@@ -20,7 +20,7 @@ class Machine {
   virtual CudaStream stream() const { return nullptr; }
   // Makes host memory usable as the device's. The host must not touch it until `finish` has waited
   // for the device's work.
-  virtual void lend(std::span<const std::byte> /*memory*/) {}
+  virtual void make_accessible(std::span<const std::byte> /*memory*/) {}
   virtual void finish() {}
 };
 
@@ -107,10 +107,10 @@ class RandomCall {
  private:
   void run(const Plan& plan, Tensor& out, Tensor& lse, Machine& machine) {
     std::vector<std::byte> workspace(plan.workspace_bytes(), std::byte{0xFF});
-    machine.lend(workspace);
-    machine.lend(out.all<std::byte>());
-    machine.lend(lse.all<std::byte>());
-    for (Tensor& tensor : tensors_) machine.lend(tensor.all<std::byte>());
+    machine.make_accessible(workspace);
+    machine.make_accessible(out.all<std::byte>());
+    machine.make_accessible(lse.all<std::byte>());
+    for (Tensor& tensor : tensors_) machine.make_accessible(tensor.all<std::byte>());
     const auto move_operand = [&](Operand& operand) {
       operand.data.device = machine.device();
       if (operand.quantization) operand.quantization->scale.device = machine.device();

@@ -9,7 +9,7 @@ namespace splitcore {
 namespace {
 
 // Blocks are made small enough for each worker to get about this many tiles. The line is cut only
-// between tiles, so this bounds the imbalance between workers.
+// between tiles, so this bounds the imbalance between workers at about 3%.
 constexpr double kTilesPerWorker = 32;
 // The least that a prefill block shrinks to. A block of one panel would convert each strip of K and
 // V for too few rows.

@@ -5,7 +5,9 @@
 namespace splitcore {
 namespace {
 
+// Both limits are chosen, not tuned. With three halvings, the last item is an eighth of its share.
 constexpr int kHalvings = 3;
+// An item must cost at least this many times what its cut adds.
 constexpr int64_t kLeastCostOverOverhead = 64;
 
 }  // namespace

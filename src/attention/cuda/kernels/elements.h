@@ -83,13 +83,13 @@ struct RowStart {
 };
 
 // One row of an operand. `outer` counts sequences, or the pages of a pool.
-struct RowIndex {
+struct OperandRow {
   int64_t outer = -1;  // Negative if there is no row.
   int64_t head = 0;
   int64_t slot = 0;
 };
 
-SPLITCORE_DEVICE RowStart start_of(const JobOperand& operand, RowIndex index) {
+SPLITCORE_DEVICE RowStart start_of(const JobOperand& operand, OperandRow index) {
   if (index.outer < 0) return {};
   RowStart start{operand.data.row(index.outer, index.head, index.slot)};
   if (operand.scale.data != nullptr) {

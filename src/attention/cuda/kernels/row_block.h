@@ -156,8 +156,8 @@ SPLITCORE_DEVICE const KeySource& source_of(const AttentionJob& job, KeyTile til
 
 // Where key `row` of a tile is stored. Past the tile's end this repeats the last key, so that no
 // slot is read that is not in use.
-SPLITCORE_DEVICE RowIndex key_index(const AttentionJob& job, const BlockKeys& keys, KeyTile tile,
-                                    int row) {
+SPLITCORE_DEVICE OperandRow key_index(const AttentionJob& job, const BlockKeys& keys, KeyTile tile,
+                                      int row) {
   const int key = tile.begin + smaller(row, tile.size() - 1);
   if (tile.begin < job.shared_keys) return {0, keys.head, key};
   const int token = key - job.shared_keys;
@@ -166,7 +166,7 @@ SPLITCORE_DEVICE RowIndex key_index(const AttentionJob& job, const BlockKeys& ke
   return {run.outer, keys.head, run.first_slot};
 }
 
-SPLITCORE_DEVICE RowIndex query_index(const AttentionJob& job, const BlockRow& row) {
+SPLITCORE_DEVICE OperandRow query_index(const AttentionJob& job, const BlockRow& row) {
   if (!row.is_used()) return {};
   const QueryRow& place = row.place;
   return {place.sequence, place.head, job.sequences[place.sequence].q_start + place.query};

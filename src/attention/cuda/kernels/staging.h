@@ -29,7 +29,7 @@ class StagedRows {
   // Starts staging an operand, in the columns from its `first_column`. `index` says where
   // `own_row()` is stored. For an unquantised operand it may name no row, and that row is left as
   // it is.
-  SPLITCORE_DEVICE void start(const JobOperand& operand, RowIndex index) {
+  SPLITCORE_DEVICE void start(const JobOperand& operand, OperandRow index) {
     if (operand.transfer == Transfer::kCopy) {
       start_copy(operand,
                  index.outer < 0 ? nullptr : operand.data.row(index.outer, index.head, index.slot));

@@ -116,14 +116,14 @@ class TensorBlock {
       staged.kv[1].clear();
       barrier();
     }
-    const RowIndex index = query_index(job_, rows_[staged.q.own_row()]);
+    const OperandRow index = query_index(job_, rows_[staged.q.own_row()]);
     SPLITCORE_UNROLL_BY(1)
     for (const JobOperand& part : job_.q) staged.q.start(part, index);
   }
 
   SPLITCORE_DEVICE void start_keys(KeyTile tile, KeyRows& k) {
     if (tile.size() == 0) return;
-    const RowIndex index = key_index(job_, keys_, tile, KeyRows::own_row());
+    const OperandRow index = key_index(job_, keys_, tile, KeyRows::own_row());
     SPLITCORE_UNROLL_BY(1)
     for (const JobOperand& part : source_of(job_, tile).k) k.start(part, index);
   }
