@@ -17,7 +17,8 @@ Value& element(const BasicRowArray<Byte>& rows, RowIndex at, int64_t column = 0)
                                    column * rows.element_stride_bytes);
 }
 
-// Ascend's options as hooks into the CPU drivers.
+// Applies Ascend's options inside the CPU drivers: scales the bias, rounds the weights, and records
+// each row's maximum and sum.
 class Hooks final : public AttentionHooks {
  public:
   Hooks(const Options& options, Layout layout) : bias_scale_(options.bias_scale) {
@@ -26,8 +27,9 @@ class Hooks final : public AttentionHooks {
     if (options.row_sum) row_sum_ = as_rows(*options.row_sum, axes);
   }
 
-  // From now on, weights are rounded against the maxima that an earlier run left in `row_max`. The
-  // rounding then does not depend on where the strips begin.
+  // Makes later runs round the weights. Each weight is first made relative to its row's final
+  // maximum, which an earlier run left in `row_max`, so that the rounding does not depend on where
+  // the strips begin.
   void round_weights(float scale) { weight_scale_ = scale; }
 
   void adjust_bias(std::span<float> bias) const override {
@@ -45,7 +47,7 @@ class Hooks final : public AttentionHooks {
   }
 
   void record_row(RowIndex row, SoftmaxState state) const override {
-    // While weights are rounded, other threads may still be reading the maxima.
+    // The run that rounds weights must not write the maxima: other threads may be reading them.
     if (row_max_ && !weight_scale_) element<float>(*row_max_, row) = state.max;
     if (row_sum_) element<float>(*row_sum_, row) = state.sum;
   }
@@ -57,7 +59,7 @@ class Hooks final : public AttentionHooks {
   std::optional<float> weight_scale_;
 };
 
-// Checks one of `out_scale` and `out_offset`. In the result, the rows are the heads.
+// Checks `out_scale` or `out_offset`, and returns a view of it with one row for each head.
 RowArray check_per_channel(const char* name, const TensorView& values, const AttentionCall& call,
                            CallMemory& memory) {
   check_tensor(name, values, {DType::kFloat32});
@@ -81,6 +83,7 @@ void check_numbers(const Options& options) {
   }
 }
 
+// Writes result * scale + offset to `out` as int8, rounded and saturated. NaN becomes 0.
 void quantize_result(const RowArray& result, const RowArray& scale, const RowArray& offset,
                      const MutableRowArray& out) {
   for (int64_t row = 0; row < out.row_count(); ++row) {

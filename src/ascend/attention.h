@@ -1,4 +1,4 @@
-// Attention with the options that only Ascend's operators have. It runs on the CPU alone.
+// Attention with the options that only Ascend's operators have. It runs only on the CPU.
 #pragma once
 
 #include <optional>
@@ -8,22 +8,24 @@
 namespace splitcore::ascend {
 
 struct Options {
-  // Multiplies the bias. Minus infinity still hides its key.
+  // A factor for the bias. A bias of minus infinity hides its key whatever the factor is.
   float bias_scale = 1;
-  // Further outputs, float32 and shaped like lse: each row's largest score, and its sum of
+  // Optional outputs, float32 and shaped like lse: each row's largest score, and its sum of
   // exp(score - largest). A row that sees no key gets minus infinity and 0.
   std::optional<MutableTensorView> row_max = {};
   std::optional<MutableTensorView> row_sum = {};
-  // Both or neither, float32 [q_heads, v's width]. With them `out` is int8, and gets
-  // result * scale + offset, rounded to even and saturated. NaN becomes 0.
+  // The quantisation of the output. Give both or neither, as float32 [q_heads, v's width]. With
+  // them, `out` is int8 and receives result * scale + offset, rounded (ties to even) and saturated.
+  // NaN becomes 0.
   std::optional<TensorView> out_scale = {};
   std::optional<TensorView> out_offset = {};
-  // With this, each weight exp(score - row maximum) is multiplied by it and rounded to int8 before
-  // it multiplies v. The denominator is left as it is. The call then takes a first pass over the
-  // keys to find the maxima, and needs `row_max` to hold them.
+  // If set, each weight exp(score - row maximum) is multiplied by this and rounded to int8 before
+  // it multiplies v. The softmax's denominator is neither scaled nor rounded. The call then runs
+  // twice, first to find the maxima, and needs `row_max` to hold them.
   std::optional<float> weight_scale = {};
 };
 
+// Computes attention as `splitcore::attention` does, with `ascend_options` applied.
 void attention(const Inputs& inputs, const Outputs& outputs, const AttentionOptions& options,
                const Options& ascend_options);
 

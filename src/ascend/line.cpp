@@ -9,10 +9,12 @@
 namespace splitcore::ascend {
 namespace {
 
+// Ascend's cost of a tile with this many rows and keys.
 int64_t tile_cost(int64_t rows, int64_t keys) {
   return 6 * ceil_div(rows, 16) + 10 * ceil_div(keys, 64);
 }
 
+// Cuts each KV head's rows into blocks of `tiles.rows`. A head without rows gets one empty block.
 std::vector<RowBlock> grid_blocks(const Problem& problem, const AscendTiles& tiles) {
   check_between("tile_rows", tiles.rows, 1, kMaxTokens);
   check_between("tile_keys", tiles.keys, 1, kMaxTokens);
@@ -46,7 +48,8 @@ std::vector<RowBlock> grid_blocks(const Problem& problem, const AscendTiles& til
   return blocks;
 }
 
-// A block that holds rows of several query heads is taken to hold every query.
+// The queries that a block holds in head-major order. A block with rows of several query heads
+// counts as holding every query.
 Range head_major_queries(const RowBlock& block, int64_t queries) {
   const int64_t first = block.first_row % queries;
   return first + block.rows <= queries ? Range{first, first + block.rows} : Range{0, queries};

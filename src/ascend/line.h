@@ -9,22 +9,24 @@ namespace splitcore::ascend {
 
 inline constexpr int64_t kMaxAscendBlocks = int64_t{1} << 22;
 
-// The blocks of any line that have the same sequence and KV heads as this one.
+// Returns the range of row blocks that have the same sequence and KV heads as `block`. The line
+// need not be an AscendLine.
 Range blocks_of_head(const Line& line, int64_t block);
 
-// Ascend's tiles and their costs, which have no unit. Its tiles lie on a fixed grid of rows and
-// keys, and neither items nor merges are charged for.
+// A problem's tiles, with the costs that Ascend's planner gives them. The tiles lie on a fixed grid
+// of rows and keys. Their costs are plain numbers, not times, and items and merges are free.
 //
-// A block counts its rows in the order of `tiles`. Ascend's cursor can rest on a KV head that has
-// no rows, so such a head has one block of none.
+// Rows are numbered in the order that `tiles.head_major` selects. A KV head without rows still has
+// one empty row block, because Ascend's planner can end a core's share there.
 class AscendLine final : public Line {
  public:
   AscendLine(const Problem& problem, const AscendTiles& tiles);
 
   int64_t cost_within_block(Cut cut) const override;
 
-  // The block's tiles, as places on the grid of keys.
+  // The key blocks in which `block` has tiles. Key block i starts at key i * tiles.keys.
   Range key_blocks(const RowBlock& block) const;
+  // The keys in a run of the block's tiles, where tile 0 is the block's first.
   Range keys_of(const RowBlock& block, Range tiles) const;
 
  private:
@@ -32,8 +34,9 @@ class AscendLine final : public Line {
 
   const Problem& problem_;
   AscendTiles tiles_;
-  // Ascend takes each edge of the window over a whole block by itself, so a window that is empty
-  // for every query can still leave tiles.
+  // The mask's window as two masks with one edge each. Ascend applies the left edge to a block's
+  // first query and the right edge to its last, so a block can have tiles even if the window is
+  // empty for each of its queries.
   Mask left_edge_;
   Mask right_edge_;
 };

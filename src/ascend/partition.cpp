@@ -1,6 +1,7 @@
-// Ascend's core takes whole KV heads, then row blocks, then tiles, for as long as the load less
-// half the last tile is within its budget. That measure rises with each tile, so bisection finds
-// the same last tile. The stages show only in where the cursor stops among the empty blocks.
+// Ascend's planner fills a core in stages: whole KV heads, then row blocks, then single tiles. Work
+// fits while the core's load, less half the cost of the last tile, is within the core's budget.
+// That quantity rises with every tile, so this file finds the same last tile by bisection. The
+// stages affect only where a share ends among row blocks that have no tiles.
 #include "ascend/partition.h"
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 namespace splitcore::ascend {
 namespace {
 
+// Partitions one line for any number of cores, so that the counts can be compared.
 class Trials {
  public:
   explicit Trials(const Line& line) : line_(line) {
@@ -24,7 +26,8 @@ class Trials {
 
   int64_t tiles() const { return tiles_; }
 
-  // The largest load with this many cores, unless it is over the limit.
+  // Partitions the line among at most `cores` cores, writes the cuts to `cuts`, and returns the
+  // largest share's cost. Gives up and returns nothing as soon as a share costs more than `limit`.
   std::optional<int64_t> run(int64_t cores, int64_t limit, std::vector<Cut>& cuts) const {
     cuts.assign(1, Cut{});
     int64_t largest = 0;
@@ -47,6 +50,8 @@ class Trials {
                                                         : Cut{tile.block + 1, 0};
   }
 
+  // Returns the end of the share that starts at `from`. The share holds all the tiles that fit in
+  // `budget`, and at least one.
   Cut take(Cut from, int64_t budget) const {
     const int64_t limit = cost_before(from) + budget;
     const auto fits = [&](Cut tile) {
@@ -64,7 +69,8 @@ class Trials {
     const int64_t unit = partition_point({0, line_.unit_count(*block)}, [&](int64_t index) {
       return fits({*block, index});
     });
-    // Empty KV heads are always passed, but a head's first empty blocks only within the budget.
+    // A share always extends over KV heads that have no tiles. It extends over the empty blocks at
+    // the start of the next head only if its load is within the budget.
     if (unit == 0 && line_.cost_before(*block) > limit) {
       const int64_t head_start = blocks_of_head(line_, *block).begin;
       if (head_start > block[-1]) return {head_start, 0};
@@ -83,11 +89,12 @@ std::vector<Cut> ascend_partition(const Line& line, int cores) {
   const Trials trials(line);
   if (trials.tiles() == 0) return {Cut{}, line.end()};
   const int64_t most = std::min<int64_t>(cores, trials.tiles());
-  // Ascend rounds in float32.
+  // The fewest cores that Ascend tries is the square root of the tile count, rounded in float32.
   const float root = std::sqrt(static_cast<float>(trials.tiles()) + 0.25F) + 0.5F;
   const int64_t fewest = std::min(most, static_cast<int64_t>(root));
 
-  // Counting down ends most trials at their first core. The fewest cores win a tie.
+  // Trying the most cores first sets a low limit early, so most later trials give up at their first
+  // core. The fewest cores win a tie.
   std::vector<Cut> best;
   std::vector<Cut> trial;
   int64_t least = std::numeric_limits<int64_t>::max();

@@ -6,9 +6,12 @@
 
 namespace splitcore::ascend {
 
-// Ascend's partitioner. Each core in turn takes about an even share of what is left, and the best
-// of several core counts is kept. Share i runs from cut i to cut i + 1, and has a step unless the
-// line has none. The last cut may leave out blocks that have no step.
+// Divides a line among at most `cores` cores as Ascend's planner does. Each core in turn takes
+// about an even share of the cost that is left. Several core counts are tried, and the one whose
+// largest share is smallest wins.
+//
+// Share i runs from cut i to cut i + 1. Every share has at least one unit, unless the whole line
+// has none. The last cut may stop before the line's end if the remaining blocks have no units.
 std::vector<Cut> ascend_partition(const Line& line, int cores);
 
 }  // namespace splitcore::ascend

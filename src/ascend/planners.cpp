@@ -18,12 +18,14 @@ namespace {
 constexpr int64_t kMaxReducersPerCore = 64;
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 40;
 
-// `name` is that of the single length, and the list's is its plural.
+// Checks `given`, and returns one plain length for each sequence, of at most `capacity`. In error
+// messages, `name` is the single length, such as "q_len", and its plural is the list.
 std::vector<int64_t> lengths_of(const AscendLengths& given, const std::string& name, int64_t batch,
                                 int64_t capacity) {
   const std::string list = name + "s";
   std::vector<int64_t> lens = given.lens;
-  // A length that the list overrides is often its total, so it has no upper limit.
+  // When the list overrides the single length, callers often set that length to the list's total,
+  // so it then has no upper limit.
   if (given.len && (lens.empty() || *given.len < 0)) {
     check_between(name.c_str(), *given.len, 0, capacity);
   }
@@ -47,6 +49,7 @@ std::vector<int64_t> lengths_of(const AscendLengths& given, const std::string& n
   return lens;
 }
 
+// Converts a sparse mode and its window to a mask. Mode 9, a tree, is planned as causal.
 Mask mask_of(const AscendBatch& batch) {
   const int64_t mode = batch.sparse_mode;
   if (mode != 9 && (mode < 0 || mode > 4)) fail("sparse_mode is ", mode, "; expected 0 to 4, or 9");
@@ -60,6 +63,8 @@ Mask mask_of(const AscendBatch& batch) {
   return mask;
 }
 
+// Checks a split by Ascend's rules, which are looser than ours: a scalar has shape [1], a single
+// piece ignores the axis, and any negative size stands for the remainder.
 SplitProblem check_ascend_split(std::vector<int64_t> shape, int64_t element_bytes, Cuts cuts) {
   if (shape.empty()) shape = {1};
   if (cuts.pieces == 1) cuts.axis = 0;

@@ -1,5 +1,5 @@
-// Ascend's planners, as splitcore.compat.ascend gives them. docs/planner.md defines
-// the fields.
+// Ascend's planners for attention and for a split, which splitcore.compat.ascend exposes.
+// docs/planner.md defines the fields of their inputs and results.
 #pragma once
 
 #include <array>
@@ -16,15 +16,17 @@ namespace splitcore::ascend {
 struct AscendTiles {
   int64_t rows = 0;
   int64_t keys = 0;
-  /// Row r is then query r % queries, and else query r / group.
+  /// The order of a KV head's rows. Row r belongs to query r % queries if this is true, and to
+  /// query r / group if it is false.
   bool head_major = false;
 };
 
 struct AscendLengths {
-  /// For all sequences, if the list is empty.
+  /// The length of every sequence. It is used only if `lens` is empty.
   std::optional<int64_t> len = {};
-  /// Empty, one for all sequences, or one for each.
+  /// No lengths, one length for all sequences, or one for each.
   std::vector<int64_t> lens = {};
+  /// True if `lens` holds running totals, with no leading 0.
   bool cumulative = false;
 };
 
@@ -56,20 +58,23 @@ struct AscendPlan {
   std::vector<std::array<int64_t, 2>> reducer_ends;
 };
 
-/// The same batch in our terms. Ascend's planner needs no widths, so they are left unset.
+/// Checks the batch and converts it to a `Problem`. Ascend's planner needs no widths, so they are
+/// left unset.
 Problem ascend_problem(const AscendBatch& batch);
 
+/// Divides the batch's tiles among the cores, and its merges among the reducers (merge workers).
 AscendPlan ascend_plan(const AscendBatch& batch, const AscendTiles& tiles,
                        const AscendCores& cores);
 
-/// A length cut into tiles of one size and a last that may be shorter.
+/// A length cut into `count` tiles of `size`. The last tile has length `last`, which may be less.
 struct AscendTiling {
   int64_t size = 0;
   int64_t count = 0;
   int64_t last = 0;
 };
 
-/// A length cut into bands that differ by at most one, the large ones first.
+/// A length cut into `count` bands whose sizes differ by at most one. The first `large_count` bands
+/// have size `large`, and the rest have size `small`.
 struct AscendBands {
   int64_t count = 0;
   int64_t large = 0;
@@ -77,7 +82,7 @@ struct AscendBands {
   int64_t large_count = 0;
 };
 
-/// Only the fields of its strategy are set.
+/// Ascend's plan of a split. Only the optional fields that `strategy` uses are set.
 struct AscendSplitPlan {
   std::string_view strategy;
   int64_t used_cores = 0;
@@ -95,9 +100,11 @@ struct AscendSplitPlan {
   std::optional<std::vector<int64_t>> last_piece = {};
 };
 
-/// Checks cuts by Ascend's rules, and gives every size and an axis that is not negative.
+/// Checks `cuts` by Ascend's rules. The result lists every piece's size, and has an axis that is
+/// not negative.
 Cuts ascend_cuts(std::vector<int64_t> shape, Cuts cuts);
 
+/// Checks a split by Ascend's rules and plans it. `buffer_bytes` is the size of one core's buffer.
 AscendSplitPlan ascend_split_plan(std::vector<int64_t> shape, int64_t element_bytes, Cuts cuts,
                                   int64_t cores, int64_t buffer_bytes);
 

@@ -5,14 +5,16 @@
 namespace splitcore::ascend {
 namespace {
 
-// A slice weighs as much as its block has parts. A reducer closes at the first slice that would
-// take it more than half that weight past its share.
-void share_reductions(int64_t most_reducers, AscendPlan& plan) {
+// Divides the slices of `plan.reductions` among at most `most_reducers` reducers, and fills
+// `plan.reducer_ends`. A slice's weight is the number of parts in its row block. Each reducer aims
+// at an even share of the weight that is left, and stops before the first slice that would lie more
+// than half beyond that share. One record's slices weigh the same, so bisection finds that slice.
+void divide_reductions(int64_t most_reducers, AscendPlan& plan) {
   int64_t all_slices = 0;
-  int64_t left = 0;
+  int64_t weight_left = 0;
   for (const auto& [head, row_block, parts, slices, last_rows] : plan.reductions) {
     all_slices += slices;
-    left += parts * slices;
+    weight_left += parts * slices;
   }
   if (all_slices == 0) return;
   const int64_t reducers = std::min(all_slices, most_reducers);
@@ -22,8 +24,8 @@ void share_reductions(int64_t most_reducers, AscendPlan& plan) {
     const int64_t weight = plan.reductions[record][2];
     const int64_t slices = plan.reductions[record][3];
     for (int64_t next = 0; next < slices;) {
-      const double share =
-          static_cast<double>(left) / static_cast<double>(reducers - std::ssize(plan.reducer_ends));
+      const double share = static_cast<double>(weight_left) /
+                           static_cast<double>(reducers - std::ssize(plan.reducer_ends));
       const int64_t closing = partition_point({next, slices}, [&](int64_t slice) {
         const auto before = static_cast<double>(held + (slice - next) * weight);
         return static_cast<double>(weight) <= 2 * (share - before);
@@ -32,7 +34,7 @@ void share_reductions(int64_t most_reducers, AscendPlan& plan) {
       if (closing > next) previous = {record, closing - 1};
       if (closing == slices) break;
       plan.reducer_ends.push_back(previous);
-      left -= held;
+      weight_left -= held;
       held = weight;
       previous = {record, closing};
       next = closing + 1;
@@ -45,6 +47,7 @@ void share_reductions(int64_t most_reducers, AscendPlan& plan) {
 
 AscendPlan ascend_records(const Problem& problem, const AscendLine& line,
                           const std::vector<Cut>& cuts, const AscendCores& cores) {
+  // Ascend's form of a cut: [sequence * kv_heads + head, row block within the head, key block].
   const auto cursor_at = [&](Cut cut) -> std::array<int64_t, 3> {
     if (cut == line.end()) return {std::ssize(problem.q_lens) * problem.kv_heads, 0, 0};
     const RowBlock& block = line.block(cut.block);
@@ -59,11 +62,13 @@ AscendPlan ascend_records(const Problem& problem, const AscendLine& line,
     plan.max_cost = std::max(plan.max_cost, line.share_cost(from, to));
     plan.core_ends.push_back(cursor_at(to));
 
+    // How many earlier cores hold tiles of this core's first row block.
     int64_t part = 0;
     if (from.unit > 0) {
       part = 1 + (cuts[core - 1].block == from.block ? plan.first_part_index.back() : 0);
     }
     plan.first_part_index.push_back(part);
+    // The core that finishes a split block records its merge.
     if (part > 0 && to.block > from.block) {
       const std::array<int64_t, 3> cursor = cursor_at(from);
       const int64_t rows = line.block(from.block).rows;
@@ -73,7 +78,7 @@ AscendPlan ascend_records(const Problem& problem, const AscendLine& line,
       plan.max_parts = std::max(plan.max_parts, part + 1);
     }
   }
-  share_reductions(std::ssize(plan.core_ends) * cores.reducers_per_core, plan);
+  divide_reductions(std::ssize(plan.core_ends) * cores.reducers_per_core, plan);
   return plan;
 }
 

@@ -6,7 +6,8 @@
 
 namespace splitcore::ascend {
 
-// Cuts as the records that Ascend's kernels read, with the merges shared between its reducers.
+// Converts a partition of the line to the records that Ascend's kernels read: where each core
+// stops, which row blocks need a merge, and how the merges are divided among the reducers.
 AscendPlan ascend_records(const Problem& problem, const AscendLine& line,
                           const std::vector<Cut>& cuts, const AscendCores& cores);
 

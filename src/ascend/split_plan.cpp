@@ -1,4 +1,5 @@
-// Every threshold here is Ascend's own. The first rule that applies gives the plan.
+// Ascend's split planner tries its strategies in a fixed order, and takes the first that applies.
+// Every threshold in this file is Ascend's own.
 #include "ascend/split_plan.h"
 
 #include <algorithm>
@@ -16,7 +17,8 @@ constexpr int64_t kMostCopyCores = 72;
 constexpr int64_t kAlignBytes = 32;
 constexpr int64_t kWideBytes = 128;
 
-// The tensor as rows, of which each piece is a range of columns.
+// The tensor as a matrix. The axes before the split axis make the rows, and each piece is a range
+// of columns.
 struct Matrix {
   explicit Matrix(const SplitProblem& problem)
       : sizes(problem.sizes),
@@ -35,17 +37,19 @@ struct Matrix {
 
   const std::vector<int64_t>& sizes;
   int64_t element_bytes;
-  int64_t aligned;  // The elements in one aligned block.
+  int64_t aligned;  // The number of elements in kAlignBytes.
   int64_t rows;
-  int64_t inner;  // The columns for each step along the axis.
-  int64_t length;
+  int64_t inner;   // The columns for each index of the split axis.
+  int64_t length;  // The size of the split axis.
   int64_t columns;
   int64_t bytes;
-  std::vector<int64_t> piece_ends;
+  std::vector<int64_t> piece_ends;  // In columns.
 };
 
-// Rounded down. It is exact up to 2^52.
-int64_t root(int64_t value) { return static_cast<int64_t>(std::sqrt(static_cast<double>(value))); }
+// The result is exact for values up to 2^52.
+int64_t floor_sqrt(int64_t value) {
+  return static_cast<int64_t>(std::sqrt(static_cast<double>(value)));
+}
 
 AscendTiling tiles_of(int64_t total, int64_t size) {
   const int64_t count = ceil_div(total, size);
@@ -56,7 +60,9 @@ AscendBands bands_of(int64_t total, int64_t count) {
   return {count, ceil_div(total, count), total / count, total % count == 0 ? count : total % count};
 }
 
-// The sizes are not all equal.
+// Plans `threads_whole` or `threads_shared`, for sizes that are not all equal. Returns nothing if
+// the tensor is too large, the pieces are too few or too many, or they would load the cores
+// unevenly.
 std::optional<AscendSplitPlan> plan_threads(const Matrix& x, int64_t cores) {
   const int64_t pieces = x.pieces();
   if (pieces <= cores / 4 || pieces > 128 || x.bytes > 131072 * cores) return std::nullopt;
@@ -65,10 +71,11 @@ std::optional<AscendSplitPlan> plan_threads(const Matrix& x, int64_t cores) {
   std::erase(totals, 0);
   const auto [least, most] = std::ranges::minmax(totals);
   const bool few = pieces <= cores / 2;
-  const int64_t sharers = few ? cores / pieces : 1;
-  // An empty tensor's axis may be so long that only a tensor with bytes can take the second test.
-  const bool skewed =
-      x.rows * x.inner * (most - least) / sharers >= 1024 && most * cores / x.length / sharers >= 2;
+  const int64_t cores_per_piece = few ? cores / pieces : 1;
+  // The order of these two tests matters. An empty tensor's axis may be long enough to overflow the
+  // second, but an empty tensor always fails the first.
+  const bool skewed = x.rows * x.inner * (most - least) / cores_per_piece >= 1024 &&
+                      most * cores / x.length / cores_per_piece >= 2;
   if (skewed) return std::nullopt;
   if (!few || x.rows * x.inner * most <= 1024) {
     return AscendSplitPlan{"threads_whole", std::min(pieces, cores), x.piece_ends};
@@ -76,12 +83,12 @@ std::optional<AscendSplitPlan> plan_threads(const Matrix& x, int64_t cores) {
   std::vector<int64_t> ends;
   for (int64_t piece = 0; piece < pieces; ++piece) {
     const int64_t width = x.sizes[piece] * x.inner;
-    for (int64_t sharer = 1; sharer <= sharers; ++sharer) {
+    for (int64_t core = 1; core <= cores_per_piece; ++core) {
       ends.push_back(x.piece_ends[piece] - width +
-                     std::min(width, sharer * ceil_div(width, sharers)));
+                     std::min(width, core * ceil_div(width, cores_per_piece)));
     }
   }
-  return AscendSplitPlan{"threads_shared", pieces * sharers, std::move(ends)};
+  return AscendSplitPlan{"threads_shared", pieces * cores_per_piece, std::move(ends)};
 }
 
 struct TileShape {
@@ -90,7 +97,8 @@ struct TileShape {
   int64_t columns;
 };
 
-// Some side is below 1 if the buffer has no room.
+// Chooses the tile for equal pieces from the size of a core's buffer. If the buffer has no room for
+// a tile, some side of the result is below 1.
 TileShape equal_tile(const Matrix& x, bool copy, int64_t buffer_bytes) {
   const auto align_down = [&](int64_t count) {
     return count < x.aligned ? count : count / x.aligned * x.aligned;
@@ -100,7 +108,7 @@ TileShape equal_tile(const Matrix& x, bool copy, int64_t buffer_bytes) {
   if (width > room) return {1, 1, align_down(room)};
   const int64_t padded = round_up(width, x.aligned);
   const int64_t gather_room = std::max<int64_t>(buffer_bytes / 2 - 256, 0) / (2 * x.element_bytes);
-  const int64_t side = root(copy ? room / padded : gather_room / width);
+  const int64_t side = floor_sqrt(copy ? room / padded : gather_room / width);
   const int64_t rows = std::min(x.rows, align_down(side));
   int64_t pieces = std::min(x.pieces(), copy ? side : side - 1);
   if (!copy && x.element_bytes <= 2 && rows > 0) {
@@ -109,6 +117,7 @@ TileShape equal_tile(const Matrix& x, bool copy, int64_t buffer_bytes) {
   return {rows, pieces, width};
 }
 
+// Plans `equal_copy`, or `equal_gather` for narrow pieces.
 AscendSplitPlan plan_equal(const Matrix& x, int64_t cores, int64_t buffer_bytes) {
   const int64_t width = x.columns / x.pieces();
   const bool copy = x.pieces() == 1 || width * x.element_bytes >= kWideBytes;
@@ -131,6 +140,9 @@ AscendSplitPlan plan_equal(const Matrix& x, int64_t cores, int64_t buffer_bytes)
           .extra_tiles = tiles % used};
 }
 
+// Chooses how many bands of rows the grid has, which leaves cores / bands for the columns. A grid
+// that uses every core is scored by the difference between its largest and smallest cell, and any
+// other by its largest cell. The lowest score wins, and then the fewest bands of columns.
 int64_t choose_row_bands(const Matrix& x, int64_t cores) {
   const int64_t vectors = ceil_div(x.columns * x.element_bytes, 512);
   std::vector<int64_t> candidates;
@@ -155,26 +167,30 @@ int64_t choose_row_bands(const Matrix& x, int64_t cores) {
   return best;
 }
 
-// Whether nearly all of what the cores copy comes in wide and large blocks.
+// Whether the grid suits `grid_copy` rather than `grid_gather`. The edges of the pieces and of the
+// column bands cut each row into runs. Nearly all runs must be wide, and nearly all must be large
+// when taken over a band of rows.
 bool suits_copies(const Matrix& x, const AscendBands& rows, const std::vector<int64_t>& band_ends) {
   std::vector<int64_t> edges(x.piece_ends.size() + band_ends.size());
   std::ranges::merge(x.piece_ends, band_ends, edges.begin());
   const int64_t large_bytes = x.rows == 1 ? 24576 : 49152;
-  int64_t segments = 0;
+  int64_t runs = 0;
   int64_t wide = 0;
   int64_t large = 0;
   int64_t begin = 0;
   for (const int64_t end : edges) {
     const int64_t bytes = (end - std::exchange(begin, end)) * x.element_bytes;
-    if (bytes > 0) ++segments;
+    if (bytes > 0) ++runs;
     if (bytes > kWideBytes) ++wide;
     if (bytes * rows.large > large_bytes) large += rows.large_count;
     if (bytes * rows.small > large_bytes) large += rows.count - rows.large_count;
   }
   const int64_t tenths = x.rows == 1 ? 8 : 9;
-  return 10 * wide > tenths * segments && 10 * large > tenths * segments * rows.count;
+  return 10 * wide > tenths * runs && 10 * large > tenths * runs * rows.count;
 }
 
+// Plans `grid_copy` or `grid_gather`, in which each core takes one band of the rows and one band of
+// the columns.
 AscendSplitPlan plan_grid(const Matrix& x, int64_t most_cores) {
   const int64_t cores = std::min(most_cores, ceil_div(x.bytes, 8192));
   const AscendBands rows = bands_of(x.rows, choose_row_bands(x, cores));

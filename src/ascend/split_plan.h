@@ -7,7 +7,8 @@
 
 namespace splitcore::ascend {
 
-// Ascend's tiling of a split. `by_count` is for its Split operator, and else it is SplitV.
+// Plans a checked split as Ascend does. `by_count` selects its Split operator, which takes a number
+// of equal pieces. Otherwise the operator is SplitV, which takes a list of sizes.
 AscendSplitPlan plan_ascend_split(const SplitProblem& problem, bool by_count, int64_t cores,
                                   int64_t buffer_bytes);
 

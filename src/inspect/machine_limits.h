@@ -1,5 +1,5 @@
-// Loads that run all threads at the machine's limits, for `splitcore bench` to time. They use the
-// CPU's default instruction set, whichever set is active.
+// Functions that run all threads at the machine's peak arithmetic rate or memory bandwidth, for
+// `splitcore bench` to time. They use the CPU's default instruction set, whichever set is active.
 #pragma once
 
 #include <cstddef>
@@ -7,10 +7,11 @@
 
 namespace splitcore {
 
-// Keeps all threads busy with multiply-adds for a few milliseconds. Returns the operations done.
+// Keeps all threads busy with multiply-adds for a few milliseconds. Returns the number of
+// floating-point operations done.
 double run_multiply_adds();
 
-// Reads `memory` once, shared between all threads.
+// Reads `memory` once, divided evenly among all threads.
 void read_memory(std::span<const std::byte> memory);
 
 }  // namespace splitcore

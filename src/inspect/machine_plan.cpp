@@ -22,8 +22,9 @@ void check_can_show(int64_t items) {
   }
 }
 
+// Schedules a workload with our own tiles, the model's costs and any partitioner.
 Schedule schedule_tiles(const Workload& workload, MachineModel model, Partitioner partitioner) {
-  // These two can only hand out whole blocks, so they get a block for each head.
+  // These two partitioners never split a row block, so each block is limited to one KV head.
   if (partitioner == Partitioner::kWholeHeads || partitioner == Partitioner::kFolded) {
     model.block_heads = 1;
   }
@@ -43,7 +44,7 @@ std::string describe_on_cpu(const AttentionPlan& plan, int cores, Partitioner pa
   return shares_json(plan, {passes, model});
 }
 
-// Each core is one multiprocessor.
+// Each core stands for one multiprocessor, with one worker on it.
 std::string describe_on_h100(const AttentionPlan& plan, int cores, Partitioner partitioner) {
   const MachineModel model = gpu_model(plan.shape(), cores, /*workers_each=*/1);
   Passes passes;
@@ -52,7 +53,8 @@ std::string describe_on_h100(const AttentionPlan& plan, int cores, Partitioner p
   return shares_json(plan, {passes, model});
 }
 
-// Removes the items that stand for Ascend's KV heads without rows.
+// Removes the items without rows. AscendLine has an empty block for each KV head that has no rows,
+// and such a block can become an item.
 void drop_empty_items(Schedule& schedule) {
   std::vector<Item> kept;
   for (Range& items : schedule.worker_items) {

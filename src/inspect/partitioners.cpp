@@ -8,30 +8,31 @@
 namespace splitcore::inspect {
 namespace {
 
-// Deals out whole KV heads in turn. To fold, it deals pairs of a head's row blocks from its two
-// ends, which under a causal mask all cost about the same.
+// Deals whole row blocks to the workers in turn, and returns each worker's blocks. Without `fold`,
+// a turn takes all of one KV head's blocks. With `fold`, a turn takes a pair of blocks from the two
+// ends of a head. Under a causal mask, all such pairs cost about the same.
 std::vector<std::vector<int64_t>> deal_blocks(const Line& line, int workers, bool fold) {
-  std::vector<std::vector<int64_t>> hands;
+  std::vector<std::vector<int64_t>> worker_blocks;
   int64_t turn = 0;
-  const auto next_hand = [&]() -> std::vector<int64_t>& {
-    if (std::ssize(hands) < workers) hands.emplace_back();
-    return hands[turn++ % workers];
+  const auto next_worker = [&]() -> std::vector<int64_t>& {
+    if (std::ssize(worker_blocks) < workers) worker_blocks.emplace_back();
+    return worker_blocks[turn++ % workers];
   };
   for (Range head; head.end < line.end().block;) {
     head = ascend::blocks_of_head(line, head.end);
     if (line.block(head.begin).rows == 0) continue;
     if (!fold) {
-      std::vector<int64_t>& hand = next_hand();
-      for (int64_t block = head.begin; block < head.end; ++block) hand.push_back(block);
+      std::vector<int64_t>& blocks = next_worker();
+      for (int64_t block = head.begin; block < head.end; ++block) blocks.push_back(block);
       continue;
     }
     for (int64_t low = head.begin, high = head.end - 1; low <= high; ++low, --high) {
-      std::vector<int64_t>& hand = next_hand();
-      hand.push_back(low);
-      if (low < high) hand.push_back(high);
+      std::vector<int64_t>& blocks = next_worker();
+      blocks.push_back(low);
+      if (low < high) blocks.push_back(high);
     }
   }
-  return hands;
+  return worker_blocks;
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace splitcore::inspect {
 // describes them.
 enum class Partitioner : uint8_t { kWholeHeads, kFolded, kAscend, kOurs };
 
-// Shares any line between at most `workers`, as that partitioner does.
+// Divides any line among at most `workers` workers, as `partitioner` does.
 Schedule schedule_line(const Line& line, Partitioner partitioner, int workers,
                        const MachineModel& model);
 

@@ -1,4 +1,4 @@
-// Every value is a number or one of our own names, so nothing needs escaping.
+// Every string in the JSON is one of our own names, so nothing needs escaping.
 #include "inspect/plan_json.h"
 
 #include <locale>
@@ -31,6 +31,7 @@ void write_integers(std::ostream& json, const std::vector<int64_t>& values) {
   write_list(json, {0, std::ssize(values)}, [&](int64_t index) { json << values[index]; });
 }
 
+// Writes one value, or a list with one for each sequence. An unbounded edge is written as null.
 void write_mask_field(std::ostream& json, const PerSequence& field, bool may_be_unbounded) {
   const auto write_value = [&](int64_t sequence) {
     const int64_t value = value_for(field, sequence);
@@ -103,6 +104,7 @@ void write_schedule_fields(std::ostream& json, const AttentionPlan& plan, const 
   });
 }
 
+// The stream uses the classic locale, because the program's locale may put separators in numbers.
 std::ostringstream json_stream() {
   std::ostringstream json;
   json.imbue(std::locale::classic());

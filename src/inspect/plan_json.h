@@ -8,18 +8,19 @@
 
 namespace splitcore::inspect {
 
-// The whole description of a plan, as `Plan::to_json` gives it.
+// Describes the whole plan, as `Plan::to_json` does.
 std::string plan_json(const AttentionPlan& plan);
 
-// The shares of a plan's problem on some machine.
+// How a plan's problem is divided among the workers of some machine.
 struct Shares {
   const Passes& passes;
   const MachineModel& model;
-  // Gives an item's keys. It may be empty if the machine's tiles lie where ours do.
+  // Returns an item's keys. Leave it unset if the machine places its tiles as we do.
   std::function<Range(const Item&)> keys_of = {};
 };
 
-// The same description for other shares, without the fields that hold only for a run here.
+// Describes `shares` in place of the plan's own. It leaves out `version`, and the fields that only
+// a run on this CPU has: `isa` and `workspace_bytes`.
 std::string shares_json(const AttentionPlan& plan, const Shares& shares);
 
 }  // namespace splitcore::inspect

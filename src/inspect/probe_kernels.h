@@ -1,4 +1,4 @@
-// Loops that run at the machine's limits, for the benchmarks to compare with.
+// The loops of ProbeKernels. Each file in sets/ compiles them for one instruction set.
 #pragma once
 
 #include "inspect/probe_table.h"
@@ -10,13 +10,14 @@ namespace {
 // Stops the compiler from dropping the work that made `value`.
 inline void keep(Vec value) { [[maybe_unused]] const volatile Vec sink = value; }
 
+// Runs many independent chains of multiply-adds, so that their latency does not limit the rate.
 inline double multiply_adds(int64_t rounds) noexcept {
   constexpr int kChains = kRegisters * 3 / 4;
   Vec chains[kChains];
   SPLITCORE_UNROLL
   for (int i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(rounds + i));
   for (int64_t round = 0; round < rounds; ++round) {
-    // The chain is the addend, which Arm's instruction overwrites.
+    // Arm's multiply-add overwrites its addend, so the chain is the addend to avoid a copy.
     SPLITCORE_UNROLL
     for (Vec& chain : chains) chain = multiply_add(chain, splat(0x1p-30F), chain);
   }
@@ -25,7 +26,8 @@ inline double multiply_adds(int64_t rounds) noexcept {
   return 2.0 * kChains * kLanes * static_cast<double>(rounds);
 }
 
-// One core draws more from memory with several streams than with one.
+// Loads one vector from every 64 bytes. It reads several streams at once, because one core gets
+// more bandwidth from several than from one.
 inline void read_streams(const std::byte* memory, size_t bytes) noexcept {
   constexpr size_t kStreams = 4;
   const size_t stream_bytes = bytes / kStreams;

@@ -5,7 +5,8 @@
 
 namespace splitcore {
 
-// Loops that run at the machine's limits, which the benchmarks compare kernels with.
+// One instruction set's loops for measuring the machine's peak arithmetic rate and memory
+// bandwidth. The benchmarks compare our kernels with those peaks.
 struct ProbeKernels {
   // Runs independent multiply-adds on registers. Returns the floating-point operations done.
   double (*multiply_adds)(int64_t rounds);

@@ -1,5 +1,5 @@
-// Sizes from the smallest to past every limit. Under the sanitizers this also shows that no step
-// overflows.
+// Runs both of Ascend's planners on random sizes, from the smallest to beyond every limit. Under
+// the sanitizers, these tests also show that no arithmetic overflows.
 #include "ascend/planners.h"
 
 #include <gtest/gtest.h>
@@ -13,7 +13,7 @@
 namespace splitcore::ascend {
 namespace {
 
-// Spread evenly over the powers of two.
+// A random number from 1 to 2^bits, spread evenly over the powers of two.
 int64_t up_to_bits(test::Random& random, int bits) {
   const int64_t highest = int64_t{1} << random.between(0, bits);
   return random.between(std::max<int64_t>(highest / 2, 1), highest);
