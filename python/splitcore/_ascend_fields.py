@@ -1,4 +1,4 @@
-"""The inputs of Ascend's two planners."""
+"""The names, types and defaults of the inputs to Ascend's attention and split planners."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -51,7 +51,10 @@ CUT_FIELDS = {
 
 
 def read_cuts(given: Mapping[str, Any], others: Mapping[str, Field]) -> dict[str, Any]:
-    """`sizes` comes back as a list, which is empty if there are `pieces`."""
+    """Reads the fields of a split, and those in `others`.
+
+    In the result, `sizes` is always a list. It is empty if `pieces` was given.
+    """
     values = read_fields(given, {**CUT_FIELDS, **others})
     values["sizes"] = integers(size_entries(values["sizes"], values["pieces"]), "sizes")
     return values

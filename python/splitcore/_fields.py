@@ -1,4 +1,4 @@
-"""Named values from a file or from keywords, with their names and types checked."""
+"""Reads named values from a file or from keywords, and checks their names and types."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# Takes a value and its name, for error messages. Returns the value, checked and converted.
 Reader = Callable[[Any, str], Any]
 
 
 class Field(NamedTuple):
     read: Reader
-    default: Any = ...  # An ellipsis, if it must be given.
+    default: Any = ...  # An ellipsis marks a required field.
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    """Raises TypeError for a name that is not known, and suggests the closest one that is."""
     for name in given:
         if name not in known:
             expected = get_close_matches(name, known, 1) or [f"one of {', '.join(known)}"]
@@ -22,7 +24,7 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
 
 
 def read_fields(given: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str, Any]:
-    """Every field's value. None stands for a default."""
+    """Returns a checked value for every field. A missing value, or None, gets the default."""
     check_names(given, fields)
     values = {}
     for name, field in fields.items():

@@ -11,14 +11,17 @@ _STAND_INS = ("flash_attn", "mindiesd", "torch_npu")
 
 
 def install(name: str) -> bool:
-    """Make `import name` give our module, unless the real one is there. Returns whether it does."""
+    """Makes `import name` give our module, unless the real package is installed.
+
+    Returns True if `name` refers to our module afterwards.
+    """
     if name not in _STAND_INS:
         raise ValueError(f"name is {name!r}; expected one of {', '.join(_STAND_INS)}")
     ours = f"{__name__}.{name}"
     if installed(name):
         return getattr(sys.modules.get(name), "__name__", None) == ours
     module = sys.modules[name] = import_module(ours)
-    # Or else `import flash_attn.bert_padding` would run a second copy of that file.
+    # Register the submodules too, or `import flash_attn.bert_padding` would load a second copy.
     for loaded, submodule in sys.modules.copy().items():
         if loaded.startswith(f"{ours}."):
             sys.modules[name + loaded.removeprefix(ours)] = submodule

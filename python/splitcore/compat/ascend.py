@@ -31,7 +31,7 @@ _SPLIT_FIELDS = {"element_bytes": Field(integer), "cores": Field(integer), **BUF
 def split_v(
     x: Array, size_splits: Sequence[int] | Array, split_dim: int, num_split: int | None = None
 ) -> Pieces:
-    """Cuts an axis into copies of these sizes. One may be negative, for what the others leave."""
+    """Copies x into pieces of these sizes along an axis. One negative size takes the remainder."""
     x = _with_an_axis(x)
     sizes, axis = _cuts(x, sizes=size_splits, axis=integer(split_dim, "split_dim"))
     if num_split is not None and integer(num_split, "num_split") != len(sizes):
@@ -41,28 +41,29 @@ def split_v(
 
 @outside_graphs
 def split(split_dim: int, x: Array, num_split: int) -> Pieces:
-    """Cuts an axis into equal copies. One piece is the whole of x, whatever `split_dim` is."""
+    """Copies x into equal pieces along an axis. A single piece ignores `split_dim`."""
     x, pieces = _with_an_axis(x), integer(num_split, "num_split")
     return sc.split(x, *_cuts(x, pieces=pieces, axis=integer(split_dim, "split_dim")))
 
 
 def plan(**fields: Any) -> dict[str, Any]:
-    """How Ascend shares the tiles of an attention call between its cores.
+    """Returns how Ascend divides the tiles of an attention call among its cores.
 
     It needs `cores`, `batch`, `kv_heads`, `q_len` or `q_lens`, and `kv_len` or `kv_lens`. It also
     takes `group_size`, `q_cumulative`, `kv_cumulative`, `prefix_len`, `has_mask`, `sparse_mode`,
     `pre_tokens`, `next_tokens`, `row_order`, `tile_rows`, `tile_keys`, `reducers_per_core` and
     `reduce_rows`. The result has `used_cores`, `max_cost`, `core_ends`, `first_part_index`,
-    `reductions`, `max_parts` and `reducer_ends`.
+    `reductions`, `max_parts` and `reducer_ends`. docs/planner.md defines them all.
     """
     return _native.ascend_plan(read_fields(fields, _PLAN_FIELDS))
 
 
 def split_plan(**fields: Any) -> dict[str, Any]:
-    """How Ascend shares a split between its cores: `strategy`, `used_cores` and their tiling.
+    """Returns how Ascend divides a split among its cores.
 
     It needs `shape`, `element_bytes`, `cores`, and `sizes` (SplitV) or `pieces` (Split). It also
-    takes `axis` and `buffer_bytes`.
+    takes `axis` and `buffer_bytes`. The result has `strategy`, `used_cores` and the fields of that
+    strategy. docs/planner.md defines them all.
     """
     return _native.ascend_split_plan(read_cuts(fields, _SPLIT_FIELDS))
 
@@ -73,4 +74,5 @@ def _cuts(x: Array, **fields: Any) -> tuple[list[int], int]:
 
 
 def _with_an_axis(x: Array) -> Array:
+    """Gives a scalar the shape (1,), as Ascend does."""
     return x[None] if getattr(x, "ndim", None) == 0 else x

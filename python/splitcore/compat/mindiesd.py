@@ -36,7 +36,7 @@ _BACKENDS = {
     "op_type": ("prompt_flash_attn", "fused_attn_score", "ascend_laser_attention"),
     "layout": ("BNSD", "BSND", "BSH"),
 }
-# Models import the functions from these too.
+# Models also import the functions from these submodules, so `_on_install` registers their names.
 _SUBMODULES = (
     "layers",
     "layers._custom_ops",
@@ -56,16 +56,17 @@ def attention_forward(
     head_first: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """BSND, or BNSD with `head_first`. True in `attn_mask` keeps a position.
+    """Attention in layout BSND, or BNSD with `head_first`. True in `attn_mask` keeps a position.
 
-    `fused` and the keywords only choose among the device's kernels, and change nothing here.
+    `fused` and the keywords `opt_mode`, `op_type` and `layout` choose among a device's kernels, and
+    change nothing here. Any other keyword is an error.
     """
     _check_operands("BNSD" if head_first else "BSND", query=query, key=key, value=value)
     if not isinstance(scale, float | None):
         raise TypeError(f"scale is a {type(scale).__name__}; expected a Python float")
     if not isinstance(fused, bool):
         raise TypeError(f"fused is a {type(fused).__name__}; expected a bool")
-    check_names(kwargs, _BACKENDS)  # MindIE-SD would drop `causal=True` without a word.
+    check_names(kwargs, _BACKENDS)  # MindIE-SD would silently ignore `causal=True`, for example.
     if fused:
         manual = kwargs.get("opt_mode") == "manual"
         for name in kwargs.keys() & (_BACKENDS if manual else {"opt_mode"}):
@@ -95,7 +96,11 @@ def attention_forward_varlen(
     return_attn_probs: bool | None = None,
     block_table: Tensor | None = None,
 ) -> Tensor:
-    """TND, with running totals that start at 0. `causal` is aligned at the bottom right."""
+    """Attention over packed sequences, in layout TND.
+
+    The `cu_seqlens` lists are running totals that start at 0. `causal` is aligned at the bottom
+    right. Dropout and the options that MindIE-SD does not support are refused.
+    """
     refuse_dropout("dropout_p", dropout_p, 0)
     refuse_given(
         "because MindIE-SD does not support it",
@@ -140,10 +145,11 @@ def laser_attention(
     next_tokens: int = 1,
     is_high_precision: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Returns float32 (log of each row's softmax denominator, out).
+    """Attention in layout BNSD. Returns (lse, out), both float32.
 
-    `pre_tokens` counts the padded keys at the end, which are hidden, as are the positions where
-    `atten_mask` is true. The heads are counted from the shapes.
+    lse is the log of each row's softmax denominator. `pre_tokens` is not a window: it is the number
+    of padding keys at the end, which are hidden. True in `atten_mask` also hides a position.
+    `head_num` is ignored, because the shapes give the number of heads.
     """
     refuse_dropout("keep_prob", keep_prob, 1)
     refuse_given("because the kernel has no such stage", alibi_mask=alibi_mask, drop_mask=drop_mask)

@@ -1,4 +1,4 @@
-"""The report on an attention call."""
+"""Builds the report of `splitcore plan` for an attention call."""
 
 import inspect
 from collections import defaultdict
@@ -14,19 +14,21 @@ from splitcore._fields import Field, boolean, check_names, read_fields
 from splitcore._numbers import integer, integers
 from splitcore._tools.plan.input import MASK_KEYS, Request, as_object
 from splitcore._tools.plan.machines import PARTITIONERS, describe_on_machine
-from splitcore._tools.plan.report import Report, Shares, counted, span_text
+from splitcore._tools.plan.report import Report, Shares, counted, range_text
 from splitcore._tools.plan.tile_map import lay_out_tiles
 from splitcore._tools.values import read_dtype
 
 __all__ = ["PARTITIONERS", "report"]
 
-# Beyond these a plan is too large to show, and slow to make.
+# The most KV heads over all sequences, and the most query rows. A larger plan would be too large to
+# show, and slow to make.
 _MAX_HEADS = 1 << 20
 _MAX_ROWS = 1 << 27
 
 _PLAN_KEYS = [
     key for key in inspect.signature(sc.plan).parameters if key not in ("device", "workers")
 ]
+# The arguments of `sc.plan` that may be added to Ascend's input, which has no widths or dtypes.
 _WIDTH_KEYS = ["head_dim", "v_dim", "dtype", "kv_format"]
 
 
@@ -56,6 +58,10 @@ def report(request: Request, partitioners: Sequence[str]) -> Report:
 
 
 def _read_plan(request: Request) -> sc.Plan:
+    """Checks the request's problem, in our form or in Ascend's, and plans it for one worker.
+
+    The plan only carries the checked problem. `describe_on_machine` plans it again for the machine.
+    """
     fields = dict(request.problem)
     if request.in_ascend_form:
         request.check_keys([*BATCH_FIELDS, *_WIDTH_KEYS])
@@ -86,13 +92,14 @@ def _read_plan(request: Request) -> sc.Plan:
 
 
 def _take(fields: dict[str, Any], wanted: dict[str, Field]) -> dict[str, Any]:
+    """Removes the wanted keys from `fields`, and returns their checked values or defaults."""
     return read_fields({key: fields.pop(key) for key in wanted if key in fields}, wanted)
 
 
 def _summary(problem: dict[str, Any]) -> str:
     def lengths(name: str) -> str:
         values = problem[name] or [0]
-        return span_text([min(values), max(values) + 1])
+        return range_text([min(values), max(values) + 1])
 
     mask = problem["mask"]
     if mask["left"] is None and mask["right"] in (None, 0):
@@ -114,6 +121,7 @@ def _rows_in(block: dict[str, Any]) -> int:
 
 
 def _shares(partitioner: str, plan: dict[str, Any]) -> Shares:
+    """Summarises a plan. A core's load is its cost in the cascade pass plus the main pass."""
     passes = (plan["pooled"], plan)
     idle = {"cost": 0, "items": []}
     cores = list(zip_longest(*(each["workers"] for each in passes), fillvalue=idle))
@@ -136,6 +144,8 @@ def _shares(partitioner: str, plan: dict[str, Any]) -> Shares:
 
 
 def _merge_facts(one_pass: dict[str, Any], pooled: bool) -> list[dict[str, int | str]]:
+    """One table row for each merge of a pass. `pooled` is true for the cascade pass."""
+
     def place(block: dict[str, Any]) -> tuple[int, ...]:
         return block["sequence"], block["kv_heads"][0], block["rows"][0]
 
@@ -147,10 +157,10 @@ def _merge_facts(one_pass: dict[str, Any], pooled: bool) -> list[dict[str, int |
     return [
         {
             "sequence": "pooled" if pooled else merge["sequence"],
-            "KV heads": span_text(merge["kv_heads"]),
-            "rows": span_text(merge["rows"]),
+            "KV heads": range_text(merge["kv_heads"]),
+            "rows": range_text(merge["rows"]),
             "parts": merge["parts"],
-            "cores": span_text([holders[place(merge)][0], holders[place(merge)][-1] + 1]),
+            "cores": range_text([holders[place(merge)][0], holders[place(merge)][-1] + 1]),
         }
         for merge in one_pass["merges"]
     ]

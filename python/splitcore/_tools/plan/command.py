@@ -1,4 +1,4 @@
-"""Show how an attention call or a split is shared between a machine's cores."""
+"""Show how an attention call or a split is divided among a machine's cores."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from splitcore._tools.plan.report import Report
 from splitcore._tools.plan.text import print_report
 from splitcore._tools.values import whole_number
 
+# The parsed arguments that describe neither the problem nor the machine.
 _NOT_FIELDS = ("file", "partitioner", "compare", "json", "plot", "run")
 _NUMBER: dict[str, Any] = {"type": whole_number, "metavar": "N"}
 
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--right is {flags['right']}; expected 0 or no --right with --causal")
     try:
         report = _report(read_request(arguments.file, flags), arguments)
-    except TypeError as error:  # Here a value's type is the user's to mend.
+    except TypeError as error:  # A wrong type comes from the user's input, so it is not a bug.
         raise ValueError(error) from None
     if arguments.plot:
         from splitcore._tools.plan.picture import draw

@@ -1,4 +1,4 @@
-"""The problem and the machine that `splitcore plan` was given, from its file and its flags."""
+"""Reads the problem and the machine of `splitcore plan` from its file and its flags."""
 
 import json
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ _MAX_FILE_BYTES = 1 << 28
 _ASCEND_SETTINGS = {*TILE_FIELDS, *REDUCER_FIELDS, *BUFFER_FIELDS}
 _MACHINE_KEYS = {"machine", "cores", *_ASCEND_SETTINGS}
 _COMMON_BATCH_KEYS = {"batch", "kv_heads", "q_lens", "kv_lens"}
-# Ascend's names for what our problems say in other ways.
+# The keys that only Ascend's input has. Our problems say the same things under other names.
 _ASCEND_BATCH_KEYS = BATCH_FIELDS.keys() - _COMMON_BATCH_KEYS
-# A flag, and the key of a file that would contradict it or change its meaning.
+# Giving one of these flags drops the paired key from the file, because that key would contradict
+# the flag or change its meaning.
 _DISPLACED = {
     "sizes": "pieces",
     "pieces": "sizes",
@@ -29,7 +30,8 @@ _DISPLACED = {
     "q_lens": "q_cumulative",
     "kv_lens": "kv_cumulative",
 }
-# The rest of `Plan.to_dict`, of `--json` and of a test case: results, which are made anew.
+# The results that `Plan.to_dict`, `--json` and the test cases store beside the problem. They are
+# ignored, because the problem is planned again.
 _RESULT_KEYS = ("isa", "workspace_bytes", "workers", "merges", "pooled", "plans", "expected")
 
 
@@ -37,7 +39,7 @@ _RESULT_KEYS = ("isa", "workspace_bytes", "workers", "merges", "pooled", "plans"
 class Request:
     title: str
     problem: dict[str, Any]  # Not yet checked.
-    machine: dict[str, Any]
+    machine: dict[str, Any]  # Checked: `name`, `cores` and any of Ascend's settings.
 
     @property
     def is_split(self) -> bool:
@@ -52,10 +54,12 @@ class Request:
 
 
 def read_request(file: Path | None, flags: dict[str, Any]) -> Request:
+    """Combines the file with the flags, which override it, and separates out the machine."""
     fields = _read_file(file) if file else {}
     lacks_heads = fields.keys() >= _COMMON_BATCH_KEYS and "q_heads" not in fields | flags
     if lacks_heads or fields.keys() & _ASCEND_BATCH_KEYS:
-        fields.setdefault("group_size", None)  # Marks Ascend's input, which may have no other sign.
+        # Makes `in_ascend_form` true even if the file holds only the keys common to both forms.
+        fields.setdefault("group_size", None)
     if fields.keys() & (_ASCEND_BATCH_KEYS | _ASCEND_SETTINGS):
         fields.setdefault("machine", "ascend")
     if "machine" in fields and flags.get("machine", fields["machine"]) != fields["machine"]:
@@ -84,6 +88,7 @@ def _is_split(problem: dict[str, Any]) -> bool:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
+    """Returns a JSON file's keys as one flat dict, with any saved results left out."""
     with file.open("rb") as stream:
         data = stream.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
@@ -108,7 +113,7 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The pairs as a dict. A key with two different values is ambiguous, and is refused."""
+    """Returns the pairs as a dict. Refuses a key that has two different values."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if (first := fields.setdefault(key, value)) is not value and first != value:
@@ -126,7 +131,8 @@ def _read_machine(settings: dict[str, Any], is_split: bool) -> dict[str, Any]:
         use = "a split" if setting in BUFFER_FIELDS else "attention"
         raise ValueError(f"{setting} is given; expected it only for {use} on an Ascend")
     machine = {"name": name} | read_fields(settings, fields)
-    for setting in REDUCER_FIELDS:  # They change no share, but a wrong one is still an error.
+    # The reducer settings affect no core's share, so they are checked and then dropped.
+    for setting in REDUCER_FIELDS:
         if (count := machine.pop(setting, 1)) < 1:
             raise ValueError(f"{setting} is {count}; expected 1 or more")
     return machine

@@ -1,4 +1,4 @@
-"""A plan's problem, planned again for another machine or by another partitioner."""
+"""Plans a problem again for another machine or with another partitioner, only to describe it."""
 
 import json
 from typing import Any
@@ -10,9 +10,10 @@ PARTITIONERS = tuple(_native.Partitioner.__members__)
 
 
 def describe_on_machine(plan: Plan, machine: dict[str, Any], partitioner: str) -> dict[str, Any]:
-    """The fields `problem`, `workers`, `merges` and `pooled` of `Plan.to_dict`, for that machine.
+    """Returns the `problem`, `workers`, `merges` and `pooled` of `Plan.to_dict` for a machine.
 
-    `machine` has a `name`, its `cores` and, for an Ascend, the fields of its tiles.
+    `machine` holds `name` and `cores`, and for an Ascend also `tile_rows`, `tile_keys` and
+    `row_order`.
     """
     text = _native.describe_on_machine(
         plan._plan, _native.MachineKind[machine["name"]], machine, _native.Partitioner[partitioner]

@@ -1,4 +1,4 @@
-"""A report, as a picture: for each plan, its work coloured by core, beside the cores' loads."""
+"""Draws a report: for each plan, a map of its work coloured by core, beside the cores' loads."""
 
 import textwrap
 from pathlib import Path
@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from splitcore._tools.plan.report import LABELS, Box, Map, Report, Shares
 
-# A title is the user's own text, so a dollar sign in it is no formula.
+# Titles are the user's own text, so a dollar sign in one must not start a formula.
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -21,8 +21,9 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
 }
 _MOST_Y_LABELS = 12
-_MOST_VECTOR_BOXES = 6000
-# Of the map's width and height. A border would hide the colour of a smaller box.
+_MOST_VECTOR_BOXES = 6000  # A map with more boxes is rasterised.
+# The smallest box that gets a border, as fractions of the map's width and height. A border would
+# hide the colour of a smaller box.
 _LEAST_BORDERED = (0.005, 0.015)
 
 
@@ -43,11 +44,12 @@ def draw(report: Report, file: Path) -> None:
         for left, right in rows[:-1]:
             left.set_xlabel("")
             right.set_xlabel("")
-        figure.savefig(file, dpi=120, format=file.suffix[1:] or "png")  # Or it would add a suffix.
+        # Without a format, matplotlib would add a suffix to a file name that has none.
+        figure.savefig(file, dpi=120, format=file.suffix[1:] or "png")
 
 
 def _colours(cores: int) -> Any:
-    """[cores, 3]. The hue tells which core it is, and the shade tells neighbours apart."""
+    """RGB colours as [cores, 3]. Beyond 10 cores, alternating shades tell neighbours apart."""
     if cores <= 10:
         return matplotlib.colormaps["tab10"](np.arange(10))[:, :3]
     colours = matplotlib.colormaps["turbo"](np.linspace(0.06, 0.96, cores))[:, :3]
@@ -57,7 +59,7 @@ def _colours(cores: int) -> Any:
 
 
 def _corners(boxes: list[Box]) -> Any:
-    """[boxes, 4, 2], clockwise from the top left."""
+    """The boxes' corners as [boxes, 4, 2], clockwise from the top left."""
     return np.array(boxes, float).reshape(-1, 5)[:, [[1, 2], [3, 2], [3, 4], [1, 4]]]
 
 

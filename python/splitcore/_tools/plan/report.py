@@ -1,4 +1,4 @@
-"""What `splitcore plan` prints and draws, whether for attention or for a split."""
+"""The report that `splitcore plan` prints or draws, for attention and splits alike."""
 
 import re
 from collections.abc import Callable
@@ -18,12 +18,12 @@ _MODELS = {
     "ascend": "its published planner's model, not compared with a device",
     "h100": "a model from published peak figures, not measured",
 }
-# Control codes, and the bytes of a file name that are not text.
+# Control characters, and the surrogates that stand for undecodable bytes in a file name.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Box(NamedTuple):
-    """One core's part of the work, placed in the picture."""
+    """A rectangle of the picture, showing work that one core does."""
 
     core: int
     left: float
@@ -36,8 +36,8 @@ class Map(NamedTuple):
     """The picture of one plan's work. y grows downwards."""
 
     boxes: list[Box]
-    outlines: list[Box]  # Of all the work there could be. Their core means nothing.
-    cuts: list[tuple[float, float, float]]  # x, top and bottom.
+    outlines: list[Box]  # All the work there would be without a mask. `core` is unused.
+    cuts: list[tuple[float, float, float]]  # Vertical black lines, as (x, top, bottom).
     x_labels: dict[float, str]
     y_labels: dict[float, str]
     x_caption: str
@@ -46,22 +46,22 @@ class Map(NamedTuple):
 
 @dataclass(frozen=True)
 class Shares:
-    """One partitioner's plan."""
+    """One partitioner's plan, in the form that the tables, the JSON and the picture need."""
 
     partitioner: str
-    loads: list[int]  # Of each core in use.
-    facts: dict[str, int | str]  # Of the whole plan.
-    core_facts: list[dict[str, int | str]]
-    merge_facts: list[dict[str, int | str]]
-    details: dict[str, Any]  # For the JSON.
-    lay_out: Callable[[], Map]
+    loads: list[int]  # One for each core in use.
+    facts: dict[str, int | str]  # Table columns for the whole plan.
+    core_facts: list[dict[str, int | str]]  # Table columns for each core in use.
+    merge_facts: list[dict[str, int | str]]  # Table columns for each merge.
+    details: dict[str, Any]  # Further fields for the JSON.
+    lay_out: Callable[[], Map]  # Called only if a picture is drawn.
 
     @property
     def largest(self) -> int:
         return max(self.loads, default=0)
 
     def balance(self, cores: int) -> float:
-        """The largest share over the mean of all the cores, idle ones too."""
+        """The largest share divided by the mean share of all the cores, including idle ones."""
         return self.largest * cores / sum(self.loads) if self.largest else 1.0
 
 
@@ -69,8 +69,8 @@ class Shares:
 class Report:
     request: Request
     problem: dict[str, Any]
-    summary: str  # Of the problem.
-    unit: str  # Of the loads.
+    summary: str  # The problem in one line.
+    unit: str  # What the loads are measured in.
     plans: list[Shares]
 
     @property
@@ -79,7 +79,7 @@ class Report:
         return cores
 
     def heading(self) -> list[str]:
-        """The title, if there is one, then the problem and the machine."""
+        """The heading's lines: the title if there is one, the problem, and the machine."""
         machine = self.request.machine
         name = {"cpu": "This CPU", "ascend": "Ascend", "h100": "H100"}[machine["name"]]
         line = f"{name}, {counted(self.cores, 'SM' if machine['name'] == 'h100' else 'core')}"
@@ -115,6 +115,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def span_text(span: list[int]) -> str:
-    """A half-open range, by its first and last."""
-    return str(span[0]) if span[1] - span[0] == 1 else f"{span[0]}-{span[1] - 1}"
+def range_text(bounds: list[int]) -> str:
+    """Writes a half-open range with an inclusive end: [2, 5] is "2-4", and [2, 3] is "2"."""
+    return str(bounds[0]) if bounds[1] - bounds[0] == 1 else f"{bounds[0]}-{bounds[1] - 1}"

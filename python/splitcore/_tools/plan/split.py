@@ -1,4 +1,8 @@
-"""The report on a split. The tensor is seen as rows, and each piece as a range of columns."""
+"""Builds the report of `splitcore plan` for a split.
+
+The tensor is seen as a matrix. The axes before the split axis make the rows, and each piece is a
+range of columns. `edges` lists the columns at which the pieces begin, followed by the width.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,16 +15,16 @@ from splitcore._ascend_fields import BUFFER_FIELDS, CUT_FIELDS, read_cuts
 from splitcore._fields import Field
 from splitcore._numbers import integer
 from splitcore._tools.plan.input import Request
-from splitcore._tools.plan.report import Box, Map, Report, Shares, counted, span_text
+from splitcore._tools.plan.report import Box, Map, Report, Shares, counted, range_text
 from splitcore._tools.values import DTYPE_BYTES, read_dtype
 
 PARTITIONERS = ("ascend", "splitcore")
 
 _ELEMENT_FIELDS = {"dtype": Field(read_dtype, None), "element_bytes": Field(integer, None)}
-_MOST_EDGES = 64  # Between pieces, in the picture.
+_MOST_EDGES = 64  # The picture marks the edges between pieces only up to this many.
 
-Span = tuple[int, int]
-Region = tuple[Span, Span]  # Rows and columns.
+Range = tuple[int, int]  # Half-open.
+Region = tuple[Range, Range]  # Rows and columns.
 
 
 def report(request: Request, partitioners: Sequence[str]) -> Report:
@@ -70,10 +74,11 @@ def _our_regions(
 
 
 def _ascend_regions(plan: dict[str, Any], rows: int, edges: list[int]) -> list[list[Region]]:
+    """Each core's regions under Ascend's plan, whose fields depend on its strategy."""
     cores = plan["used_cores"]
     if "column_ends" in plan:
-        strips = [((0, rows), columns) for columns in pairwise([0, *plan["column_ends"]])]
-        return [strips[core::cores] for core in range(cores)]
+        column_bands = [((0, rows), columns) for columns in pairwise([0, *plan["column_ends"]])]
+        return [column_bands[core::cores] for core in range(cores)]
     if "element_bands" in plan:
         return [_run_regions(run, edges[-1]) for run in pairwise(_band_cuts(plan["element_bands"]))]
     if "row_bands" in plan:
@@ -82,15 +87,21 @@ def _ascend_regions(plan: dict[str, Any], rows: int, edges: list[int]) -> list[l
 
 
 def _tile_regions(plan: dict[str, Any], rows: int, edges: list[int]) -> list[list[Region]]:
-    """Ascend gives only each core's count of tiles. Here they go in the order of the input."""
+    """Each core's regions for equal pieces.
+
+    Ascend's plan gives only each core's number of tiles, so the tiles are handed out in the order
+    of the input.
+    """
     height, pieces, columns = (plan[f"{name}_tiles"] for name in ("row", "piece", "column"))
 
     def row_at(tile: int) -> int:
         return int(min(tile * height["size"], rows))
 
     def column_at(tile: int) -> int:
-        group, within = divmod(tile, columns["count"])
-        return int(min(group * pieces["size"] * edges[1] + within * columns["size"], edges[-1]))
+        piece_tile, within = divmod(tile, columns["count"])
+        return int(
+            min(piece_tile * pieces["size"] * edges[1] + within * columns["size"], edges[-1])
+        )
 
     counts = [
         plan["tiles_per_core"] + (core < plan["extra_tiles"]) for core in range(plan["used_cores"])
@@ -114,8 +125,8 @@ def _grid_regions(row_cuts: list[int], column_cuts: list[int]) -> list[list[Regi
     return [[region] for region in product(pairwise(row_cuts), pairwise(column_cuts))]
 
 
-def _run_regions(run: Span, width: int) -> list[Region]:
-    """A run through a matrix: the end of one row, some whole rows, and the start of another."""
+def _run_regions(run: Range, width: int) -> list[Region]:
+    """Splits a run of a row-major matrix into a row's end, whole rows and a row's start."""
 
     def regions(at: int, end: int) -> Iterator[Region]:
         while at < end:
@@ -137,8 +148,8 @@ def _shares(
     edges: list[int],
 ) -> Shares:
     def extent(regions: list[Region], axis: int) -> str:
-        spans = [region[axis] for region in regions if region[axis][0] < region[axis][1]]
-        return span_text([min(spans)[0], max(end for _, end in spans)]) if spans else ""
+        ranges = [region[axis] for region in regions if region[axis][0] < region[axis][1]]
+        return range_text([min(ranges)[0], max(end for _, end in ranges)]) if ranges else ""
 
     return Shares(
         partitioner,

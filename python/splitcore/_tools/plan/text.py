@@ -1,4 +1,4 @@
-"""A report, as tables."""
+"""Prints a report as tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

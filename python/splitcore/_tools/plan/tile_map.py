@@ -1,4 +1,8 @@
-"""Places an attention plan's tiles in the picture: a cell of rows by keys for each KV head."""
+"""Places an attention plan's tiles in the picture.
+
+The picture is a grid of cells, one for each KV head of each sequence. Within a cell, the head's
+rows run down and its keys run across.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,10 +10,12 @@ from typing import Any, NamedTuple
 from splitcore._tools.plan.report import Box, Map
 
 _HEADS_ACROSS = 8
-_MOST_LINES = 64  # Of cells.
-_MOST_TILES = 6000  # More would be too small to tell apart, so a run of them is one box.
+_MOST_CELL_ROWS = 64
+# With more tiles than this, they would be too small to tell apart, so a box shows a run of tiles.
+_MOST_TILES = 6000
 _CELL_WIDTH = 0.93
-_LEAST_HEIGHT = 0.15  # Of the tallest cell's, so that a row which is decoding can be seen.
+# A fraction of the tallest cell's height, so that a sequence with one query can still be seen.
+_LEAST_HEIGHT = 0.15
 
 
 class _Cell(NamedTuple):
@@ -27,7 +33,7 @@ class _Cell(NamedTuple):
 def lay_out_tiles(plan: dict[str, Any]) -> Map:
     problem = plan["problem"]
     heads, shared = problem["kv_heads"], problem["shared_prefix_len"]
-    # (queries, keys) of each sequence, and of the queries that go through the prefix together.
+    # (queries, keys) of each sequence. The cascade pass is drawn as one more sequence, "pooled".
     lengths: dict[int | str, tuple[int, int]] = {"pooled": (len(plan["pooled"]["queries"]), shared)}
     lengths |= enumerate(
         zip(problem["q_lens"], [shared + own for own in problem["kv_lens"]], strict=True)
@@ -58,15 +64,16 @@ def lay_out_tiles(plan: dict[str, Any]) -> Map:
 def _place_cells(
     lengths: dict[int | str, tuple[int, int]], heads: int, group: int
 ) -> tuple[dict[tuple[int | str, int], _Cell], Map]:
+    """Returns the cells that fit, by (sequence, KV head), and a map that has no boxes yet."""
     across = min(heads, _HEADS_ACROSS)
-    all_lines = len(lengths) * -(-heads // across)
-    lines = [
+    all_cell_rows = len(lengths) * -(-heads // across)
+    cell_rows = [
         (name, first_head)
-        for name in list(lengths)[:_MOST_LINES]
-        for first_head in range(0, min(heads, across * _MOST_LINES), across)
-    ][:_MOST_LINES]
+        for name in list(lengths)[:_MOST_CELL_ROWS]
+        for first_head in range(0, min(heads, across * _MOST_CELL_ROWS), across)
+    ][:_MOST_CELL_ROWS]
     most_queries, most_keys = (
-        max([1, *(lengths[name][axis] for name, _ in lines)]) for axis in (0, 1)
+        max([1, *(lengths[name][axis] for name, _ in cell_rows)]) for axis in (0, 1)
     )
     picture = Map(
         boxes=[],
@@ -76,11 +83,11 @@ def _place_cells(
         y_labels={},
         x_caption=f"KV head{f' (modulo {across})' if heads > across else ''}: "
         f"query rows down, up to {most_keys} keys across; a black line is a cut",
-        y_caption="sequence" + (" (not all fit)" if all_lines > len(lines) else ""),
+        y_caption="sequence" + (" (not all fit)" if all_cell_rows > len(cell_rows) else ""),
     )
     cells = {}
     top = 0.0
-    for name, first_head in lines:
+    for name, first_head in cell_rows:
         queries, keys = lengths[name]
         height = max(queries / most_queries, _LEAST_HEIGHT)
         if first_head == 0:
@@ -94,8 +101,9 @@ def _place_cells(
 
 
 def _key_runs(item: dict[str, Any], by_tile: bool) -> Iterator[tuple[int, int]]:
+    """Yields the keys of each of an item's boxes, leaving out the keys that the item skips."""
     first, end = item["keys"]
     gap = item.get("skipped", (end, end))
     for begin, stop in ((first, gap[0]), (gap[1], end)):
-        step = item["tile_keys"] if by_tile else max(stop - begin, 1)
-        yield from ((key, min(key + step, stop)) for key in range(begin, stop, step))
+        box_keys = item["tile_keys"] if by_tile else max(stop - begin, 1)
+        yield from ((key, min(key + box_keys, stop)) for key in range(begin, stop, box_keys))

@@ -12,7 +12,7 @@ from splitcore.compat._npu.masks import INF
 FLOAT8_E8M0FNU = 293
 FLOAT4_E2M1FN_X2 = 296
 
-# A dtype reaches an operator as PyTorch's number for it, or as torch_npu's own.
+# An operator receives a dtype as a number: PyTorch's code for it, or torch_npu's own (292 and up).
 _DTYPE_NAMES = {
     0: "uint8",
     1: "int8",
@@ -28,6 +28,7 @@ _DTYPE_NAMES = {
     FLOAT4_E2M1FN_X2: "float4_e2m1fn_x2",
 }
 
+# The arguments that `_v2` renames, by their names in the first version.
 _V2_NAMES = {
     "actual_seq_lengths": "actual_seq_qlen",
     "actual_seq_lengths_kv": "actual_seq_kvlen",
@@ -44,7 +45,7 @@ _V2_NAMES = {
     "softmax_lse_flag": "return_softmax_lse",
 }
 
-# Each has a companion argument that says what its bytes are.
+# Each of these `_v2` tensors may come as uint8, with its real dtype in the argument `<name>_dtype`.
 _V2_TYPED = (
     "query",
     "key",
@@ -58,8 +59,8 @@ _V2_TYPED = (
 
 
 @dataclass
-class SharedArguments:
-    """Those with the same name in both versions."""
+class CommonArguments:
+    """The arguments that have the same name in both versions."""
 
     query: Tensor
     key: Tensor
@@ -80,7 +81,7 @@ class SharedArguments:
 
 
 @dataclass(kw_only=True)
-class ArgumentsV1(SharedArguments):
+class ArgumentsV1(CommonArguments):
     actual_seq_lengths: list[int] | None = None
     actual_seq_lengths_kv: list[int] | None = None
     dequant_scale1: Tensor | None = None
@@ -112,7 +113,7 @@ class ArgumentsV1(SharedArguments):
 
 
 @dataclass(kw_only=True)
-class ArgumentsV2(SharedArguments):
+class ArgumentsV2(CommonArguments):
     actual_seq_qlen: list[int] | None = None
     actual_seq_kvlen: list[int] | None = None
     dequant_scale_query: Tensor | None = None
@@ -152,7 +153,7 @@ class ArgumentsV2(SharedArguments):
                 given[name] = check_tensor(name, given[name], (stated, torch.uint8))
                 if given[name].dtype != stated:
                     given[name] = given[name].view(stated)
-        # Only the first version has the scales for a query of int8.
+        # An int8 query is refused, because only the first version has the scales that it needs.
         check_tensor("query", given["query"], (*HALF_DTYPES, torch.float8_e4m3fn))
         given["out_dtype"] = _dtype("out_dtype", self.out_dtype)
         return _FromV2(**{ours: given[theirs] for ours, theirs in _FROM_V2 if theirs in given})
@@ -160,7 +161,7 @@ class ArgumentsV2(SharedArguments):
 
 @dataclass(kw_only=True)
 class Arguments(ArgumentsV1):
-    """What either version can say, by the first one's names."""
+    """The arguments of either version, under the first version's names."""
 
     learnable_sink: Tensor | None = None
     dequant_scale_query: Tensor | None = None
@@ -170,10 +171,11 @@ class Arguments(ArgumentsV1):
     _callers_names: ClassVar[dict[str, str]] = {}
 
     def name(self, field: str) -> str:
-        """As the caller knows it."""
+        """The field's name in the version that was called, for error messages."""
         return self._callers_names.get(field, field)
 
     def named(self, *names: str) -> dict[str, Any]:
+        """The values of these fields, keyed by their names in the version that was called."""
         return {self.name(field): getattr(self, field) for field in names}
 
 

@@ -1,9 +1,11 @@
 """Copies the two forms of cache that only Ascend has into forms that `attention` takes.
 
-- An NZ pool is [pages, heads, pieces, slots, piece width], where a row is its pieces joined.
-- Scales by position are [batch, heads, position in the sequence, width], wherever the codes lie.
+- An NZ pool is [pages, heads, pieces, slots, piece width]. A token's row is its pieces joined.
+- Scales by position are [batch, heads, position in the sequence, width]. They are indexed by a
+  token's position, even though its codes lie in a pool of pages or in a packed tensor.
 
-Only the tokens in use are copied, however large the pool is.
+Only the pages in use are copied, however large the pool is. Without pages, only the scales and
+offsets are copied.
 """
 
 from dataclasses import replace
@@ -19,7 +21,7 @@ MX_BLOCK = 32
 
 
 def use_plain_forms(call: KernelCall) -> None:
-    """Replaces the call's caches that have either form, and its page table with them."""
+    """If K or V has either form, replaces the call's caches and page table with plain copies."""
     if not any(_is_by_position(x) or data_of(x).ndim == 5 for x in (call.k, call.v)):
         return
     lens, table = call.options["kv_lens"], call.options["page_table"]
@@ -38,11 +40,12 @@ def _is_by_position(cache: Tensor | Coded) -> bool:
 
 
 def _with_packed_scales(cache: Tensor | Coded, lens: list[int]) -> Tensor | Coded:
-    """For packed keys: lays the sequences' scales end to end, as their codes are."""
+    """Lays the scales and offsets of packed sequences end to end, as their codes are."""
     if not (isinstance(cache, Coded) and cache.by_position):
         return cache
     if cache.block_axis == "tokens":
-        # These MX blocks restart with each sequence, so each element gets a float scale instead.
+        # MX blocks along the tokens restart with each sequence, which `attention` cannot express.
+        # Each element gets a float scale instead.
         scale = cache.scale.view(torch.float8_e8m0fnu).float().repeat_interleave(MX_BLOCK, dim=2)
         cache = replace(cache, scale=scale, format="fp8_e4m3", block_axis="dim")
 
@@ -55,9 +58,10 @@ def _with_packed_scales(cache: Tensor | Coded, lens: list[int]) -> Tensor | Code
 
 
 class _PagesInUse:
-    """The pages that hold tokens, in the order of the page table.
+    """The pages that hold a call's tokens, in the order of the page table.
 
-    A page that several sequences share is listed for each, because its scales may differ.
+    A page that several sequences use is listed once for each, because its scales by position may
+    differ between them.
     """
 
     def __init__(self, table: Tensor, lens: list[int], pool: Tensor) -> None:
@@ -74,7 +78,7 @@ class _PagesInUse:
         self.table = self._in_use.flatten().cumsum(0).view(table.shape) - 1
 
     def copy(self, cache: Tensor | Coded, name: str) -> Tensor | Coded:
-        """These pages of a cache, as [pages, slots, heads, width]."""
+        """Returns a copy of the cache's pages in use, as [pages, slots, heads, width]."""
         if isinstance(cache, Coded):
             scale, offset = (
                 None if factors is None else self._copy_factors(factors, cache.by_position)
@@ -88,7 +92,9 @@ class _PagesInUse:
         return pages.permute(0, 3, 1, 2, 4).flatten(3) if pages.ndim == 5 else pages
 
     def _copy_factors(self, factors: Tensor, by_position: bool) -> Tensor:
-        if not by_position:  # Factors of four axes are a pool too. Others serve every page.
+        """Returns the scales or offsets that go with the copied pages."""
+        if not by_position:
+            # Factors with four axes have an entry for each page. Others apply to every page.
             return factors[self._ids] if factors.ndim == 4 else factors
         sequences, indices = self._in_use.nonzero(as_tuple=True)
         # The unused slots of a sequence's last page may lie past the last position.

@@ -1,4 +1,4 @@
-"""Refusals and warnings that the Ascend adapters share."""
+"""Argument checks and warnings that are common to the Ascend adapters."""
 
 import warnings
 from collections.abc import Collection
@@ -12,18 +12,18 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class DeviceLimitWarning(UserWarning):
-    """The call is past a limit that differs between Ascend chips or releases."""
+    """The call exceeds a limit that differs between Ascend chips or releases."""
 
 
 def warn_of_limit(limit: str) -> None:
-    """For an operator's own helpers, so that the warning names the line that called it."""
-    # The levels are this function, the helper, the operator, its `outside_graphs` and the caller.
+    """Issues a DeviceLimitWarning at the user's line. Call it from an operator's direct helper."""
+    # The five levels are this function, the helper, the operator, `outside_graphs` and the user.
     warnings.warn(f"Atlas A2 and A3 devices {limit}", DeviceLimitWarning, stacklevel=5)
 
 
 @dataclass(frozen=True)
 class AtLeast:
-    """An axis that may be oversized. It equals every size that will do."""
+    """An axis of an expected shape that may be oversized. It equals any size from `size` up."""
 
     size: int
 
@@ -55,14 +55,14 @@ def check_choice(name: str, value: object, choices: Collection[object], when: st
 
 
 def refuse_given(when: str, **arguments: object) -> None:
-    """Refuses the first of these arguments that is not None."""
+    """Raises ValueError if any argument is not None. `when` ends the message."""
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"{name} was given; expected None {when}")
 
 
 def given_together(**arguments: object) -> bool:
-    """Whether the arguments were given. Some without the others are refused."""
+    """Returns True if all the arguments were given and False if none was. Otherwise raises."""
     given = [name for name, value in arguments.items() if value is not None]
     for name, value in arguments.items():
         if given and value is None:

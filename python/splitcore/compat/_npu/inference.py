@@ -18,7 +18,11 @@ from splitcore.compat._npu.translation import Results, translate
 
 
 class InferenceOperator:
-    """Returns (out, lse). A row that sees no key is 0, with an lse of plus infinity."""
+    """One version of the inference operator. Calling it returns (out, lse).
+
+    lse is an empty tensor unless the call asks for it. A row that sees no key gets an output of 0
+    and an lse of plus infinity.
+    """
 
     def __init__(self, name: str, arguments: type[ArgumentsV1 | ArgumentsV2]) -> None:
         self.__name__ = name
@@ -43,7 +47,7 @@ class InferenceOperator:
         out: Sequence[Tensor],
         **keywords: Any,
     ) -> tuple[Tensor, Tensor]:
-        """Writes to out = [result, lse]. Unless it is asked for, lse may be any tensor."""
+        """Writes to `out`, which is [result, lse]. If lse is not asked for, any tensor will do."""
         call, results = self._translate(tensors, keywords)
         if not isinstance(out, list | tuple) or len(out) != 2:
             raise TypeError("out is not a list of two tensors; expected [attention_out, lse]")
@@ -59,7 +63,7 @@ class InferenceOperator:
 
     @outside_graphs
     def max_workspace(self, *tensors: Tensor, **keywords: Any) -> Tensor:
-        """Translates the call. The workspace is empty, since the kernels keep their own."""
+        """Checks the arguments, and returns an empty workspace: our kernels keep their own."""
         self._translate(tensors, keywords)
         return allocate((0,), torch.uint8)
 

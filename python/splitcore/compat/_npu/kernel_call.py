@@ -14,10 +14,10 @@ from splitcore._quantized import Quantized, borrow_operand, data_of
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Coded(Quantized):
-    """A `Quantized` that is not checked, because it may have one of the `cache_forms`."""
+    """A `Quantized` that skips its checks, because it may have a form from cache_forms.py."""
 
-    # True if the scales and offsets are [batch, heads, position in the sequence, width], wherever
-    # the codes lie.
+    # True if the scales and offsets are [batch, heads, position in the sequence, width], although
+    # the codes are paged or packed.
     by_position: bool = False
 
     def __post_init__(self) -> None:
@@ -26,19 +26,19 @@ class Coded(Quantized):
 
 @dataclass
 class KernelCall:
-    """The operands are in layout "bshd", or in "thd" if q has three axes."""
+    """The arguments of one native call. The layout is "bshd", or "thd" if q has three axes."""
 
     q: Tensor | Coded
     k: Tensor | Coded
     v: Tensor | Coded
     mask: Mask | None = None
-    # Keywords of `attention`.
+    # Keyword arguments of `splitcore.attention`.
     options: dict[str, Any] = field(default_factory=dict)
     # The fields of `ascend::Options`, in src/ascend/attention.h.
     ascend_options: dict[str, Any] = field(default_factory=dict)
 
     def run(self, out: Tensor, lse: Tensor | None = None) -> None:
-        """The caller has checked that `out` and `lse` may be written."""
+        """Computes into `out` and `lse`. The caller must have checked that they are writable."""
         ascend_options: dict[str, Any] = {
             name: borrow(value, name) if isinstance(value, Tensor) else value
             for name, value in self.ascend_options.items()

@@ -1,4 +1,9 @@
-"""Ascend's layouts as views in the order [batch, tokens, heads, width], or packed without batch."""
+"""Views tensors of Ascend's layouts in our order of axes.
+
+Our order is [batch, tokens, heads, width], or [tokens, heads, width] for packed sequences. In
+Ascend's layouts, B is the batch, S the padded tokens, T the packed tokens, N the heads, D the
+width, and H is N and D as one axis.
+"""
 
 import math
 from typing import NamedTuple
@@ -22,6 +27,7 @@ def check_rank(name: str, tensor: Tensor, layout: str) -> None:
 
 
 def tokens_first(name: str, tensor: Tensor, layout: str, heads: int) -> Tensor:
+    """Checks that a tensor has this layout and this many heads, and views it in our order."""
     check_rank(name, tensor, layout)
     if layout[-1] == "H":
         width, rest = divmod(tensor.shape[-1], heads)
@@ -39,7 +45,7 @@ def tokens_first(name: str, tensor: Tensor, layout: str, heads: int) -> Tensor:
 
 
 class Storage(NamedTuple):
-    """A contiguous tensor in one of Ascend's layouts, and its view in our order."""
+    """The shape of a contiguous tensor in one of Ascend's layouts, and its view in our order."""
 
     shape: tuple[int, ...]
     view_shape: tuple[int, ...]
@@ -57,18 +63,21 @@ class Storage(NamedTuple):
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A new result. It is checked, because under a tracer it would be a fake tensor."""
+    """Allocates a result. Refuses the fake tensor that `torch.empty` gives under a tracer."""
     memory: Tensor = checked_tensor(torch.empty(shape, dtype=dtype, device="cpu"), "the result")
     return memory
 
 
 def piece_width(pool: Tensor) -> int:
-    """The last size of a pool in Ascend's NZ format."""
+    """The size of the last axis that a pool of this dtype has in Ascend's NZ format."""
     return _PIECE_BYTES // pool.element_size()
 
 
 def pool_view(name: str, pool: Tensor, heads: int, block_size: int) -> Tensor:
-    """A pool of pages as [pages, slots, heads, width]. One of five axes stays as it is."""
+    """Checks a pool of pages, and views it as [pages, slots, heads, width].
+
+    An NZ pool, which has five axes, has no such view and is returned as it is.
+    """
     any_size = AtLeast(0)
     shapes: list[tuple[int | AtLeast, ...]] = [
         (any_size, block_size, any_size),
@@ -83,4 +92,5 @@ def pool_view(name: str, pool: Tensor, heads: int, block_size: int) -> Tensor:
 
 
 def width_of(view: Tensor) -> int:
+    """The stored elements in one token's row. An NZ pool divides them between two axes."""
     return view.shape[2] * view.shape[4] if view.ndim == 5 else view.shape[-1]

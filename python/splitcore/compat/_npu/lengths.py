@@ -1,4 +1,4 @@
-"""Ascend's two ways to give lengths, as one plain length for each sequence."""
+"""Turns Ascend's lists of lengths or of running totals into one length for each sequence."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,12 @@ from splitcore._numbers import integers
 
 @dataclass
 class Batch:
-    """The sequences of a call."""
+    """The lengths of a call's sequences."""
 
     q_lens: list[int]
-    # Without a shared prefix.
+    # Each sequence's own keys, not counting a shared prefix.
     kv_lens: list[int]
-    # How many rows and columns a dense mask needs.
+    # The rows and columns that a full mask or a bias needs. The columns include a shared prefix.
     rows: int
     columns: int
 
@@ -27,6 +27,7 @@ class Batch:
 
 
 def non_negative(name: str, values: Any) -> list[int]:
+    """Reads a list of integers that must be given, not be empty and have no negative entry."""
     if values is None:
         raise ValueError(f"{name} is missing; expected an entry for each sequence")
     entries = integers(values, name)
@@ -50,7 +51,11 @@ def check_capacity(name: str, lens: list[int], capacity: int) -> None:
 
 
 def plain_lengths(name: str, values: Any, batch: int, capacity: int) -> list[int]:
-    """For a padded layout, where one value serves all sequences and spare ones are dropped."""
+    """Reads the lengths of a padded layout.
+
+    None means `capacity`, one value applies to every sequence, and entries beyond the batch are
+    ignored.
+    """
     if values is None:
         return [capacity] * batch
     lens = non_negative(name, values)
@@ -62,7 +67,7 @@ def plain_lengths(name: str, values: Any, batch: int, capacity: int) -> list[int
 
 
 def lengths_of_totals(name: str, totals: list[int], tokens: int, spare: bool = False) -> list[int]:
-    """With `spare`, the totals may end before the last token."""
+    """Converts running totals to lengths. They must end at `tokens`, or earlier if `spare`."""
     lens = [end - start for start, end in zip([0, *totals], totals, strict=False)]
     for index, length in enumerate(lens):
         if length < 0:

@@ -1,4 +1,7 @@
-"""Ascend's sparse modes as a `Mask`. In Ascend's mask tensors, true hides a position."""
+"""Converts Ascend's sparse modes to a `Mask`. In Ascend's mask tensors, true hides a position.
+
+docs/ascend.md defines the modes. `pre` and `next` are the window's reach back and ahead.
+"""
 
 from typing import Any
 
@@ -26,7 +29,7 @@ def _window(mode: int, pre: int, next: int) -> tuple[int, int]:
 
 
 def plain_mask(mode: int, mask: Tensor, pre: int, next: int) -> Mask:
-    """Modes 0 to 4. A full mask already has the shape of the scores, or broadcasts to it."""
+    """The mask of modes 0 to 4. In modes 0 and 1, `mask` must broadcast to the scores' shape."""
     align: Align = "top_left" if mode in (0, 2) else "bottom_right"
     if mode in (2, 3):
         return Mask.causal(align)
@@ -35,7 +38,7 @@ def plain_mask(mode: int, mask: Tensor, pre: int, next: int) -> Mask:
 
 
 def checked_prefix(prefix: Any, batch: Batch) -> list[int]:
-    """For modes 5 and 6."""
+    """Checks the `prefix` of modes 5 and 6: how many leading keys every query sees."""
     sizes = non_negative("prefix", prefix)
     check_count("prefix", sizes, "the batch", batch.q_lens)
     for index, (size, q, k) in enumerate(zip(sizes, batch.q_lens, batch.kv_lens, strict=True)):
@@ -45,7 +48,11 @@ def checked_prefix(prefix: Any, batch: Batch) -> list[int]:
 
 
 def cut_sequence_mask(mode: int, pre: int, next: int, batch: Batch) -> Mask:
-    """Modes 7 and 8, in which one sequence has only some of its queries here."""
+    """The mask of modes 7 and 8, in which one sequence's queries are cut between devices.
+
+    That sequence, the last with queries in mode 7 and the first in mode 8, uses the window. The
+    others are causal, aligned at the bottom right in mode 7 and at the top left in mode 8.
+    """
     pre, next = _window(mode, pre, next)
     gaps = [k - q for q, k in zip(batch.q_lens, batch.kv_lens, strict=True)]
     used = [index for index, q in enumerate(batch.q_lens) if q > 0]
@@ -63,12 +70,12 @@ def cut_sequence_mask(mode: int, pre: int, next: int, batch: Batch) -> Mask:
         rights[cut] = next
     if mode == 7:
         _refuse_more_queries(mode, batch, used)
-    # pre hides nothing, since it is at least the number of keys.
+    # The mask needs no left edge, because `pre` is at least the number of keys.
     return Mask(right=rights)
 
 
 def tree_mask(mask: Tensor, batch: Batch, packed: bool) -> Mask:
-    """Mode 9."""
+    """The mask of mode 9, in which `mask` holds a tree over each sequence's last keys."""
     _refuse_more_queries(9, batch, list(range(batch.size)))
     side, name = batch.rows, "atten_mask, the tree,"
     if packed:

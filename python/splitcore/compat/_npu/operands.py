@@ -1,4 +1,4 @@
-"""An inference call's tensors and sequences, in our order of axes."""
+"""Checks an inference call's tensors and lengths, and views the tensors in our order of axes."""
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ _PADDING_SIZES = ("query_padding_size", "kv_padding_size")
 
 
 class Operands:
+    """The checked tensors, head counts and lengths of an inference call.
+
+    `q`, `k` and `v` are views in our order of axes, except that an NZ pool stays as it is. `rope`
+    is (q_rope, k_rope) and `prefix` is the shared prefix's (k, v). `q_starts` and `kv_starts` hold
+    each sequence's first slot under left padding. These four are None if the call has no such
+    thing.
+    """
+
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
         check_choice("input_layout", arguments.input_layout, _LAYOUTS)
@@ -45,11 +53,12 @@ class Operands:
         self.q = self._query_view("query")
         self.k, self.v = self._cache_view("key"), self._cache_view("value")
         self.rope = self._rope()
-        # The device then takes its decode path, on which several arguments have no effect.
+        # True if a device would take its decode path, which ignores the query lengths, the window
+        # and the triangle template.
         self.decoding = not self.packed and self.q.shape[1] == 1 and self.rope is None
         if self.packed or self.paged:
-            unpadded = arguments.named(*_PADDING_SIZES, "key_shared_prefix")
-            refuse_given("with block_table or a packed layout", **unpadded)
+            padded_only = arguments.named(*_PADDING_SIZES, "key_shared_prefix")
+            refuse_given("with block_table or a packed layout", **padded_only)
         self.batch = self._packed_batch() if self.packed else self._padded_batch()
         self.prefix = self._shared_prefix()
         if self.prefix is not None:
@@ -96,6 +105,7 @@ class Operands:
         return q_rope, k_rope
 
     def _page_capacity(self, batch: int) -> int:
+        """Checks `block_table`, and returns the most keys that one sequence's pages can hold."""
         table = check_tensor("block_table", self._arguments.block_table, [torch.int32])
         check_shape("block_table", table, (batch, AtLeast(0)))
         given_together(**self._arguments.named("block_table", "actual_seq_lengths_kv"))
@@ -126,7 +136,11 @@ class Operands:
         return Batch(q_lens, kv_lens, queries, max(kv_lens, default=0) if self.paged else keys)
 
     def _starts(self, name: str, list_name: str) -> list[int] | None:
-        """The first slot in use, given how many unused ones follow the data."""
+        """Returns each sequence's first slot under left padding, or None without it.
+
+        The argument `name` counts the unused slots after the data. It has an effect only if the
+        lengths in `list_name` are given.
+        """
         if getattr(self._arguments, name) is None:
             return None
         size = check_tensor(name, self._tensor(name), [torch.int64])
@@ -136,7 +150,7 @@ class Operands:
             return None
         lens = self.batch.q_lens if of_queries else self.batch.kv_lens
         end = (self.q if of_queries else self.k).shape[1] - max(int(size), 0)
-        if self.decoding:  # An impossible start gives zeros there.
+        if self.decoding:  # A device gives zeros for a sequence that would start before slot 0.
             lens[:] = [length if length <= end else 0 for length in lens]
         elif max(lens, default=0) > end:
             raise ValueError(

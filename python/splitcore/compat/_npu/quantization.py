@@ -1,4 +1,7 @@
-"""Ascend's quantisation modes: each function puts its codes and scales in a `KernelCall`."""
+"""Checks Ascend's quantisation arguments, and puts the codes and scales in a `KernelCall`.
+
+docs/ascend.md defines the modes. Here "factors" means either scales or offsets.
+"""
 
 import math
 from typing import Any
@@ -28,12 +31,19 @@ _INT8_SCALES = ("dequant_scale1", "quant_scale1", "dequant_scale2")
 _KV_SCALES = ("key_antiquant_scale", "value_antiquant_scale")
 _KV_OFFSETS = ("key_antiquant_offset", "value_antiquant_offset")
 _STACKED = ("antiquant_scale", "antiquant_offset")
-_MX_PAIR = 2 * MX_BLOCK
+_MX_PAIR = 2 * MX_BLOCK  # MXFP8 scales are stored in pairs, which cover this many elements.
+# The modes whose factors are indexed by a token's position in its sequence, and those indexed by
+# its page and slot.
 _MODES_BY_POSITION = (1, 3, 6)
 _MODES_BY_PAGE = (4, 5)
 
 
-def code_inputs(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+def set_input_quantization(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+    """Checks the dtypes of q, k and v, and replaces the quantised ones in `call` with `Coded`.
+
+    There are four cases: nothing is quantised, only K and V are, all three are int8, or all three
+    are MXFP8. Arguments that belong to another case are refused.
+    """
     dtype = check_tensor("query", operands.q, (*HALF_DTYPES, torch.int8, torch.float8_e4m3fn)).dtype
     when = f"with a query of {dtype}"
     if dtype != torch.int8:
@@ -42,7 +52,7 @@ def code_inputs(arguments: Arguments, operands: Operands, call: KernelCall) -> N
         check_choice("query_quant_mode", arguments.query_quant_mode, [0], when)
         refuse_given(when, dequant_scale_query=arguments.dequant_scale_query)
     if dtype in HALF_DTYPES and operands.k.dtype not in _PLAIN_DTYPES:
-        _code_caches(arguments, operands, call)
+        _set_quantized_caches(arguments, operands, call)
         return
     check_tensor("key", operands.k, [dtype])
     check_tensor("value", operands.v, [dtype])
@@ -53,19 +63,21 @@ def code_inputs(arguments: Arguments, operands: Operands, call: KernelCall) -> N
             if tensor is not None:
                 check_tensor(name, tensor, [dtype])
     if dtype == torch.float8_e4m3fn:
-        _code_mxfp8(arguments, operands, call)
+        _set_mxfp8(arguments, operands, call)
         return
     refuse_given(f"{when} and a key of the same", **arguments.named(*_KV_SCALES))
     if dtype == torch.int8:
-        _code_all_int8(arguments, operands, call)
+        _set_all_int8(arguments, operands, call)
 
 
 def value_width(operands: Operands) -> int:
     return _width(operands.v)
 
 
-def code_output(arguments: Arguments, operands: Operands, call: KernelCall) -> torch.dtype:
-    """Returns the result's dtype."""
+def set_output_quantization(
+    arguments: Arguments, operands: Operands, call: KernelCall
+) -> torch.dtype:
+    """Adds the scale and offset of any int8 output to `call`. Returns the output's dtype."""
     query_dtype = operands.q.dtype
     (scale_name, scale), (offset_name, offset) = arguments.named(
         "quant_scale2", "quant_offset2"
@@ -98,23 +110,26 @@ def _format(name: str, codes: Tensor, mode: int) -> Format:
 
 
 def _width(view: Tensor) -> int:
-    """Of the values."""
+    """The number of values in one token's row. A 4-bit format holds two in each byte."""
     if view.dtype in (*HALF_DTYPES, torch.int8, torch.float8_e4m3fn):
         return width_of(view)
     return 2 * view.element_size() * width_of(view)
 
 
 def _bytes(codes: Tensor) -> Tensor:
+    """Views codes as `Quantized` stores them: int8 as it is, and 4-bit codes as uint8."""
     if codes.dtype == torch.int8:
         return codes
     return (codes if codes.stride(-1) == 1 else codes.contiguous()).view(torch.uint8)
 
 
 def _exponents(name: str, scale: Any) -> Tensor:
+    """Checks E8M0 scales, and views them as uint8."""
     return check_tensor(name, scale, (torch.uint8, torch.float8_e8m0fnu)).view(torch.uint8)
 
 
 def _like(name: str, offset: Any, scale: Tensor) -> Tensor:
+    """Checks that an offset has the dtype and shape of its scale."""
     checked = check_tensor(name, offset, [scale.dtype])
     check_shape(name, checked, tuple(scale.shape))
     return checked
@@ -126,7 +141,10 @@ def _per_channel(name: str, factors: Tensor, heads: int, width: int) -> Tensor:
 
 
 def _factors(name: str, factors: Tensor, mode: int, codes: Tensor, operands: Operands) -> Tensor:
-    """Scales or offsets that broadcast against the codes, or else are by position."""
+    """Checks the scales or offsets of K or V, and views them to broadcast against the codes.
+
+    If `_by_position` is true, the result is [batch, heads, position, width] instead.
+    """
     heads, batch = operands.kv_heads, operands.batch.size
     if mode in (0, 2):
         check_tensor(name, factors, [operands.q.dtype])
@@ -155,11 +173,15 @@ def _factors(name: str, factors: Tensor, mode: int, codes: Tensor, operands: Ope
 
 
 def _by_position(mode: int, operands: Operands) -> bool:
+    """Whether the factors are indexed by position while the codes are paged or packed."""
     return mode in _MODES_BY_POSITION and (operands.paged or operands.packed)
 
 
 def _cache_factors(arguments: Arguments) -> list[tuple[str, int, Tensor, Tensor | None]]:
-    """For K and for V: the scale's name, the mode, the scale and the offset."""
+    """Returns (the scale's name, mode, scale, offset) for K and then for V.
+
+    The separate arguments for K and V take precedence over the stacked `antiquant_scale`.
+    """
     scales, offsets = arguments.named(*_KV_SCALES), arguments.named(*_KV_OFFSETS)
     if not given_together(**scales) and arguments.antiquant_scale is not None:
         refuse_given("with antiquant_scale", **offsets)
@@ -189,7 +211,8 @@ def _cache_factors(arguments: Arguments) -> list[tuple[str, int, Tensor, Tensor 
     ]
 
 
-def _code_caches(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+def _set_quantized_caches(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+    """Handles a float query with quantised K and V, and any shared prefix of theirs."""
     refuse_given("with a quantised key", query_rope=arguments.query_rope)
     check_tensor("value", operands.v, [operands.k.dtype])
     coded, prefix = [], []
@@ -222,7 +245,8 @@ def _one_scale(name: str, scale: Any) -> Tensor:
     )
 
 
-def _code_all_int8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+def _set_all_int8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+    """Handles q, k and v of int8, for which the softmax weights are rounded to int8 too."""
     refuse_given("with a query of int8", **arguments.named("query_rope", "key_shared_prefix"))
     scores, weights, values = (
         _one_scale(*named) for named in arguments.named(*_INT8_SCALES).items()
@@ -237,7 +261,8 @@ def _code_all_int8(arguments: Arguments, operands: Operands, call: KernelCall) -
     )
 
 
-def _code_mxfp8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+def _set_mxfp8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
+    """Handles q, k and v of MXFP8. The MX blocks run along D in q and k, and the tokens in v."""
     when = "with a query of float8_e4m3fn"
     modes = arguments.named("query_quant_mode", "key_antiquant_mode", "value_antiquant_mode")
     for (name, mode), wanted in zip(modes.items(), (6, 6, 8), strict=True):

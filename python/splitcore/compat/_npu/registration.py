@@ -1,4 +1,4 @@
-"""The adapters as operators under `torch.ops.npu`."""
+"""Registers the adapters as operators under `torch.ops.npu`."""
 
 import inspect
 from collections.abc import Callable
@@ -27,10 +27,12 @@ _SCHEMA_TYPES: dict[object, str] = {
         "(Tensor, Tensor, Tensor, Tensor, int, int, int)"
     ),
 }
+# The schema types of the arguments that an operator writes to.
 _WRITTEN = {"key_cache": "Tensor(a!)", "value_cache": "Tensor(b!)"}
 
 
 def _parameters(signature: inspect.Signature) -> str:
+    """A function's parameters in the syntax of PyTorch's operator schemas."""
     parts = []
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
@@ -42,12 +44,13 @@ def _parameters(signature: inspect.Signature) -> str:
 
 @cache
 def register(*operators: Callable[..., Any]) -> Library:
-    """The cache keeps the library alive, and its operators with it."""
+    """Defines the operators, once. `cache` keeps the library alive, and the operators with it."""
     library = Library("npu", "FRAGMENT")
 
     def define(name: str, parameters: str, returned: object, kernel: Callable[..., Any]) -> None:
         library.define(f"{name}({parameters}) -> {_SCHEMA_TYPES[returned]}")
-        # Above autograd, a kernel still sees which tensors need gradients, and refuses them.
+        # This key runs before autograd, so the kernel still sees which tensors need gradients and
+        # can refuse them.
         library.impl(name, kernel, "CompositeImplicitAutograd")
 
     for operator in operators:

@@ -1,4 +1,4 @@
-"""`npu_scatter_pa_kv_cache`. It copies bits of any dtype, where `write_kv` converts floats."""
+"""`npu_scatter_pa_kv_cache`, which copies bits unchanged, whereas `write_kv` converts floats."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from splitcore.compat._npu.checks import (
 )
 from splitcore.compat._npu.layouts import check_rank, piece_width
 
-# PyTorch cannot index every dtype, but it can these.
+# PyTorch cannot index every dtype, so tokens are copied as integers of the same size in bytes.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -33,9 +33,10 @@ def npu_scatter_pa_kv_cache(
     seq_lens: Tensor | None = None,
     cache_mode: str | None = "PA_NZ",
 ) -> None:
-    """Copies token t to slot_mapping[t], which counts slots through all pages.
+    """Copies token t of `key` and `value` to slot slot_mapping[t] of their caches.
 
-    A token with a negative slot is skipped. Of several tokens with one slot, the last is kept.
+    Slots are numbered through all pages, as page * block_size + slot in the page. A token with a
+    negative slot is skipped. If several tokens have the same slot, the last is kept.
     """
     refuse_given(
         "because compression is not offered",
@@ -63,16 +64,17 @@ def npu_scatter_pa_kv_cache(
         )
     bits = _INTEGERS[key.element_size()]
     places = torch.from_numpy(slots // block_size), torch.from_numpy(slots % block_size)
-    # Both are read before either cache is written, in case the tokens are views of a cache.
+    # Read K and V before writing either cache, in case the tokens are views of a cache.
     k_rows, v_rows = (tokens.view(bits).index_select(0, kept) for tokens in (key, value))
     for cache, rows in ((k_slots, k_rows), (v_slots, v_rows)):
         cache.view(bits)[places] = rows.reshape(len(slots), *cache.shape[2:])
 
 
 def _last_writes(slot_mapping: Tensor) -> tuple[NDArray[np.int64], Tensor]:
-    """The slots that are written, in rising order, and the index of the last token for each.
+    """Returns the slots to write, in rising order, and the index of the last token for each.
 
-    PyTorch leaves an indexed write with repeated indices undefined: its threads may mix the rows.
+    Repeated slots must be removed, because PyTorch leaves an indexed write with repeated indices
+    undefined: its threads may mix the rows.
     """
     backwards = np.array(slot_mapping.tolist()[::-1], np.int64)
     slots, from_the_end = np.unique(backwards, return_index=True)
@@ -81,7 +83,10 @@ def _last_writes(slot_mapping: Tensor) -> tuple[NDArray[np.int64], Tensor]:
 
 
 def _by_slot(name: str, cache: Tensor, tokens: Tensor, may_have_pieces: bool) -> Tensor:
-    """As [pages, slots, ...], where the last axes hold one token's elements in their order."""
+    """Checks a cache, and views it as [pages, slots, ...] with a token's elements in order.
+
+    `may_have_pieces` allows the NZ format, which stores each token in pieces of 32 bytes.
+    """
     checked_tensor(check_tensor(name, cache, [tokens.dtype]), name)
     _, heads, width = tokens.shape
     piece, any_size = piece_width(cache), AtLeast(0)

@@ -1,7 +1,7 @@
-"""Checks of the mask templates: tensors whose contents are fixed by the sparse mode.
+"""Checks the mask templates: tensors whose contents are fixed by the sparse mode.
 
-A device trusts a template. Here every call compares its bytes, and no verdict is remembered,
-because PyTorch cannot tell whether a tensor was written through `.data` or a raw pointer.
+A device trusts a template's contents. Here every call compares them again, because PyTorch cannot
+tell whether a tensor has been changed through `.data` or a raw pointer.
 """
 
 from typing import cast
@@ -24,10 +24,10 @@ _PREFIX = "the prefix template: the triangle, and then rows of 1024 zeros and 10
 
 
 def check_triangle(mask: Tensor, leading_axes: int = 0, ignored: bool = False) -> None:
-    """`ignored` says that the call makes no use of the mask, here or on a device.
+    """Checks the 2048 x 2048 triangle, which may have up to `leading_axes` more axes of size 1.
 
-    Only its first row is then compared, which is enough to refuse an inverted, transposed or
-    constant template.
+    `ignored` says that the call makes no use of the mask, here or on a device. Only the first row
+    is then compared, which is enough to refuse an inverted, transposed or constant template.
     """
     shapes = [(1,) * ones + (_SIDE, _SIDE) for ones in range(leading_axes + 1)]
     check_shape("atten_mask, the triangle template,", mask, *shapes)
@@ -40,7 +40,7 @@ def check_prefix_template(mask: Tensor) -> None:
 
 
 def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
-    """For mode 5, whose `mask` is [batch or 1, heads or 1, queries, keys]."""
+    """Checks the full mask of mode 5, which is [batch or 1, heads or 1, queries, keys]."""
     given = _bytes_of(mask)
     queries, keys = given.shape[2:]
     up_to_diagonal = np.arange(keys - queries, keys) + 1
@@ -50,13 +50,13 @@ def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
 
 
 def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
-    """A row of `width` bytes for each entry: that many zeros, and then ones."""
+    """Makes a row of `width` bytes for each entry of `zeros`: that many zeros, and then ones."""
     line = np.repeat(np.array([0, 1], np.uint8), width)
     return sliding_window_view(line, width)[width - zeros]
 
 
 def _check_template(mask: Tensor, rows: int, description: str) -> None:
-    """Compares the first `rows` with the prefix template, which starts with the triangle."""
+    """Compares the first `rows` rows with the prefix template, which starts with the triangle."""
     zeros = np.arange(rows) + 1
     zeros[_SIDE:] = _SIDE // 2
     _compare(_bytes_of(mask)[..., :rows, :], _zeros_then_ones(zeros, _SIDE), description)

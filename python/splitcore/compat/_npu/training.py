@@ -22,8 +22,9 @@ from splitcore.compat._npu.kernel_call import KernelCall
 from splitcore.compat._npu.layouts import Storage, allocate, check_rank, tokens_first
 from splitcore.compat._npu.lengths import Batch, check_count, lengths_of_totals, non_negative
 
-_REPEATS = 8
-# Finite, so that merging an empty row by its statistics subtracts no infinities.
+_REPEATS = 8  # Ascend repeats each row's softmax_max and softmax_sum this many times.
+# The softmax_max of a row that sees no key. It is finite, so that a caller who merges results by
+# their statistics never subtracts one infinity from another.
 _EMPTY_MAX = torch.finfo(torch.float32).min
 
 
@@ -54,7 +55,13 @@ def npu_fusion_attention(
     seed: int = 0,
     offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
-    """Returns (out, softmax_max, softmax_sum, an empty tensor, seed, offset, 0)."""
+    """Ascend's attention for training, forward only and without dropout.
+
+    Returns (out, softmax_max, softmax_sum, an empty tensor, seed, offset, 0).
+
+    A score is scale * (q.k + pse), so the bias is scaled too. Without `atten_mask`, the sparse mode
+    and the window are ignored. "tockens" is Ascend's own spelling.
+    """
     refuse_dropout("keep_prob", keep_prob, 1)
     refuse_given("because dropout is not offered", dropout_mask=dropout_mask)
     refuse_given("because the device does not support it", padding_mask=padding_mask)
@@ -108,6 +115,7 @@ def npu_fusion_attention(
     if not packed:
         statistics = statistics.transpose(2, 3)
     elif softmax_layout != "TND":
+        # By default the shape is [T, N], but each sequence's values are stored head by head.
         parts = statistics.split([*batch.q_lens, len(q) - used], dim=1)
         statistics = torch.cat([part.mT.flatten(1) for part in parts], 1).view_as(statistics)
     maxima, sums = (
@@ -135,6 +143,7 @@ def _operands(
 
 
 def _packed_batch(q_given: Any, kv_given: Any, queries: int, keys: int) -> Batch:
+    """Reads the running totals of TND, in which trailing zeros mark unused sequences."""
     q_totals = non_negative("actual_seq_qlen", q_given)
     kv_totals = non_negative("actual_seq_kvlen", kv_given)
     check_count("actual_seq_kvlen", kv_totals, "actual_seq_qlen", q_totals)

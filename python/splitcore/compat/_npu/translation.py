@@ -1,4 +1,4 @@
-"""An inference call's arguments, checked and turned into a call of our kernels."""
+"""Checks an inference call's arguments, and turns them into a call of our kernels."""
 
 import math
 from typing import NamedTuple
@@ -23,12 +23,16 @@ from splitcore.compat._npu.layouts import Storage
 from splitcore.compat._npu.limits import exceeded_limits
 from splitcore.compat._npu.masks import INF, MASK_DTYPES, TRIANGLE_MODES, plain_mask, tree_mask
 from splitcore.compat._npu.operands import Operands
-from splitcore.compat._npu.quantization import code_inputs, code_output, value_width
+from splitcore.compat._npu.quantization import (
+    set_input_quantization,
+    set_output_quantization,
+    value_width,
+)
 from splitcore.compat._npu.templates import check_triangle
 
 
 class Results(NamedTuple):
-    """What a call returns, and the limits that it is past."""
+    """The dtype and layouts of a call's outputs, and the device limits that the call exceeds."""
 
     dtype: torch.dtype
     out: Storage
@@ -36,7 +40,10 @@ class Results(NamedTuple):
     limits: list[str]
 
     def fill(self, call: KernelCall, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        """The tensors are contiguous, and free to be written."""
+        """Warns of the limits, and runs the call into `out` and `lse`.
+
+        Both tensors must be contiguous and writable.
+        """
         for limit in self.limits:
             warn_of_limit(limit)
         rows = self.out.view_of(out)
@@ -68,11 +75,11 @@ def translate(arguments: Arguments) -> tuple[KernelCall, Results]:
         "qk_extra": operands.rope,
     }
     call = KernelCall(operands.q, operands.k, operands.v, _mask(arguments, operands), options)
-    code_inputs(arguments, operands, call)
+    set_input_quantization(arguments, operands, call)
     use_plain_forms(call)
     rows, lse_layout = operands.q.shape[:-1], "TND" if operands.packed else "BNSD"
     return call, Results(
-        code_output(arguments, operands, call),
+        set_output_quantization(arguments, operands, call),
         Storage.of(operands.out_layout, (*rows, value_width(operands))),
         Storage.of(lse_layout, (*rows, 1)) if arguments.softmax_lse_flag else None,
         list(exceeded_limits(arguments, operands)),
@@ -80,6 +87,7 @@ def translate(arguments: Arguments) -> tuple[KernelCall, Results]:
 
 
 def mark_empty_rows(lse: Tensor) -> Tensor:
+    """Replaces our lse of an empty row, minus infinity, with Ascend's plus infinity, in place."""
     return lse.masked_fill_(lse.isneginf(), math.inf)
 
 
@@ -113,11 +121,15 @@ def _mask(arguments: Arguments, operands: Operands) -> Mask | None:
 
 
 def _full_mask(mask: Tensor, operands: Operands) -> Tensor:
+    """Checks a full mask's shape, and crops it to the scores.
+
+    With one query in a padded layout, a mask of two axes is [batch, keys].
+    """
     batch = operands.batch
     scores = AtLeast(batch.rows), AtLeast(batch.columns)
-    row_for_each = batch.rows == 1 and not operands.packed
-    flat = (batch.size, scores[1]) if row_for_each else scores
+    row_per_sequence = batch.rows == 1 and not operands.packed
+    flat = (batch.size, scores[1]) if row_per_sequence else scores
     check_shape("atten_mask", mask, (batch.size, 1, *scores), (1, 1, *scores), (1, *scores), flat)
-    if mask.ndim == 2 and row_for_each:
+    if mask.ndim == 2 and row_per_sequence:
         mask = mask[:, None, None]
     return mask[..., : batch.rows, : batch.columns]

@@ -1,4 +1,4 @@
-"""`npu_attention_update`."""
+"""`npu_attention_update`, Ascend's operator for merging partial results."""
 
 import torch
 from torch import Tensor
@@ -20,9 +20,11 @@ from splitcore.compat._npu.translation import mark_empty_rows
 def npu_attention_update(
     lse: list[Tensor], local_out: list[Tensor], update_type: int
 ) -> tuple[Tensor, Tensor]:
-    """Joins results over disjoint keys into (out, lse). With `update_type` 0, lse is empty.
+    """Merges partial results over disjoint keys, and returns (out, lse).
 
-    A part whose lse is infinite, of either sign, is empty.
+    Each `local_out` is [rows, width] and each `lse` is [rows]. An infinite lse, of either sign,
+    marks a row that saw no key in that part. With `update_type` 0, the returned lse is an empty
+    tensor.
     """
     check_choice("update_type", update_type, (0, 1))
     _check_parts(lse, local_out)
