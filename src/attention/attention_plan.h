@@ -55,6 +55,7 @@ class AttentionPlan {
   Problem problem_;
   HeadShape shape_;
   std::vector<Band> bands_;
+  // `plan_for_device` sets the next two while it makes `device_plan_`, so they must come before it.
   MachineModel model_;
   Passes passes_;
   std::variant<CpuPlan, cuda::GpuPlan> device_plan_;

@@ -11,6 +11,16 @@ namespace splitcore {
 // Whether a group of figures was timed on the profile's CPU, or carried over from another.
 enum class Evidence : bool { kEstimated, kMeasured };
 
+// The bytes of a decode strip of K and V, divided by the size of L1. This may exceed 1, because K
+// streams through and only V is read more than once.
+struct DecodeStripSizes {
+  double usual_of_l1;
+  // Strips are shorter if there are several KV heads, each with at most this many query heads.
+  int largest_small_group;
+  double small_group_of_l1;
+  double one_panel_of_l1;  // For such a group that is one panel of four rows.
+};
+
 struct BlockSizes {
   Evidence evidence;
   // A sequence with at most this many rows for each KV head runs on the decode kernels.
@@ -23,9 +33,10 @@ struct BlockSizes {
   double row_block_of_l2;
   double prefill_tile_of_l2;
   double decode_tile_of_l2;
-  // The bytes of a decode strip of K and V, divided by the size of L1. This may exceed 1, because K
-  // streams through and only V is read more than once.
-  double decode_strip_of_l1;
+  // Bounds on the rows in a block, whatever the size of L2.
+  int least_block_rows;
+  int most_block_rows;
+  DecodeStripSizes decode_strip;
 };
 
 struct PrefetchDistances {

@@ -49,40 +49,46 @@ TEST(MovedCuts, TakeEachKeyOnceAndInOrder) {
   }
 }
 
-// The visible pairs of each worker's items, in a run with these lengths.
+// The modelled time of each worker's tiles in a run with these lengths: their arithmetic and their
+// reading of K and V.
 struct Shares {
   Shares(const AttentionPlan& plan, const std::vector<int64_t>& kv_lens) {
     const Problem& problem = plan.problem();
     const Schedule& schedule = plan.passes().main;
     const int64_t group = plan.shape().group;
     for (const Range items : schedule.worker_items) {
-      double& share = pairs.emplace_back();
+      double& share = times_ns.emplace_back();
       for (const Item& item : std::span(schedule.items).subspan(items.begin, items.size())) {
         const RowBlock& block = item.block;
         const Band band(problem.mask, block.sequence, problem.q_lens[block.sequence],
                         kv_lens[block.sequence]);
         const Range queries = block.queries(group);
         const KeySet visible = band.coverage(queries).by_any;
-        const int tile_keys = plan.model().tiles(block.is_decode).keys;
+        const TileModel& tiles = plan.model().tiles(block.is_decode);
         const Range keys =
-            keys_in_run(item.tiles, item.planned, visible, tile_keys, schedule.cut_rule).window;
+            keys_in_run(item.tiles, item.planned, visible, tiles.keys, schedule.cut_rule).window;
         if (keys.empty()) continue;
         const int64_t query_pairs =
             band.pairs_before(queries, keys.end) - band.pairs_before(queries, keys.begin);
-        share += static_cast<double>(query_pairs * block.total_rows()) /
-                 static_cast<double>(queries.size());
-        tile_pairs = std::max<double>(tile_pairs, tile_keys * block.total_rows());
+        const double keys_per_query =
+            static_cast<double>(query_pairs) / static_cast<double>(queries.size());
+        const double all_rows_ns = round_up(block.rows, tiles.row_multiple) * tiles.pair_ns;
+        share += block.heads *
+                 (keys_per_query * all_rows_ns + static_cast<double>(keys.size()) * tiles.key_ns);
+        tile_ns = std::max(tile_ns, block.heads * tiles.keys * (all_rows_ns + tiles.key_ns));
+        keys_read += block.heads * keys.size();
       }
     }
   }
 
-  double largest() const { return std::ranges::max(pairs); }
+  double largest() const { return std::ranges::max(times_ns); }
   double mean() const {
-    return std::reduce(pairs.begin(), pairs.end()) / static_cast<double>(pairs.size());
+    return std::reduce(times_ns.begin(), times_ns.end()) / static_cast<double>(times_ns.size());
   }
 
-  std::vector<double> pairs;
-  double tile_pairs = 0;  // The pairs in the largest tile.
+  std::vector<double> times_ns;
+  double tile_ns = 0;     // The time of the largest tile.
+  int64_t keys_read = 0;  // Over all KV heads.
 };
 
 Problem decode_problem(std::vector<int64_t> kv_lens) {
@@ -98,10 +104,10 @@ Problem decode_problem(std::vector<int64_t> kv_lens) {
 TEST(MovedCuts, KeepAllWorkersBusyInAMuchShorterRun) {
   const AttentionPlan plan(decode_problem({32768}), Device::kCpu, 16);
   const Shares shares(plan, {2000});
-  ASSERT_EQ(shares.pairs.size(), 16);
-  EXPECT_GT(std::ranges::min(shares.pairs), 0);
-  EXPECT_DOUBLE_EQ(shares.mean() * 16, 2000 * 32);
-  EXPECT_LE(shares.largest(), shares.mean() + shares.tile_pairs);
+  ASSERT_EQ(shares.times_ns.size(), 16);
+  EXPECT_GT(std::ranges::min(shares.times_ns), 0);
+  EXPECT_EQ(shares.keys_read, 2000 * 8);
+  EXPECT_LE(shares.largest(), shares.mean() + shares.tile_ns);
 }
 
 TEST(MovedCuts, KeepTheLargestShareNearTheMeanWhenAllSequencesShrinkAlike) {
@@ -113,6 +119,9 @@ TEST(MovedCuts, KeepTheLargestShareNearTheMeanWhenAllSequencesShrinkAlike) {
       keys = random.between(1000, random.pick<int64_t>({4000, 32768, 131072}));
     Problem problem = decode_problem(lens);
     problem.q_lens.assign(lens.size(), random.pick<int64_t>({1, 1, 1, 4, 16}));
+    if (random.one_in(3)) {
+      for (int64_t& queries : problem.q_lens) queries = random.pick<int64_t>({1, 1, 4, 16});
+    }
     problem.kv_heads = random.pick<int64_t>({1, 2, 8});
     problem.q_heads = problem.kv_heads * random.pick<int64_t>({1, 4, 8});
     problem.head_dim = random.pick<int64_t>({64, 128});
@@ -120,7 +129,7 @@ TEST(MovedCuts, KeepTheLargestShareNearTheMeanWhenAllSequencesShrinkAlike) {
     const int64_t thousandths = random.pick<int64_t>({900, 500, 200, 61, 20});
     for (int64_t& keys : lens) keys = keys * thousandths / 1000;
     const Shares shares(plan, lens);
-    ASSERT_LE(shares.largest(), shares.mean() + std::max(0.1 * shares.mean(), shares.tile_pairs));
+    ASSERT_LE(shares.largest(), shares.mean() + std::max(0.1 * shares.mean(), shares.tile_ns));
   }
 }
 
@@ -134,6 +143,21 @@ TEST(Subdivide, EndsALongShareInSmallItems) {
     EXPECT_NEAR(tiles(0), 2 * tiles(1), 4);
     EXPECT_NEAR(tiles(1), 2 * tiles(2), 4);
     EXPECT_NEAR(tiles(2), tiles(3), 2);
+  }
+}
+
+TEST(Subdivide, CutsBlocksOfManyRowsAsOftenAsMemoryAllows) {
+  Problem mla = decode_problem({131072});
+  mla.q_heads = 128;
+  mla.kv_heads = 1;
+  mla.head_dim = 576;
+  mla.v_dim = 512;
+  Problem chunk = decode_problem({131072});
+  chunk.q_lens = {64};
+  for (const Problem& problem : {mla, chunk}) {
+    const AttentionPlan plan(problem, Device::kCpu, 16);
+    for (const Range items : plan.passes().main.worker_items) EXPECT_GE(items.size(), 2);
+    EXPECT_LE(plan.workspace_bytes(), 16 * (4 << 20));
   }
 }
 

@@ -30,7 +30,7 @@ class PrefetchList {
   }
 
  private:
-  // Prefetching more than 1 MiB would push the current keys out of L2, so the rest is dropped.
+  // The list has room for 1 MiB, the largest L2 that a `Tiling` counts on. The rest is dropped.
   static constexpr int64_t kCapacity = (1 << 20) / kPrefetchChunkBytes;
 
   void add_operand(const StoredRows& rows, const KvSpan& span);

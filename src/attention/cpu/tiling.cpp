@@ -8,9 +8,9 @@ namespace splitcore {
 namespace {
 
 constexpr int kMaxBlockHeads = 32;
-// `subdivide_share` cuts only blocks whose partial result takes at most this many bytes. It makes
-// up to six items in a share, and their results then add little to a worker's memory.
-constexpr int kMaxSubdividedBytes = 64 << 10;
+// The most that `subdivide_share` adds to a worker's partial results. It keeps them, with the
+// worker's scratch memory, under 4 MiB.
+constexpr int kSparePartialBytes = 384 << 10;
 
 // The elements of one key's K and V, and the bytes that they take.
 struct KeySize {
@@ -35,7 +35,7 @@ int keys_that_fit(double bytes, int key_bytes, int least) {
 // The most rows in a block that keep a thread's scratch memory under 4 MiB. A row has three forms
 // of its query, two sums of V in float32 and two in float64. The strips take the rest, and take
 // more when V is wide.
-int most_block_rows(int qk_width, int v_width) {
+int rows_that_fit_scratch(int qk_width, int v_width) {
   const size_t strip_bytes = (1280 << 10) + size_t{256} * v_width;
   const size_t row_bytes =
       3 * sizeof(float) * qk_width + 2 * (sizeof(float) + sizeof(double)) * v_width;
@@ -46,10 +46,14 @@ int most_block_rows(int qk_width, int v_width) {
 // power of two apart, and L1 holds few such rows, so strips are shorter. They are shortest for a
 // single panel of four rows: each of its sweeps over the keys reads half a cache line of V per key,
 // and has little arithmetic to hide a miss behind.
-int keys_per_decode_strip(const HeadShape& shape, double strip_bytes, int key_bytes) {
-  if (shape.kv_heads == 1 || shape.group > 8) return keys_that_fit(strip_bytes, key_bytes, 32);
+int keys_per_decode_strip(const HeadShape& shape, const DecodeStripSizes& sizes, int l1_bytes,
+                          int key_bytes) {
+  if (shape.kv_heads == 1 || shape.group > sizes.largest_small_group) {
+    return keys_that_fit(l1_bytes * sizes.usual_of_l1, key_bytes, 32);
+  }
   const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
-  return keys_that_fit(strip_bytes / (one_panel_of_four ? 4 : 2), key_bytes, 16);
+  const double of_l1 = one_panel_of_four ? sizes.one_panel_of_l1 : sizes.small_group_of_l1;
+  return keys_that_fit(l1_bytes * of_l1, key_bytes, 16);
 }
 
 }  // namespace
@@ -66,11 +70,12 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   const BlockSizes& sizes = profile.blocks;
   const KeySize key(*this);
   const auto fitting_rows = static_cast<int>(l2 * sizes.row_block_of_l2 / key.float_bytes);
-  const int most_rows = most_block_rows(padded(shape.qk_width), padded(shape.v_width));
-  block_rows = std::min(std::clamp(fitting_rows, 96, 512), most_rows) / panel_rows * panel_rows;
+  const int most_rows = rows_that_fit_scratch(padded(shape.qk_width), padded(shape.v_width));
+  const int wanted_rows = std::clamp(fitting_rows, sizes.least_block_rows, sizes.most_block_rows);
+  block_rows = std::min(wanted_rows, most_rows) / panel_rows * panel_rows;
   block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
-  decode_strip_keys = keys_per_decode_strip(shape, l1 * sizes.decode_strip_of_l1, key.stored_bytes);
+  decode_strip_keys = keys_per_decode_strip(shape, sizes.decode_strip, l1, key.stored_bytes);
   decode_tile_keys =
       keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strip_keys);
 }
@@ -100,7 +105,7 @@ MachineModel Tiling::machine_model(int workers) const {
       .merge_row_ns = 20 + 0.3 * shape.v_width,
       .min_share_ns = 8000,
       .merges_own_parts = true,
-      .most_subdivided_rows = kMaxSubdividedBytes / (padded(shape.v_width) * int{sizeof(float)}),
+      .spare_partial_rows = kSparePartialBytes / (padded(shape.v_width) * int{sizeof(float)}),
   };
 }
 

@@ -13,7 +13,8 @@ enum class CutRule : bool {
   kFixed,
 };
 
-// A cut that has moved falls at a multiple of this many keys, so that it seldom splits a page.
+// A cut that has moved falls at a multiple of this many of the block's visible keys. If those begin
+// at the sequence's first key, the cut does not split a page of 16.
 inline constexpr int64_t kMovedCutKeys = 16;
 
 // The size of a row block in the plan.

@@ -36,9 +36,9 @@ struct MachineModel {
 
   // Whether a worker that has a whole batch-invariant block merges the block's parts by itself.
   bool merges_own_parts = false;
-  // The most rows of a block that `subdivide_share` may cut. It is 0 on a machine whose workers do
-  // not take over each other's items.
-  int most_subdivided_rows = 0;
+  // How many rows of partial results `subdivide_share` may add to one share. It is 0 on a machine
+  // whose workers do not take over each other's items.
+  int spare_partial_rows = 0;
 
   const TileModel& tiles(bool is_decode) const { return is_decode ? decode : prefill; }
 };

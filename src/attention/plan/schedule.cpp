@@ -94,12 +94,12 @@ Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const Mac
 Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model) {
   const std::vector<Cut> cuts = partition(line, workers);
   // A single worker has nobody to take over its items.
-  const int most_subdivided_rows = cuts.size() > 2 ? model.most_subdivided_rows : 0;
+  const int spare_rows = cuts.size() > 2 ? model.spare_partial_rows : 0;
   ScheduleBuilder builder(line);
   for (size_t share = 1; share < cuts.size(); ++share) {
     builder.add_worker();
     Cut from = cuts[share - 1];
-    for (const Cut cut : subdivide_share(line, from, cuts[share], most_subdivided_rows)) {
+    for (const Cut cut : subdivide_share(line, from, cuts[share], spare_rows)) {
       builder.add_work(std::exchange(from, cut), cut);
     }
     builder.add_work(from, cuts[share]);

@@ -12,8 +12,8 @@ namespace splitcore {
 // An idle thread can take over only items that have not been started. So a share that lies in one
 // row block becomes items of a half, a quarter and two eighths: the small ones come last, when
 // other threads are running out of work. A cut is left out where the items are already that small,
-// where it would add more than 1/64 to the cost of an item, or where the block has more than
-// `most_rows`.
-std::vector<Cut> subdivide_share(const Line& line, Cut from, Cut to, int most_rows);
+// where it would add more than 1/64 to the cost of an item, or where the share's further partial
+// results would have more than `spare_rows` in all. A batch-invariant line is never subdivided.
+std::vector<Cut> subdivide_share(const Line& line, Cut from, Cut to, int64_t spare_rows);
 
 }  // namespace splitcore
