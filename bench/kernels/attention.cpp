@@ -44,9 +44,28 @@ struct Buffers {
   PanelSoftmax* softmax;
 };
 
+// Float32 rows, as far apart as the prefill driver stages V.
+RowList staged_rows(int count, int width) {
+  RowList rows = make_rows(kFloat32Row, count, Tiling::pitch(width));
+  rows.width = width;
+  return rows;
+}
+
+// The same rows as a list of offsets, as they come from small pages.
+RowList listed(RowList rows) {
+  const int entries = rows.count + kRowListSlack;
+  auto* const offsets = reinterpret_cast<int64_t*>(make_bytes(entries * sizeof(int64_t)));
+  for (int row = 0; row < entries; ++row) {
+    offsets[row] = std::min(row, rows.count - 1) * rows.stride_bytes;
+  }
+  rows.offsets_bytes = offsets;
+  return rows;
+}
+
 // The stages whose work depends on the width. `name` is that of the panel and the width.
 void add_width_stages(const InstructionSet& set, const std::string& name, const PanelKernels& panel,
-                      int keys, int width) {
+                      bool is_decode, int width) {
+  const int keys = is_decode ? kDecodeKeys : kPrefillKeys;
   const Buffers b(panel.rows, keys, width);
   const auto add_packing = [&](const char* stage, PackQueries pack) {
     if (pack == nullptr) return;
@@ -66,10 +85,18 @@ void add_width_stages(const InstructionSet& set, const std::string& name, const 
     const bool packs_int8 = encoding == kInt8Row && panel.pack_int8_queries != nullptr;
     (packs_int8 ? panel.pack_int8_queries : panel.pack_queries)(own.staged, own.pitch, width, 0.1F,
                                                                 own.queries);
-    add(set, name + "/score/" + name_of(encoding), b.product(),
-        [=, &panel] { panel.score[encoding](own.queries, rows, {}, false, own.scores); });
-    add(set, name + "/accumulate/" + name_of(encoding), b.product(),
-        [=, &panel] { panel.accumulate[encoding](b.scores, rows, {}, *b.softmax, b.accumulator); });
+    const auto add_products = [&](const std::string& form, RowList k, RowList v) {
+      add(set, name + "/score/" + form, b.product(),
+          [=, &panel] { panel.score[encoding](own.queries, k, {}, false, own.scores); });
+      add(set, name + "/accumulate/" + form, b.product(),
+          [=, &panel] { panel.accumulate[encoding](b.scores, v, {}, *b.softmax, b.accumulator); });
+    };
+    if (is_decode) {
+      add_products(name_of(encoding), rows, rows);
+      add_products(std::string(name_of(encoding)) + "/listed", listed(rows), listed(rows));
+    } else {
+      add_products(name_of(encoding), rows, staged_rows(keys, width));
+    }
   }
 }
 
@@ -98,12 +125,12 @@ void add_score_stages(const InstructionSet& set, const std::string& name, const 
             [=, &panel](const Buffers& b) { panel.scale_keys(ones, keys, b.scores); });
 }
 
-void add_panel(const InstructionSet& set, const std::string& kind, const PanelKernels& panel,
-               int keys) {
+void add_panel(const InstructionSet& set, const PanelKernels& panel, bool is_decode) {
+  const std::string kind = is_decode ? "decode" : "prefill";
   const std::string name = kind + "/rows:" + std::to_string(panel.rows);
-  add_score_stages(set, name, panel, keys);
+  add_score_stages(set, name, panel, is_decode ? kDecodeKeys : kPrefillKeys);
   for (const int width : kWidths) {
-    add_width_stages(set, name + "/width:" + std::to_string(width), panel, keys, width);
+    add_width_stages(set, name + "/width:" + std::to_string(width), panel, is_decode, width);
   }
 }
 
@@ -190,8 +217,8 @@ void add_mask_classifiers(const InstructionSet& set) {
 
 void add_attention_kernels(const InstructionSet& set) {
   const AttentionKernels& kernels = *set.attention;
-  for (const PanelKernels& panel : kernels.prefill) add_panel(set, "prefill", panel, kPrefillKeys);
-  for (const PanelKernels& panel : kernels.decode) add_panel(set, "decode", panel, kDecodeKeys);
+  for (const PanelKernels& panel : kernels.prefill) add_panel(set, panel, /*is_decode=*/false);
+  for (const PanelKernels& panel : kernels.decode) add_panel(set, panel, /*is_decode=*/true);
   for (const int width : kWidths) {
     if (kernels.int8 != nullptr) add_dot_kernels(set, "int8_dots", *kernels.int8, width);
     if (kernels.bfloat16 != nullptr)
