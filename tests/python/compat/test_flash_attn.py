@@ -233,6 +233,14 @@ def test_kvcache_refuses_a_rotation_that_overflows(name, dtype):
     assert torch.equal(caches[0, 0, 0], new["k"][0, 0])
 
 
+def test_kvcache_ignores_the_default_device():
+    q, caches = torch.randn(1, 1, 4, 8), torch.randn(2, 3, 12, 2, 8)
+    keywords = {"cache_batch_idx": ints([2]), "cache_leftpad": ints([3])}
+    with torch.device("meta"):
+        out = flash_attn_with_kvcache(q, *caches, cache_seqlens=9, **keywords)
+    assert_matches(out[0], one_sequence(q[0], *caches[:, 2, 3:9])[0])
+
+
 def test_kvcache_refuses_tokens_too_large_for_the_cache():
     caches, q = torch.zeros(2, 1, 6, 2, 8).half(), torch.ones(1, 1, 2, 8).half()
     with pytest.raises(ValueError, match="float16"):

@@ -21,6 +21,7 @@ from npu_reference import (
     triangle,
 )
 from splitcore.compat import torch_npu
+from splitcore.compat._npu.kernel_call import KernelCall
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -194,6 +195,31 @@ def test_pages(isa, rank, layout, q_lens):
     problem = Problem(q_lens, [300, 70, 33], width=48, dtype=torch.bfloat16)
     result = infer(**problem.arguments(layout, Pages(problem.kv_lens), rank), **CAUSAL)
     assert_inference(result, layout, problem.expected(3))
+
+
+def test_an_nz_page_that_sequences_share_is_copied_once(monkeypatch):
+    problem = Problem([1, 1, 1], [64, 64, 64])
+    pages = Pages(problem.kv_lens)
+    pages.table[1:] = pages.table[0]
+    for parts in (problem.k, problem.v):
+        parts[1][:] = parts[2][:] = parts[0]
+    copied_pages, run = [], KernelCall.run
+
+    def count_and_run(call, *outputs):
+        copied_pages.append(len(call.k))
+        run(call, *outputs)
+
+    monkeypatch.setattr(KernelCall, "run", count_and_run)
+    assert_inference(infer(**problem.arguments("BNSD", pages, 5)), "BNSD", problem.expected())
+    assert copied_pages == [2]
+
+
+def test_an_nz_pool_with_freed_storage_is_refused():
+    problem = ragged()
+    arguments = problem.arguments("BNSD", Pages(problem.kv_lens), 5)
+    arguments["key"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="key has a null pointer"):
+        infer(**arguments)
 
 
 def test_pages_with_a_full_mask_and_a_bias():

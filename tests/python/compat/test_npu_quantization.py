@@ -95,6 +95,16 @@ def test_scales_by_token_belong_to_the_sequence_even_in_a_shared_page():
     assert_inference(result, "BSH", problem.expected())
 
 
+@pytest.mark.parametrize(("layout", "rank"), [("BNSD", 3), ("BNSD", 5), ("TND", None)])
+def test_copied_caches_ignore_the_default_device(layout, rank):
+    problem = coded()
+    paging = (Pages(KV_LENS), rank) if rank else ()
+    arguments = problem.arguments(layout, *paging) | dequantize(problem, (1, 1), False)
+    with torch.device("meta"):
+        result = infer(**arguments)
+    assert_inference(result, layout, problem.expected())
+
+
 def test_v2_names():
     problem = coded()
     arguments, old = problem.arguments("BSND", v2=True), dequantize(problem, (0, 1), True)

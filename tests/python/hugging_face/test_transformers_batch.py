@@ -1,5 +1,7 @@
 """`generate_batch` on our attention, against one request at a time under eager attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
@@ -7,6 +9,7 @@ from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConf
 import splitcore.transformers
 import tiny_models
 from splitcore._transformers.attention import attention_forward
+from splitcore._transformers.paged import Step
 from tiny_models import DECODERS, TOKENS, assert_same_logits, make_model, ours_and_eager
 
 calls = tiny_models.calls
@@ -35,6 +38,17 @@ def check_generate_batch(model, eager, **options):
         best = logits[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
         assert result.generated_tokens == best.indices.tolist()
         assert_same_logits(torch.tensor(result.logprobs), best.values.float())
+
+
+def test_keys_read_from_a_pool_are_on_its_device():
+    allocator = SimpleNamespace(index=0, layer_type="full", rows_per_token=2, tokens_per_page=4)
+    options = {
+        "read_index": [torch.arange(6)],
+        "write_index": [torch.tensor([5])],
+        "cu_seq_lens_q": torch.tensor([0, 1]),
+        "cu_seq_lens_k": {"full": torch.tensor([0, 6])},
+    }
+    assert Step(allocator, options).read(torch.empty(8, 2, 16, device="meta")).is_meta
 
 
 def batched(calls):

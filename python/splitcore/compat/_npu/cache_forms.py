@@ -18,6 +18,7 @@ from splitcore._quantized import data_of
 from splitcore.compat._npu.kernel_call import Coded, KernelCall
 
 MX_BLOCK = 32
+_FACTORS = "a scale or offset of key or value"
 
 
 def use_plain_forms(call: KernelCall) -> None:
@@ -28,7 +29,8 @@ def use_plain_forms(call: KernelCall) -> None:
     if table is None:
         call.k, call.v = (_with_packed_scales(x, lens) for x in (call.k, call.v))
         return
-    pages = _PagesInUse(checked_tensor(table, "block_table"), lens, data_of(call.k))
+    by_position = _is_by_position(call.k) or _is_by_position(call.v)
+    pages = _PagesInUse(checked_tensor(table, "block_table"), lens, data_of(call.k), by_position)
     call.k, call.v = pages.copy(call.k, "key"), pages.copy(call.v, "value")
     call.options["page_table"] = pages.table
     if (rope := call.options["qk_extra"]) is not None:
@@ -37,6 +39,12 @@ def use_plain_forms(call: KernelCall) -> None:
 
 def _is_by_position(cache: Tensor | Coded) -> bool:
     return isinstance(cache, Coded) and cache.by_position
+
+
+def _in_use(lens: list[int], entries: int, tokens_each: int = 1) -> Tensor:
+    """Returns [batch, entries], which is true where an entry holds any of its sequence's tokens."""
+    first_tokens = torch.arange(entries, device="cpu") * tokens_each
+    return first_tokens < torch.tensor(lens, dtype=torch.int64, device="cpu")[:, None]
 
 
 def _with_packed_scales(cache: Tensor | Coded, lens: list[int]) -> Tensor | Coded:
@@ -50,32 +58,34 @@ def _with_packed_scales(cache: Tensor | Coded, lens: list[int]) -> Tensor | Code
         cache = replace(cache, scale=scale, format="fp8_e4m3", block_axis="dim")
 
     def packed(factors: Tensor) -> Tensor:
-        in_use = torch.arange(factors.shape[2]) < torch.tensor(lens, dtype=torch.int64)[:, None]
-        return factors.transpose(1, 2)[in_use]
+        factors = checked_tensor(factors, _FACTORS)
+        return factors.transpose(1, 2)[_in_use(lens, factors.shape[2])]
 
     offset = None if cache.offset is None else packed(cache.offset)
     return replace(cache, scale=packed(cache.scale), offset=offset, by_position=False)
 
 
 class _PagesInUse:
-    """The pages that hold a call's tokens, in the order of the page table.
+    """The pages that hold a call's tokens.
 
-    A page that several sequences use is listed once for each, because its scales by position may
-    differ between them.
+    A page that several sequences use is copied once. With scales by position, which may differ
+    between those sequences, it is copied once for each, in the order of the page table.
     """
 
-    def __init__(self, table: Tensor, lens: list[int], pool: Tensor) -> None:
+    def __init__(self, table: Tensor, lens: list[int], pool: Tensor, by_position: bool) -> None:
         self._pool_pages, self._slots = len(pool), pool.shape[3 if pool.ndim == 5 else 1]
-        first_tokens = torch.arange(table.shape[1]) * self._slots
-        self._in_use = first_tokens < torch.tensor(lens, dtype=torch.int64)[:, None]
+        self._in_use = _in_use(lens, table.shape[1], self._slots)
         for sequence, index in (self._in_use & ((table < 0) | (table >= len(pool)))).nonzero():
             raise ValueError(
                 f"page_table[{sequence}, {index}] is {table[sequence, index]}; "
                 f"expected one of the pool's {len(pool)} pages"
             )
         self._ids = table[self._in_use].long()
+        copies = torch.arange(len(self._ids), device="cpu")
+        if not by_position:
+            self._ids, copies = self._ids.unique(return_inverse=True)
         # The page table of the copies.
-        self.table = self._in_use.flatten().cumsum(0).view(table.shape) - 1
+        self.table = copies.new_zeros(table.shape).masked_scatter(self._in_use, copies)
 
     def copy(self, cache: Tensor | Coded, name: str) -> Tensor | Coded:
         """Returns a copy of the cache's pages in use, as [pages, slots, heads, width]."""
@@ -88,15 +98,16 @@ class _PagesInUse:
             return replace(cache, data=data, scale=scale, offset=offset, by_position=False)
         if len(cache) != self._pool_pages:
             raise ValueError(f"{name} has {len(cache)} pages; expected key's {self._pool_pages}")
-        pages = cache[self._ids]
+        pages = checked_tensor(cache, name)[self._ids]
         return pages.permute(0, 3, 1, 2, 4).flatten(3) if pages.ndim == 5 else pages
 
     def _copy_factors(self, factors: Tensor, by_position: bool) -> Tensor:
         """Returns the scales or offsets that go with the copied pages."""
+        factors = checked_tensor(factors, _FACTORS)
         if not by_position:
             # Factors with four axes have an entry for each page. Others apply to every page.
             return factors[self._ids] if factors.ndim == 4 else factors
         sequences, indices = self._in_use.nonzero(as_tuple=True)
         # The unused slots of a sequence's last page may lie past the last position.
-        positions = indices[:, None] * self._slots + torch.arange(self._slots)
+        positions = indices[:, None] * self._slots + torch.arange(self._slots, device="cpu")
         return factors[sequences[:, None], :, positions.clamp(max=factors.shape[2] - 1)]

@@ -44,6 +44,7 @@ class Results(NamedTuple):
 
         Both tensors must be contiguous and writable.
         """
+        use_plain_forms(call)
         for limit in self.limits:
             warn_of_limit(limit)
         rows = self.out.view_of(out)
@@ -76,7 +77,6 @@ def translate(arguments: Arguments) -> tuple[KernelCall, Results]:
     }
     call = KernelCall(operands.q, operands.k, operands.v, _mask(arguments, operands), options)
     set_input_quantization(arguments, operands, call)
-    use_plain_forms(call)
     rows, lse_layout = operands.q.shape[:-1], "TND" if operands.packed else "BNSD"
     return call, Results(
         set_output_quantization(arguments, operands, call),

@@ -148,7 +148,7 @@ def _page_table(
     if block_table is not None:
         raise ValueError("cache_batch_idx and block_table are both given; expected at most one")
     rows = _per_sequence(cache_batch_idx, "cache_batch_idx", [cache_rows - 1] * batch)
-    return torch.tensor(rows, dtype=torch.int64)[:, None]
+    return torch.tensor(rows, dtype=torch.int64, device="cpu")[:, None]
 
 
 def _visible_slots(
@@ -166,5 +166,6 @@ def _visible_slots(
         lens = [end - pad for pad, end in zip(pads, ends, strict=True)]
         return {"mask": Mask(left, right), "kv_lens": lens, "kv_starts": pads}
     # `attention` does not take `kv_starts` with pages, so a mask hides the left padding.
-    keep = torch.arange(max(ends, default=0)) >= torch.tensor(pads).view(-1, 1, 1, 1)
+    slots = torch.arange(max(ends, default=0), device="cpu")
+    keep = slots >= torch.tensor(pads, device="cpu").view(-1, 1, 1, 1)
     return {"mask": Mask(left, right, keep=keep), "kv_lens": ends, "page_table": table}

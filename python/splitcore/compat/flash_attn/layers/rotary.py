@@ -149,7 +149,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Rotates q and k in place. With `kv`, `qkv` is q alone, and the result is (q, kv)."""
         if max_seqlen is None:
-            max_seqlen = qkv.shape[1] + int(torch.as_tensor(seqlen_offset).max())
+            max_seqlen = qkv.shape[1] + int(torch.as_tensor(seqlen_offset, device="cpu").max())
         self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
         tables = (self._cos_cached, self._sin_cached)
         options: Any = {"interleaved": self.interleaved, "seqlen_offsets": seqlen_offset}
