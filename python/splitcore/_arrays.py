@@ -7,7 +7,7 @@ array is to check it and return it in a form whose memory C++ can view.
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
@@ -16,8 +16,15 @@ from splitcore import _native
 from splitcore._numbers import integers, reals
 from splitcore._tensor_checks import is_wrapper, raise_traced, refuse_tracing, tensor_checker
 
+
+class SupportsDLPack(Protocol):
+    """An array of any library, as a type checker sees it. A `Quantized` is not one."""
+
+    def __dlpack_device__(self) -> Any: ...
+
+
 Array = Any
-ArrayT = TypeVar("ArrayT")
+ArrayT = TypeVar("ArrayT", bound=SupportsDLPack)
 
 _HUGE_BYTES = 4 << 20  # PyTorch results of at least this size ask for huge pages.
 _DLPACK_GPUS = (2, 13)  # DLPack's device types for CUDA memory and CUDA managed memory.
@@ -249,13 +256,14 @@ def borrow_output(array: Array, name: str) -> object:
     return kind_of(array.__class__).borrow_output(array, name)
 
 
-def checked_tensor(tensor: Array, name: str) -> Array:
+def checked_tensor(tensor: ArrayT, name: str) -> ArrayT:
     """Checks a PyTorch tensor as `borrow` does, but always returns a tensor.
 
     It is for Python code that reads the tensor's memory directly.
     """
     kind = kind_of(tensor.__class__)
-    return (tensor_checker() if isinstance(kind, TorchKind) else kind.borrow)(tensor, name)
+    check = tensor_checker() if isinstance(kind, TorchKind) else kind.borrow
+    return cast(ArrayT, check(tensor, name))
 
 
 def is_on_gpu(array: Any) -> bool:

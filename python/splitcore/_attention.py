@@ -8,37 +8,19 @@ from splitcore._arrays import Array, ArrayT, borrow, kind_of
 from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borrow_options
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, borrow_mask
-from splitcore._quantized import Layout, Quantized
+from splitcore._quantized import Layout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class AttentionKeywords(RunKeywords, total=False):
-    """The keywords of `attention` other than `return_lse`, for its overloads."""
+    """The keywords of `attention` that do not change the result's type, for its overloads."""
 
     mask: Mask | None
     batch_invariant: bool
 
 
-@overload
-def attention(
-    q: Quantized,
-    k: Operand,
-    v: Operand,
-    *,
-    return_lse: Literal[False] = False,
-    **keywords: "Unpack[AttentionKeywords]",
-) -> Any: ...
-@overload
-def attention(
-    q: Quantized,
-    k: Operand,
-    v: Operand,
-    *,
-    return_lse: Literal[True],
-    **keywords: "Unpack[AttentionKeywords]",
-) -> tuple[Any, Any]: ...
 @overload
 def attention(
     q: ArrayT,
@@ -56,10 +38,28 @@ def attention(
     *,
     return_lse: Literal[True],
     **keywords: "Unpack[AttentionKeywords]",
-) -> tuple[ArrayT, ArrayT]: ...
+) -> tuple[ArrayT, Any]: ...
 @overload
 def attention(
-    q: Operand, k: Operand, v: Operand, *, return_lse: bool, **keywords: "Unpack[AttentionKeywords]"
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[True],
+    out: Array | None = None,
+    out_dtype: Any = None,
+    **keywords: "Unpack[AttentionKeywords]",
+) -> tuple[Any, Any]: ...
+@overload
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: bool = False,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    **keywords: "Unpack[AttentionKeywords]",
 ) -> Any: ...
 @outside_graphs
 def attention(
@@ -150,7 +150,7 @@ def attention(
 
 
 @outside_graphs
-def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, ArrayT]:
+def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, Any]:
     """Merges results of `attention` over disjoint sets of keys into the result over all of them.
 
     Args:

@@ -23,7 +23,7 @@ Compute = Literal["exact", "int8"]
 
 
 class RunKeywords(TypedDict, total=False):
-    """The keywords of `Plan.run` other than `return_lse`, for its overloads."""
+    """The keywords of `Plan.run` that do not change the result's type, for its overloads."""
 
     layout: Layout
     scale: float | None
@@ -39,8 +39,6 @@ class RunKeywords(TypedDict, total=False):
     shared_prefix: tuple[Operand, Operand] | None
     qk_extra: tuple[Operand, Operand] | None
     compute: Compute
-    out: Array | None
-    out_dtype: Any
 
 
 def borrow_options(

@@ -10,7 +10,7 @@ from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borr
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, borrow_mask
 from splitcore._numbers import integer, integers
-from splitcore._quantized import Format, Layout, Quantized, data_of
+from splitcore._quantized import Format, Layout, data_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,28 +36,6 @@ class Plan:
     @overload
     def run(
         self,
-        q: Quantized,
-        k: Operand,
-        v: Operand,
-        workspace: Array | None = None,
-        *,
-        return_lse: Literal[False] = False,
-        **keywords: "Unpack[RunKeywords]",
-    ) -> Any: ...
-    @overload
-    def run(
-        self,
-        q: Quantized,
-        k: Operand,
-        v: Operand,
-        workspace: Array | None = None,
-        *,
-        return_lse: Literal[True],
-        **keywords: "Unpack[RunKeywords]",
-    ) -> tuple[Any, Any]: ...
-    @overload
-    def run(
-        self,
         q: ArrayT,
         k: Operand,
         v: Operand,
@@ -76,7 +54,7 @@ class Plan:
         *,
         return_lse: Literal[True],
         **keywords: "Unpack[RunKeywords]",
-    ) -> tuple[ArrayT, ArrayT]: ...
+    ) -> tuple[ArrayT, Any]: ...
     @overload
     def run(
         self,
@@ -85,7 +63,22 @@ class Plan:
         v: Operand,
         workspace: Array | None = None,
         *,
-        return_lse: bool,
+        return_lse: Literal[True],
+        out: Array | None = None,
+        out_dtype: Any = None,
+        **keywords: "Unpack[RunKeywords]",
+    ) -> tuple[Any, Any]: ...
+    @overload
+    def run(
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        workspace: Array | None = None,
+        *,
+        return_lse: bool = False,
+        out: Array | None = None,
+        out_dtype: Any = None,
         **keywords: "Unpack[RunKeywords]",
     ) -> Any: ...
     @outside_graphs

@@ -94,24 +94,32 @@ def test_the_stub_matches_the_built_module(stub):
 def test_the_overloads_have_the_functions_keywords(function, keywords):
     parameters = inspect.signature(function).parameters.values()
     keyword_only = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    assert set(keywords.__annotations__) == keyword_only - {"return_lse"}
+    assert set(keywords.__annotations__) == keyword_only - {"return_lse", "out", "out_dtype"}
     assert not any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 USER_CODE = """
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import assert_type
 
 import splitcore as sc
 
-Floats = NDArray[np.float32]
+Halves = NDArray[np.float16]
 
-def use(q: Floats, k: NDArray[np.float16], plan: sc.Plan) -> None:
-    assert_type(sc.attention(q, k, k, scale=0.5), Floats)
-    assert_type(sc.attention(q, k, k, return_lse=True), tuple[Floats, Floats])
-    assert_type(plan.run(q, k, k, scale=0.5), Floats)
-    assert_type(plan.run(q, k, k, return_lse=True), tuple[Floats, Floats])
+def use(q: Halves, k: sc.Quantized, either: Halves | sc.Quantized, plan: sc.Plan) -> None:
+    assert_type(sc.attention(q, k, k, scale=0.5), Halves)
+    assert_type(plan.run(q, k, k, scale=0.5), Halves)
+    # lse is float32, and so is not of q's type. Nor is the result with `out_dtype`.
+    assert_type(sc.attention(q, k, k, return_lse=True), tuple[Halves, Any])
+    assert_type(plan.run(q, k, k, return_lse=True), tuple[Halves, Any])
+    assert_type(sc.merge([q], [q]), tuple[Halves, Any])
+    assert_type(sc.attention(q, k, k, out_dtype="float32"), Any)
+    assert_type(plan.run(q, k, k, out_dtype="float32", return_lse=True), tuple[Any, Any])
+    assert_type(sc.attention(k, k, k), Any)
+    sc.attention(either, k, k).mean()
     # Strict mypy reports an ignore that is not needed, so these two lines must be errors.
     sc.attention(q, k, k, scael=0.5)  # type: ignore[call-overload]
     plan.run(q, k, k, scael=0.5)  # type: ignore[call-overload]
