@@ -28,7 +28,7 @@ bench-kernels:
 
 # make compare REF=<commit> [ARGS="prefill decode --rounds 9"]
 compare: install-dev
-	$(BIN)/python bench/compare $(REF) $(ARGS)
+	$(BIN)/python bench/compare $(or $(REF),$(error REF is missing; expected REF=<commit>)) $(ARGS)
 
 # The quick loop: an incremental build, the C++ tests and the Python tests that need only NumPy.
 check: install-dev test-release
