@@ -85,17 +85,20 @@ void add_width_stages(const InstructionSet& set, const std::string& name, const 
     const bool packs_int8 = encoding == kInt8Row && panel.pack_int8_queries != nullptr;
     (packs_int8 ? panel.pack_int8_queries : panel.pack_queries)(own.staged, own.pitch, width, 0.1F,
                                                                 own.queries);
-    const auto add_products = [&](const std::string& form, RowList k, RowList v) {
-      add(set, name + "/score/" + form, b.product(),
+    const auto add_products = [&](const char* suffix, RowList k, RowList v) {
+      const auto name_for = [&](const char* stage) {
+        return name + stage + name_of(encoding) + suffix;
+      };
+      add(set, name_for("/score/"), b.product(),
           [=, &panel] { panel.score[encoding](own.queries, k, {}, false, own.scores); });
-      add(set, name + "/accumulate/" + form, b.product(),
+      add(set, name_for("/accumulate/"), b.product(),
           [=, &panel] { panel.accumulate[encoding](b.scores, v, {}, *b.softmax, b.accumulator); });
     };
     if (is_decode) {
-      add_products(name_of(encoding), rows, rows);
-      add_products(std::string(name_of(encoding)) + "/listed", listed(rows), listed(rows));
+      add_products("", rows, rows);
+      add_products("/listed", listed(rows), listed(rows));
     } else {
-      add_products(name_of(encoding), rows, staged_rows(keys, width));
+      add_products("", rows, staged_rows(keys, width));
     }
   }
 }

@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kFormatVersion = 1;
 
-using splitcore::operator<<;
-
 std::ostream& operator<<(std::ostream& json, Range range) {
   return json << '[' << range.begin << ',' << range.end << ']';
 }

@@ -91,9 +91,9 @@ struct Shares {
   int64_t keys_read = 0;  // Over all KV heads.
 };
 
-Problem decode_problem(std::vector<int64_t> kv_lens) {
+Problem decode_problem(const std::vector<int64_t>& kv_lens) {
   return {.q_lens = std::vector<int64_t>(kv_lens.size(), 1),
-          .kv_lens = std::move(kv_lens),
+          .kv_lens = kv_lens,
           .q_heads = 32,
           .kv_heads = 8,
           .head_dim = 128,
