@@ -18,7 +18,7 @@ using Lengths = std::optional<std::span<const int64_t>>;
 
 /// Keys and values that come before every sequence's own keys, such as a system prompt's. They are
 /// in the call's layout with a batch size of 1, and have the heads and widths of the call's k and
-/// v. With `QkExtra`, each row of `k` holds both parts of a key, side by side.
+/// v. With `QkExtra`, each row of this `k` holds a key's main columns and then its extra ones.
 struct SharedPrefix {
   Operand k;
   Operand v;
@@ -61,6 +61,7 @@ struct Outputs {
 
 /// The fields of `Sequences`, as tensors on the call's GPU: int32 or int64, [batch] or [batch, 1].
 /// Only the kernels read them, so a bad value does not throw. It makes that sequence's rows NaN.
+/// In Layout::kThd without pages, `kv_lens` that do not add up to k's tokens make every row NaN.
 struct GpuSequences {
   std::optional<TensorView> q_lens = {};
   std::optional<TensorView> kv_lens = {};
@@ -74,8 +75,9 @@ struct Sequences {
   /// The number of queries and of keys in each sequence. `kv_lens` does not count a shared prefix.
   Lengths q_lens = {};
   Lengths kv_lens = {};
-  /// The first slot in use, for left padding. The lengths then default to the remaining slots.
-  /// Layout::kThd takes no starts, and a page table takes no `kv_starts`.
+  /// For left padding: the index of each sequence's first token on the token axis of q, and of k.
+  /// The lengths then default to the rest of that axis. Layout::kThd allows no starts, and a page
+  /// table allows no `kv_starts`.
   Lengths q_starts = {};
   Lengths kv_starts = {};
   /// The same lists in GPU memory. Give each list either above or here, but not in both places.
@@ -86,7 +88,8 @@ struct Sequences {
 enum class Compute : uint8_t {
   /// Meets the accuracy guarantee in docs/api.md.
   kExact,
-  /// Faster but approximate: prefill on the CPU computes both products on 8- and 16-bit integers.
+  /// Faster but approximate: prefill on the CPU computes both products on 8- and 16-bit integers,
+  /// if the instruction set has kernels for that.
   kInt8,
 };
 
@@ -139,7 +142,7 @@ struct PartialResult {
 
 /// Merges results over disjoint sets of keys into the result over all of those keys. There must be
 /// at least one part, and all parts must have the same shape and dtype. `outputs.out` has that
-/// shape too. A part whose lse is infinite in a row counts as having seen no key in that row.
+/// shape too. An lse of plus or minus infinity means that the row saw no key in that part.
 void merge(std::span<const PartialResult> parts, const Outputs& outputs,
            Executor* executor = nullptr, CudaStream stream = nullptr);
 

@@ -37,8 +37,9 @@ struct Mask {
   PerSequence offset = int64_t{0};
   /// The number of leading keys that every query sees, whatever `left` and `right` are.
   PerSequence prefix = int64_t{0};
-  /// Which of the last q keys each query sees, as in speculative decoding. It is boolean
-  /// [batch or 1, q, q] for the longest q, and a shorter sequence uses its top left corner.
+  /// Which of its sequence's last q keys each query sees, as in speculative decoding. It is boolean
+  /// [batch or 1, n, n], where n is the batch's largest q. A sequence with fewer queries uses the
+  /// top left corner of the matrix.
   std::optional<TensorView> tree = {};
   /// A dense boolean mask that broadcasts to [batch, q_heads, queries, keys]. False hides a key.
   std::optional<TensorView> keep = {};
@@ -48,7 +49,7 @@ struct Mask {
     return {.right = int64_t{0}, .align = align};
   }
 
-  /// Returns a sliding window. A model's "window of W" is left = W - 1.
+  /// Returns a sliding window. A window of W keys, counting the query's own, has left = W - 1.
   static Mask window(PerSequence left, PerSequence right = int64_t{0},
                      Align align = Align::kBottomRight) {
     return {.left = std::move(left), .right = std::move(right), .align = align};

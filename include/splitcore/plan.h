@@ -63,7 +63,7 @@ struct RunOptions {
   std::optional<TensorView> tree = {};
   std::optional<TensorView> keep = {};
   /// Scratch memory on the tensors' device, of at least `Plan::workspace_bytes()`. Nothing else may
-  /// use it until the work has ended. If it is empty, the library supplies the memory.
+  /// use it until the work has ended. If its pointer is null, the library supplies the memory.
   std::span<std::byte> workspace = {};
   /// Runs the work on the CPU. Null selects the built-in OpenMP executor.
   Executor* executor = nullptr;

@@ -32,8 +32,8 @@ struct BasicQuantization {
   std::optional<BasicTensorView<Void>> offset = {};
   /// Applies only to the MX formats.
   BlockAxis block_axis = BlockAxis::kDim;
-  /// The number of values in a row. Only 4-bit codes of an odd width need it, because they leave
-  /// half of a row's last byte unused.
+  /// The number of values in a row. It is needed only if each byte holds two codes and that number
+  /// is odd, which leaves half of a row's last byte unused.
   std::optional<int64_t> width = {};
 };
 

@@ -28,8 +28,8 @@ nb::tuple describe(nb::handle array, std::string_view name) {
   return nb::make_tuple(to_tuple(view.shape), traits(view.dtype).name);
 }
 
-// Wraps a result that NumPy allocated in a DLPack exporter, so that another array library can
-// import it. NumPy cannot export dtypes such as bfloat16 by itself.
+// Returns a DLPack exporter for a result that NumPy allocated, so that another array library can
+// import the result. NumPy cannot export dtypes such as bfloat16 by itself.
 auto export_result(nb::handle array) {
   const MutableTensorView view = BorrowedViews().mutable_view(array, "the result");
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
@@ -38,9 +38,9 @@ auto export_result(nb::handle array) {
                                     nb::device::cpu::value);
 }
 
-// Asks Linux to back a large new result with huge pages. Faulting it in 4 KiB at a time costs 4% of
-// the `prefill` benchmark. NumPy asks for huge pages by itself, but PyTorch does not. The request
-// is only advice, so a failure is ignored.
+// Asks Linux to back a large new result with huge pages. With 4 KiB pages, its page faults cost 4%
+// of the `prefill` benchmark. NumPy asks for huge pages by itself, but PyTorch does not. The
+// request is only advice, so a failure is ignored.
 void prefer_huge_pages(
     [[maybe_unused]] const nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>& memory) {
 #ifdef MADV_HUGEPAGE

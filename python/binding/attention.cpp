@@ -62,7 +62,7 @@ std::span<std::byte> borrow_workspace(BorrowedViews& views, nb::handle workspace
 }
 
 // Runs `splitcore.attention` if `plan` is null, and `Plan.run` otherwise. Results are allocated by
-// `allocate`, with the kind and device of `like`: see `Results`.
+// `allocate`, with the array library and device of `like`: see `Results`.
 //
 // Returns (out, lse). The first is None if the caller supplied `out`, and the second is None
 // without `return_lse`.

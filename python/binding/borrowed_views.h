@@ -67,8 +67,9 @@ class BorrowedViews {
   const ExchangeApi* last_api_ = nullptr;
 };
 
-// Allocates a call's results through Python, so that they have the kind and device of the array
-// `like`. `allocate(like, shape, dtype)` is `ArrayKind.allocate` in python/splitcore/_arrays.py.
+// Allocates a call's results through Python, so that they have the array library and device of the
+// array `like`. `allocate(like, shape, dtype)` is `ArrayKind.allocate` in
+// python/splitcore/_arrays.py.
 class Results {
  public:
   struct Result {

@@ -5,7 +5,7 @@ namespace {
 
 // The first fields of NumPy's array object, which are the same in its 1.x and 2.x ABIs. They are
 // read directly because neither the buffer protocol nor DLPack carries every dtype, and because
-// both take longer than copying a narrow piece does.
+// using either takes longer than copying a narrow piece does.
 struct NumPyArray {
   PyObject object;
   char* data;
@@ -21,7 +21,9 @@ constexpr int kNumPyWritable = 0x400;
 
 // Returns the object as a NumPy array, or null if it is not one.
 const NumPyArray* as_numpy(nb::handle object) {
-  static PyObject* type = nullptr;  // Guarded by the GIL, which an import may release.
+  // The GIL guards `type`. It is not set by a static initialiser, whose lock could deadlock when
+  // the import releases the GIL.
+  static PyObject* type = nullptr;
   if (type == nullptr) type = nb::getattr(nb::module_::import_("numpy"), "ndarray").release().ptr();
   if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type)) == 0) return nullptr;
   return reinterpret_cast<const NumPyArray*>(object.ptr());

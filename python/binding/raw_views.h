@@ -18,14 +18,14 @@ struct TorchOutputs {
 };
 
 // Views of a split's input and outputs. Shapes and strides are copied, because another thread may
-// change an array's own. The caller keeps the arrays alive.
+// change them in the array itself. The caller keeps the arrays alive.
 class RawViews {
  public:
   // `x` is a NumPy array or an exporter of DLPack.
   explicit RawViews(nb::handle x);
 
-  // Checks and views the outputs, which must be of x's kind and dtype. `torch` is null unless they
-  // are PyTorch tensors that have yet to be checked.
+  // Checks and views the outputs, which must have x's array library and dtype. `torch` is null
+  // unless they are PyTorch tensors that have yet to be checked.
   void add_outputs(const nb::tuple& out, const TorchOutputs* torch);
 
   const RawView& input() const { return input_; }

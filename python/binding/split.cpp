@@ -88,7 +88,8 @@ nb::tuple split(nb::handle x, const ShapedPlan* plan, const nb::tuple& sizes, nb
   const bool tiny = is_tiny(input);
   std::optional<ShapedPlan> own_plan;
   if (plan == nullptr) {
-    // Asking PyTorch for its thread count would be a large part of a tiny split.
+    // A tiny split gets one worker without asking PyTorch for its thread count, which would be a
+    // large part of the split's time.
     const int workers = tiny ? 1 : host_thread_count();
     plan = &own_plan.emplace(make_plan({input.shape.begin(), input.shape.end()},
                                        input.element_bytes, sizes, pieces, axis, workers));

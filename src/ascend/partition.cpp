@@ -1,7 +1,7 @@
-// Ascend's planner fills a core in stages: whole KV heads, then row blocks, then single tiles. Work
-// fits while the core's load, less half the cost of the last tile, is within the core's budget.
-// That quantity rises with every tile, so this file finds the same last tile by bisection. The
-// stages affect only where a share ends among row blocks that have no tiles.
+// Ascend's planner fills a core in stages: whole KV heads, then row blocks, then single tiles. A
+// tile fits if the share's cost with that tile, less half the tile's own cost, is within the core's
+// budget. That quantity rises with every tile, so this file finds the same last tile by bisection.
+// The stages affect only where a share ends among row blocks that have no tiles.
 #include "ascend/partition.h"
 
 #include <algorithm>
@@ -70,7 +70,7 @@ class Trials {
       return fits({*block, index});
     });
     // A share always extends over KV heads that have no tiles. It extends over the empty blocks at
-    // the start of the next head only if its load is within the budget.
+    // the start of the next head only if the share's cost is within the budget.
     if (unit == 0 && line_.cost_before(*block) > limit) {
       const int64_t head_start = blocks_of_head(line_, *block).begin;
       if (head_start > block[-1]) return {head_start, 0};

@@ -18,8 +18,8 @@ namespace {
 constexpr int64_t kMaxReducersPerCore = 64;
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 40;
 
-// Checks `given`, and returns one plain length for each sequence, of at most `capacity`. In error
-// messages, `name` is the single length, such as "q_len", and its plural is the list.
+// Checks `given`, and returns one plain length for each sequence, of at most `capacity`. Error
+// messages call the single length `name`, such as "q_len", and add an "s" for the list.
 std::vector<int64_t> lengths_of(const AscendLengths& given, const std::string& name, int64_t batch,
                                 int64_t capacity) {
   const std::string list = name + "s";

@@ -6,9 +6,10 @@ namespace splitcore::ascend {
 namespace {
 
 // Divides the slices of `plan.reductions` among at most `most_reducers` reducers, and fills
-// `plan.reducer_ends`. A slice's weight is the number of parts in its row block. Each reducer aims
-// at an even share of the weight that is left, and stops before the first slice that would lie more
-// than half beyond that share. One record's slices weigh the same, so bisection finds that slice.
+// `plan.reducer_ends`. A slice is up to `reduce_rows` rows of a split row block, and its weight is
+// the number of parts in that block. Each reducer aims at an even share of the weight that is left,
+// and stops before the first slice that would lie more than half beyond that share. All slices of
+// one block weigh the same, so bisection finds where to stop.
 void divide_reductions(int64_t most_reducers, AscendPlan& plan) {
   int64_t all_slices = 0;
   int64_t weight_left = 0;

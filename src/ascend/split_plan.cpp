@@ -140,9 +140,10 @@ AscendSplitPlan plan_equal(const Matrix& x, int64_t cores, int64_t buffer_bytes)
           .extra_tiles = tiles % used};
 }
 
-// Chooses how many bands of rows the grid has, which leaves cores / bands for the columns. A grid
-// that uses every core is scored by the difference between its largest and smallest cell, and any
-// other by its largest cell. The lowest score wins, and then the fewest bands of columns.
+// Chooses the grid's number of row bands. The number of column bands is then `cores` divided by it.
+// If a grid uses every core, its rank is the size of its largest cell minus that of its smallest.
+// Otherwise its rank is the size of its largest cell. The lowest rank wins, and a tie goes to the
+// grid with fewer column bands.
 int64_t choose_row_bands(const Matrix& x, int64_t cores) {
   const int64_t vectors = ceil_div(x.columns * x.element_bytes, 512);
   std::vector<int64_t> candidates;
@@ -168,8 +169,8 @@ int64_t choose_row_bands(const Matrix& x, int64_t cores) {
 }
 
 // Whether the grid suits `grid_copy` rather than `grid_gather`. The edges of the pieces and of the
-// column bands cut each row into runs. Nearly all runs must be wide, and nearly all must be large
-// when taken over a band of rows.
+// column bands cut each row into runs. `grid_copy` needs nearly all runs to be wider than
+// kWideBytes, and nearly all to have more than `large_bytes` over the rows of one band.
 bool suits_copies(const Matrix& x, const AscendBands& rows, const std::vector<int64_t>& band_ends) {
   std::vector<int64_t> edges(x.piece_ends.size() + band_ends.size());
   std::ranges::merge(x.piece_ends, band_ends, edges.begin());

@@ -27,10 +27,10 @@ struct Magnitudes {
 };
 inline constexpr float kGreatestNaN = std::bit_cast<float>(0x7FFFFFFF);
 
-// Whether any value that the moves read has such a magnitude.
+// Whether any value that the moves read has a magnitude within `magnitudes`.
 bool any_within(const RowArray& source, std::span<const TokenMove> moves, Magnitudes magnitudes,
                 Executor& executor);
-// Whether no scale is zero, infinite or NaN.
+// Whether every scale is finite and not zero.
 bool all_usable(const RowArray& scales);
 
 // Chooses scales for `source`, and writes them and its codes. The target has the source's shape,

@@ -128,8 +128,8 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
   if (target_.offset && format_.mantissa_bits < 0 && std::isfinite(largest)) {
     const auto [low, high] = std::ranges::minmax(row);
     centre = low / 2 + high / 2;
-    // The floor of largest / 2 bounds the offset. In a nearly constant row, the offset would
-    // otherwise be too large for a 16-bit float to hold accurately enough.
+    // The radius is at least largest / 2, which bounds the offset. In a nearly constant row, the
+    // offset would otherwise be too large for a 16-bit float to hold accurately enough.
     radius = std::max(high / 2 - low / 2, largest / 2);
   }
   write_scalar(kernels_, scale, at, rounded_upwards(scale_for(radius, format_), scale.dtype));

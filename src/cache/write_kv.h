@@ -7,8 +7,9 @@ namespace splitcore {
 // What `write_kv` does when a page table sends several new tokens to one slot.
 enum class RepeatedSlots : bool { kRefuse, kLastWriteWins };
 
-// `write_kv` with that choice. The stand-ins for flash-attn and Ascend let the last write win,
-// because their callers pad a batch with rows that all write to one unused page.
+// The public `write_kv`, with a choice of `RepeatedSlots`. The adapters for flash-attn and Ascend
+// let the last write win, because their callers pad a batch with sequences that all write to one
+// unused page.
 void write_kv(const KvCache& cache, const NewTokens& tokens, RepeatedSlots repeated_slots,
               Executor* executor = nullptr);
 

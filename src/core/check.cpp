@@ -8,8 +8,8 @@
 namespace splitcore {
 namespace {
 
-// The most elements that a tensor may have or span. This is far more than any memory holds, yet a
-// sum of a few such offsets, in bytes, cannot overflow 64 bits.
+// The limit on a tensor's element count, and on the sum of size * |stride| over its axes. No memory
+// is that large, yet a few byte offsets within the limit can be added without overflowing 64 bits.
 constexpr double kMaxExtent = 0x1p56;
 
 }  // namespace
@@ -48,6 +48,7 @@ void check_dtype(const Name& name, DType dtype, DTypes allowed) {
   if (std::ranges::find(allowed, dtype) != allowed.end()) return;
   std::ostringstream choices;
   for (const DType* choice = allowed.begin(); choice != allowed.end(); ++choice) {
+    // `allowed` may repeat a dtype; list each once.
     if (std::find(allowed.begin(), choice, *choice) != choice) continue;
     choices << (choice == allowed.begin() ? "" : " or ") << *choice;
   }

@@ -137,10 +137,10 @@ AxisOrder own_axes(const Operand& operand) {
   const Dims& shape = operand.data.shape;
   if (shape.rank() < 1 || shape.rank() > 4)
     fail("data has shape ", shape, "; expected 1 to 4 axes");
-  // Choose between "bshd" and "bhsd". The choice matters only for MX blocks along the tokens, and
-  // the token axis is then the one that is shorter in the scales than in the data. An axis of size
-  // 0 or 1 cannot be shorter, so such an axis is taken for the tokens of "bshd" if the next axis is
-  // not shorter either.
+  // Choose between "bshd" and "bhsd". The choice matters only for MX blocks along the tokens, where
+  // the token axis is shorter in the scales than in the data. So the order is "bshd" if axis
+  // `first` is shorter. An axis of size 0 or 1 is never shorter, so if `first` has that size, the
+  // order is "bshd" unless the next axis is shorter.
   bool tokens_first = false;
   if (const auto& quantization = operand.quantization;
       quantization && shape.rank() >= 3 && quantization->scale.shape.rank() == shape.rank()) {

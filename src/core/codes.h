@@ -63,8 +63,8 @@ constexpr CodeFormat code_format(DType dtype) {
 inline constexpr uint8_t kE8M0NaN = 0xFF;
 
 // Returns the E8M0 code of the scale for an MX block whose largest magnitude is `largest`. The
-// scale is the power of two that gives largest / scale the exponent of the format's highest value,
-// but is at least 2^-127.
+// scale is a power of two, and at least 2^-127. It is chosen so that largest / scale has the same
+// exponent as the format's highest value.
 inline uint8_t mx_scale(float largest, const CodeFormat& format) {
   if (!std::isfinite(largest)) return kE8M0NaN;
   const auto exponent = [](float value) { return std::bit_cast<int32_t>(value) >> 23; };

@@ -7,7 +7,8 @@
 namespace splitcore {
 
 // Refuses an output in which two indices may name the same element. The test is cautious: each
-// axis's stride must exceed the distance that the other axes of no larger stride span together.
+// axis's stride must exceed the sum of (size - 1) * |stride| over the other axes whose strides are
+// no larger.
 void check_distinct_elements(const Name& name, const TensorView& output);
 
 // Refuses an output that has a byte in common with `other`. Views that interleave in one buffer

@@ -7,7 +7,7 @@
 
 namespace splitcore {
 
-// The elements in an MX block, which have one scale between them.
+// The number of elements in an MX block. They have a common scale.
 inline constexpr int kMxBlock = 32;
 
 constexpr bool is_mx(Format format) { return format == Format::kMxFp8 || format == Format::kMxFp4; }

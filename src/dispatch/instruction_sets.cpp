@@ -38,7 +38,8 @@ std::vector<InstructionSet> find_sets() {
   std::vector<InstructionSet> sets;
   if (has.avx512_vnni) sets.push_back(extended(kAvx512, "avx512-vnni", kAvx512VnniDots));
   if (has.avx512_bf16) {
-    // On Intel the bfloat16 dot product is slower than float32 multiply-adds, so it goes second.
+    // On Intel the bfloat16 dot product is slower than float32 multiply-adds, so there this set
+    // comes after "avx512-vnni". On other CPUs it is the default.
     sets.insert(cpu_model().vendor == Vendor::kIntel ? sets.end() : sets.begin(),
                 extended(kAvx512, "avx512-bf16", kAvx512VnniDots, &kAvx512BFloat16Dots));
   }

@@ -36,8 +36,8 @@ constexpr CpuProfile kZen3Avx2{
               .item_element = 0.49},
 };
 
-// A profile for a CPU that has not been timed. It has the figures above, except that arithmetic
-// takes `arithmetic_time` times as long.
+// A profile for a CPU that has not been timed. It has Zen 3's figures, except for
+// `most_decode_rows`, and except that arithmetic takes `arithmetic_time` times as long.
 constexpr CpuProfile estimate(const char* name, int most_decode_rows, double arithmetic_time) {
   CpuProfile profile = kZen3Avx2;
   profile.name = name;
@@ -51,8 +51,9 @@ constexpr CpuProfile estimate(const char* name, int most_decode_rows, double ari
   return profile;
 }
 
-// The arithmetic times of AVX-512 and NEON follow from their vector lengths. The portable set's two
-// figures come from the `prefill` benchmark and the decode sweep, run with SSE2 on Zen 3.
+// The arithmetic times of AVX-512 and NEON follow from their vector lengths. The portable set's
+// arithmetic time and `most_decode_rows` come from the `prefill` benchmark and the decode sweep,
+// run with SSE2 on Zen 3.
 constexpr CpuProfile kAnyAvx2 = estimate("any CPU, AVX2", 16, 1);
 constexpr CpuProfile kAnyAvx512 = estimate("any CPU, AVX-512", 16, 0.5);
 constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);

@@ -18,7 +18,7 @@ struct DecodeStripSizes {
   // Strips are shorter if there are several KV heads, each with at most this many query heads.
   int largest_small_group;
   double small_group_of_l1;
-  double one_panel_of_l1;  // For such a group that is one panel of four rows.
+  double one_panel_of_l1;  // For a small group of 3 or 4 heads, which is one panel of four rows.
 };
 
 struct BlockSizes {
@@ -28,8 +28,8 @@ struct BlockSizes {
   // A prefill block uses the dot-product kernels if it has at least this many panels. With fewer,
   // packing K and V costs more than it saves.
   int least_dot_panels;
-  // The next three are the fractions of one thread's L2 cache that may be filled by a row block's
-  // queries and accumulator, and by the K and V of one prefill or decode tile.
+  // The next three are fractions of one thread's L2 cache. The first limits a row block's queries
+  // and accumulators, and the other two limit the K and V of one tile.
   double row_block_of_l2;
   double prefill_tile_of_l2;
   double decode_tile_of_l2;
@@ -73,7 +73,8 @@ struct CpuProfile {
   CostTerms costs;
 };
 
-// The profile that was measured on this model with this vector unit, or else the unit's estimate.
+// The profile that was measured on this CPU model with this vector unit, or else the estimated
+// profile for any CPU with that unit.
 const CpuProfile& find_profile(const CpuModel& model, VectorUnit unit);
 
 // The same for the CPU that the process runs on.

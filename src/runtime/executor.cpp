@@ -57,7 +57,8 @@ class OpenMpExecutor final : public Executor {
 };
 
 // Ends the thread pool's threads, and returns whether it could. The OpenMP function is looked up at
-// run time because the OpenMP runtime in use may be PyTorch's, and that of PyTorch 2.6 lacks it.
+// run time because the OpenMP runtime in use may be PyTorch's, and PyTorch 2.6's runtime lacks the
+// function.
 bool pause_pool() {
   using Pause = decltype(omp_pause_resource_all);
   auto* const pause = reinterpret_cast<Pause*>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));

@@ -12,8 +12,8 @@ namespace splitcore {
 Executor& executor_or_default(Executor* executor);
 
 // The number of workers for a call that brings no plan. With the built-in executor this is the
-// thread count, even where fewer threads really run, so that a result's bits depend on that count
-// alone.
+// thread count, even where fewer threads really run, so that a result's bits do not depend on how
+// many threads run.
 int usual_workers(const Executor* executor);
 
 // Runs `work` on the calling thread and, if the library has used that thread's OpenMP thread pool,

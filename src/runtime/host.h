@@ -9,8 +9,8 @@ namespace splitcore {
 struct Host {
   /// The size of the host's own OpenMP team, which is PyTorch's thread count, or 0 if it has none.
   int threads = 0;
-  /// Null, or a function that long attention calls ask ten times a second, on the calling thread.
-  /// If it returns true, the call ends early by throwing `Interrupted`.
+  /// Null, or a function that is polled ten times a second during long attention calls, on the
+  /// calling thread. If it returns true, the call ends early by throwing `Interrupted`.
   bool (*should_stop)() noexcept = nullptr;
 };
 

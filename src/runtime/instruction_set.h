@@ -36,7 +36,7 @@ const InstructionSet& active_set();
 
 // Switches later calls and plans to one of the usable sets. Throws for any other name.
 void use_set(std::string_view name);
-// The same for any set that outlives its use, such as the tests' software model.
+// Switches to any set, such as the tests' software model of one. `set` must outlive its use.
 void use_set(const InstructionSet& set);
 
 }  // namespace splitcore

@@ -6,8 +6,9 @@
 
 namespace splitcore {
 
-// Between calls a thread keeps its two buffers and its last plan, because fresh pages and planning
-// cost more than a small call does. Anything larger than these limits is freed when its call ends.
+// Between calls a thread keeps two `ThreadBuffer`s and its last plan, because faulting in new
+// memory and planning again cost more than a small call does. Anything larger than these limits is
+// freed when its call ends.
 inline constexpr size_t kMostKeptCallBytes = size_t{40} << 20;
 inline constexpr size_t kMostKeptTaskBytes = size_t{8} << 20;
 inline constexpr size_t kMostKeptPlanBytes = size_t{16} << 20;

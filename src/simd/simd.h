@@ -2,8 +2,9 @@
 // instruction set by defining SPLITCORE_SIMD as that set's header before it includes any kernel.
 //
 // Code that is compiled with an instruction set's flags must live in an unnamed namespace, and must
-// call no inline function from outside it, not even std::min. The linker keeps one copy of such a
-// function, and could give this one to code that has to run on any CPU.
+// call no inline function from outside it, not even std::min. The linker keeps only one copy of
+// such a function. It could keep the copy compiled with those flags, even for code that has to run
+// on any CPU.
 #pragma once
 
 #ifndef SPLITCORE_SIMD

@@ -13,8 +13,8 @@
 namespace splitcore {
 namespace {
 
-// The limit on an array's bytes. It is far beyond any memory, yet low enough that the sum of a few
-// such offsets cannot overflow.
+// The limit on an array's bytes. No memory is that large, yet a few byte offsets within the limit
+// can be added without overflowing 64 bits.
 constexpr double kMaxBytes = 0x1p56;
 constexpr int64_t kMaxElementBytes = int64_t{1} << 31;
 constexpr int64_t kMaxSplitRank = 1024;
@@ -228,7 +228,8 @@ Placement check_split_devices(const RawView& x, std::span<const MutableRawView> 
   placement.add("x", x.device, bytes_of(x) > 0 ? x.data : nullptr);
   for (size_t index = 0; index < out.size(); ++index) {
     const MutableRawView& piece = out[index];
-    // Skip the common case, because formatting a name takes longer than copying a narrow piece.
+    // A CPU output of a CPU input needs no check. It is skipped because formatting its name takes
+    // longer than copying a narrow piece does.
     if (x.device == Device::kCpu && piece.device == Device::kCpu) continue;
     placement.add(entry_name("out", index).c_str(), piece.device,
                   bytes_of(piece) > 0 ? piece.data : nullptr);

@@ -93,7 +93,7 @@ void choose_strategy(SplitSchedule& schedule) {
 }
 
 // Returns the number of column bands that makes the largest worker's share cheapest. Whole rows are
-// faster to read, so a larger number of bands must win by 3%.
+// faster to read, so a larger number of bands is chosen only if it is 3% cheaper.
 int64_t choose_column_bands(const SplitSchedule& schedule, int64_t workers) {
   const int64_t most = std::clamp<int64_t>(schedule.row_bytes() / kMaxTiledBytes, 1, workers);
   int64_t best = 1;

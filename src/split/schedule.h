@@ -25,7 +25,7 @@ enum class SplitStrategy : uint8_t {
   kFlat,      // One row, so each piece is one run of the input.
   kElements,  // A plain loop, for an input too small to repay any set-up.
   kRows,      // Wide pieces, copied in the order of the input.
-  kShuffle,   // A few equal pieces of up to 8 bytes, separated in registers.
+  kShuffle,   // Two to four equal pieces of 1, 2, 4 or 8 bytes, separated in registers.
   kTiles,     // Narrow pieces, copied one after another from a tile in the cache.
   kMixed,     // kRows for some columns, and kTiles for the others.
 };

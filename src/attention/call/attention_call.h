@@ -19,8 +19,8 @@ struct TokenSpans {
   Lengths lens;
   Lengths starts;
   int64_t capacity = 0;  // The slots that a sequence can have.
-  // Lengths and starts in GPU memory, which only kernels can read. If `lens` is set beside them, it
-  // holds a plan's lengths.
+  // Lengths and starts in GPU memory, which only kernels can read. If both `gpu_lens` and `lens`
+  // are set, `lens` holds a plan's lengths.
   const TensorView* gpu_lens = nullptr;
   const TensorView* gpu_starts = nullptr;
   // True if the lengths on the GPU may be below the planned lengths in `lens`.

@@ -26,8 +26,8 @@ class CallMemory {
   const Placement& placement() const { return placement_; }
 
  private:
-  // The outputs are out, lse, and either a workspace or the three further ones of Ascend's
-  // operators.
+  // Every call may have out and lse. A plan's run adds a workspace, and an Ascend call adds up to
+  // three outputs: row_max, row_sum and an int8 result.
   static constexpr int kMaxOutputs = 5;
 
   struct Output {

@@ -14,8 +14,8 @@ void check_band(const Mask& mask, int64_t batch);
 void check_problem(const Problem& problem);
 
 // Checks that a plan for `problem` on `device` can run a call that has passed `check_operands`.
-// Call it before `check_options`, which would report a call that does not match the plan as a fault
-// in the planned lengths.
+// Call it before `check_options`. If the call does not match the plan, that function's error would
+// wrongly blame the planned lengths.
 void check_fits_problem(const Problem& problem, Device device, const AttentionCall& call,
                         const Sequences& sequences);
 

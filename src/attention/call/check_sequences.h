@@ -5,7 +5,8 @@
 
 namespace splitcore {
 
-// A plan's lengths. They stand in for lengths that a run leaves out, and bound those on a GPU.
+// A plan's lengths. They are the defaults for lengths that a run leaves out, and the upper limits
+// for lengths in GPU memory.
 struct PlannedLengths {
   Lengths q_lens;
   Lengths kv_lens;

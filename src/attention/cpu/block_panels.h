@@ -22,8 +22,8 @@ struct Panel {
   float* extra_queries;  // The queries of `qk_extra`.
   float* accumulator;    // The sums of weight * value, in the kernels' own layout.
 
-  // The row that entry `lane` of a per-row table, such as `PanelWindows`, is for. A panel with
-  // fewer rows than a vector has lanes repeats its rows.
+  // Returns the row for entry `lane` of a per-row table, such as `PanelWindows`. If the panel's
+  // rows do not fill a vector, they repeat until they do.
   QueryRow row_in_lane(int lane) const {
     return rows[lane < kernels->rows ? lane : lane % kernels->rows];
   }

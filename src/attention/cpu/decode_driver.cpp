@@ -7,8 +7,9 @@
 namespace splitcore {
 namespace {
 
-// Short strips pay only when several rows reuse V from L1, or when a long stream of keys needs its
-// prefetches close ahead. A block with neither takes its one tile in as few strips as it can.
+// Chooses the number of keys in a strip. Short strips pay only when several rows reuse V from L1,
+// or when a long stream of keys needs its prefetches close ahead. So a block with only one tile,
+// and one query head for each KV head, gets the longest strips possible.
 int choose_strip_keys(const Tiling& tiling, int64_t block_tiles) {
   if (block_tiles != 1 || tiling.shape.group != 1) return tiling.decode_strip_keys;
   return std::min(tiling.decode_tile_keys, tiling.most_strip_keys());
@@ -48,9 +49,10 @@ KvCursor::Order DecodeDriver::walking_order() const {
   return {run_.tiling.decode_keys_per_lookup(), 1};
 }
 
-// The kernels read floats in place, and codes that have one scale for each key. A row must be dense
-// and at least one vector wide, or two for codes, because its last vector steps back from its end.
-// For 4-bit codes, that vector must also begin at a whole byte.
+// Decides how the kernels read an operand. They can read it in place if it holds floats, or codes
+// with one scale for each key. They load a row's last vector so that it ends with the row. So a row
+// must be dense, and at least one vector wide for floats or two for codes. For 4-bit codes, that
+// last vector must also begin at a whole byte.
 Reading DecodeDriver::reading_of(const StoredRows& rows) const {
   const RowArray& data = rows.data;
   if (run_.kernels.decode[0].score[encoding_of(data.dtype)] == nullptr) return {};
@@ -64,12 +66,14 @@ Reading DecodeDriver::reading_of(const StoredRows& rows) const {
 
 void DecodeDriver::set_sources(const KvRows& source, bool cleans_values) {
   scratch_.keys.set_source(source.k, reading_of(source.k));
-  // A pass that cleans V does so in the staged copy. int8 codes are always finite, so they stay.
+  // A repair pass zeroes V's non-finite elements in the staged copy, so V must be staged. int8
+  // codes are always finite, and can still be read in place.
   Reading values = reading_of(source.v);
   if (cleans_values && source.v.data.dtype != DType::kInt8) values.in_place = false;
   scratch_.values.set_source(source.v, values);
   if (const auto& extra = source.k_extra) {
-    // Its products are added to finished scores, so its scales cannot be applied afterwards.
+    // Quantised extra keys are staged with their scales applied. Their products are added to scores
+    // that already hold the main products, and so cannot be scaled afterwards.
     scratch_.extra_keys.set_source(*extra, extra->scale ? Reading{} : reading_of(*extra));
   }
 }

@@ -1,8 +1,8 @@
 // What the prefill and decode drivers have in common.
 //
-// A driver takes one row block through its keys. It decides the order, what to prefetch, how K and
-// V reach the kernels, and which kernels take the two matrix products. Everything between those
-// products is the same for both drivers, and is here.
+// A driver takes one row block through its keys. It decides the order of the heads and keys, what
+// to prefetch, how K and V reach the kernels, and which kernels compute the two matrix products.
+// The stages between the products are the same for both drivers, and are in this file.
 #pragma once
 
 #include "attention/cpu/operand_strip.h"
@@ -26,7 +26,7 @@ class Driver {
 };
 
 // The first pass over a segment, and nearly always the only one. It has the functions of
-// `RepairPass`, but they do nothing, so a driver's loop compiles without them.
+// `RepairPass`, but they do nothing, so the compiler drops their calls from a driver's loop.
 struct FastPass {
   static constexpr bool kCleansValues = false;
 

@@ -9,12 +9,12 @@ namespace splitcore {
 // and delivers the item's rows to the output, or to the workspace if the block is split.
 //
 // The kernels sum in float32, whose error grows with the number of terms. So a long item is cut
-// into segments, whose results are merged in float64. A whole batch-invariant block is first cut
-// into its fixed parts. They are merged here exactly as they would be after running on several
-// workers, but take no room in the workspace.
+// into segments, whose results are merged in float64. An item that is a whole batch-invariant block
+// is first cut into its `FixedParts`. The runner merges them exactly as if they had run on several
+// workers, but they take no room in the workspace.
 class ItemRunner {
  public:
-  // `merged_rows` is the greatest `rows_to_merge` of the items that it will run.
+  // `merged_rows` is the greatest `rows_to_merge` of the items that this runner will be given.
   ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows);
 
   // How many `MergedRow`s the item needs: one for each of its rows if it may have several segments
@@ -36,7 +36,7 @@ class ItemRunner {
   struct Job {
     const RunContext& run;
     const Item& item;
-    KeySet keys;  // The item's keys in this run. The ranges of tiles below count from their start.
+    KeySet keys;  // The item's keys in this run. In the functions below, tile 0 starts with them.
     int tile_keys;
     Driver& driver;
     StopCheck& stop;
@@ -44,13 +44,13 @@ class ItemRunner {
 
   void attend_item(const Job& job);
   // Each of these calls take(block row, QueryRow, RowResult) with every row's result over `tiles`.
-  // Once the call has been told to stop, they give no results.
+  // Once `job.stop` has stopped, they do not call `take`.
   template <class Take>
   void attend_part(const Job& job, Range tiles, const Take& take);
   template <class Take>
   void attend_segment(const Job& job, Range tiles, const Take& take);
-  // Merges the results that `attend_pieces(add)` gives to `add` in key order, and passes the merged
-  // rows to `take`.
+  // Calls attend_pieces(add), which must pass the results of its segments or parts to `add` in key
+  // order. Merges those results, and passes each merged row to `take`.
   template <class Attend, class Take>
   void merge_pieces(const Job& job, const MergedRows& merged, const Attend& attend_pieces,
                     const Take& take);

@@ -4,7 +4,7 @@
 
 namespace splitcore {
 
-// With pages of one slot, every key is a run.
+// Each array has room for one run for every key of a span, because a page may have only one slot.
 KvCursor::KvCursor(Arena& arena, const Tiling& tiling)
     : runs_{arena.take<SlotRun>(tiling.most_keys_per_lookup()),
             arena.take<SlotRun>(tiling.most_keys_per_lookup())} {}

@@ -12,7 +12,7 @@ namespace splitcore {
 struct KvSpan {
   const KvRows* source = nullptr;
   Range heads;
-  int64_t first_key = 0;  // Counted as in a band, so from the start of any shared prefix.
+  int64_t first_key = 0;  // Keys are counted from the start of any shared prefix.
   SlotRuns slots;
 
   bool empty() const { return slots.count == 0 || heads.empty(); }
@@ -45,8 +45,8 @@ class KvCursor {
 
   KvCursor(Arena& arena, const Tiling& tiling);
 
-  // Places the cursor before the first of `keys`. It goes through all of them for the block's first
-  // `heads_per_lookup` heads, and then again for the next.
+  // Places the cursor before the first of `keys`. The cursor goes through all of the keys for the
+  // block's first `heads_per_lookup` heads, then again for the next heads, and so on.
   void start(const RunContext& run, const RowBlock& block, const KeySet& keys, Order order);
   // Moves to the next span, and returns false if there is none.
   bool advance();

@@ -42,8 +42,8 @@ void LargeValues::scale_down(const Panel& panel, int64_t keys, float* weights) c
 
 void LargeValues::restore(int block_row, RowResult& result) const {
   if (!overflowed_[block_row]) return;
-  // The true mean of finite values is finite, so clamp one that rounding takes just past the
-  // largest float.
+  // Rounding may take the weighted mean just past the largest float. It is clamped, because the
+  // true mean of finite values is finite.
   constexpr float kLargest = std::numeric_limits<float>::max();
   const float factor = result.factor / kScale;
   for (float& value : std::span(result.values, width_)) {

@@ -6,7 +6,8 @@ namespace splitcore {
 
 // Repairs rows whose accumulator overflows float32 although V is finite. That can happen because
 // the accumulator is divided by the sum of the weights only at the end. The segment runs again with
-// those rows' weights scaled down by a power of two. The block's other rows keep their bits.
+// those rows' weights scaled down by a power of two. The results of the block's other rows do not
+// change.
 class LargeValues {
  public:
   LargeValues(Arena& arena, const Tiling& tiling);

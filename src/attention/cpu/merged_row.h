@@ -23,7 +23,7 @@ inline void write_means(const RowKernels& kernels, const RowResult& result, int 
 
 // Merges a row's partial results in the order given. It sums in float64, so even many results add
 // next to no rounding error, and finite values cannot overflow. If only one result is added, its
-// weighted mean comes out with the same bits.
+// weighted mean comes out unchanged, bit for bit.
 class MergedRow {
  public:
   // `sums` is the memory for the accumulator. `width`, its length, must be a whole number of

@@ -5,7 +5,7 @@
 
 namespace splitcore {
 
-// How a driver's kernels take the rows of one operand.
+// How a driver's kernels read the rows of one operand.
 struct Reading {
   // True if the kernels read the rows where they are stored. Otherwise the rows are staged: copied
   // to a buffer as float32.

@@ -6,16 +6,16 @@
 
 namespace splitcore {
 
-// Takes a row's result over all of this pass's keys. In the cascade pass, it stores the result in
-// the workspace. In the main pass, it merges in any such stored result and any sink, and writes the
-// output.
+// Finishes a row, given its result over all of this pass's keys. In the cascade pass, this stores
+// the result in the workspace. In the main pass, it merges in the row's cascade result and its
+// sink, if it has them, and writes the output.
 void finish_row(const RunContext& run, QueryRow row, RowResult result);
 
 // Merges the parts of these rows of a split block, in key order, and calls `finish_row` for each.
 void merge_and_finish(const RunContext& run, const Merge& merge, Range rows);
 
 // Writes zeros, with an lse of minus infinity, to the query slots that no sequence uses. The work
-// is divided between `tasks` tasks, and this call does that of task `task`.
+// is divided between `tasks` tasks, and `task` is the index of the calling one.
 void write_padding(const RunContext& run, int task, int tasks);
 
 }  // namespace splitcore

@@ -29,7 +29,7 @@ void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_call
   for (const KvSpan& span : spans) {
     if (!span.empty() && !values_lie_in_keys(*span.source)) add_operand(span.source->v, span);
   }
-  if (count_ % 2 != 0) add_chunks(chunks_[count_ - 1], 1, 0);  // The two halves must be equal.
+  if (count_ % 2 != 0) add_chunks(chunks_[count_ - 1], 1, 0);  // The halves need equal lengths.
   chunks_per_call_ = ceil_div(count_, kernel_calls);
 }
 

@@ -8,7 +8,8 @@
 
 namespace splitcore {
 
-// True if one token's heads lie side by side in memory, as they do in layout "bshd".
+// True if one token's heads lie close together in memory, as they do in layout "bshd". The gap from
+// one head's row to the next may be up to the size of a row.
 inline bool heads_adjoin(const RowArray& array) {
   return array.head_stride_bytes >= 0 && array.head_stride_bytes <= 2 * array.row_bytes();
 }
@@ -18,7 +19,8 @@ class PrefetchList {
  public:
   PrefetchList(Arena& arena, const RowKernels& kernels);
 
-  // Lists the spans' keys and then their values, to be taken by `kernel_calls` calls.
+  // Replaces the list with the spans' rows of K and then of V, to be divided between `kernel_calls`
+  // calls of `take`.
   void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls);
 
   // Returns the chunks for the next kernel call to prefetch. They come from the two halves of the
@@ -30,7 +32,8 @@ class PrefetchList {
   }
 
  private:
-  // The list has room for 1 MiB, the largest L2 that a `Tiling` counts on. The rest is dropped.
+  // The list has room for 1 MiB, the largest L2 that a `Tiling` counts on. Rows that do not fit in
+  // the list are not prefetched.
   static constexpr int64_t kCapacity = (1 << 20) / kPrefetchChunkBytes;
 
   void add_operand(const StoredRows& rows, const KvSpan& span);

@@ -20,7 +20,8 @@ const DotKernels* choose_dot_kernels(const RunContext& run, const RowBlock& bloc
   const Tiling& tiling = run.tiling;
   if (block.rows < tiling.profile->blocks.least_dot_panels * tiling.panel_rows) return nullptr;
   if (run.call.compute == Compute::kInt8 && run.kernels.int8 != nullptr) return run.kernels.int8;
-  // The bfloat16 kernels round the weights to bfloat16, which a more precise output would reveal.
+  // The bfloat16 kernels need a bfloat16 output as well as bfloat16 inputs. They round the weights
+  // to bfloat16, and that error would show in a float32 output.
   return is_bfloat16_throughout(run.call) ? run.kernels.bfloat16 : nullptr;
 }
 
@@ -119,7 +120,7 @@ void PrefillDriver::accumulate_strips(const KeySet& keys, StopCheck& stop, Pass&
   cursor.start(run_, block_, keys, {run_.tiling.prefill_tile_keys, 1});
   if (dot_kernels_ != nullptr) dot_kernels_->enter();
   while (cursor.advance()) {
-    // A poll may run the user's code, which may undo what `enter` set up.
+    // Call `enter` again after a poll, because the poll may run user code that undoes its set-up.
     if (stop.poll() && dot_kernels_ != nullptr) dot_kernels_->enter();
     if (stop.stopped()) break;
     // Each panel makes two calls: score and accumulate.

@@ -35,7 +35,7 @@ struct RunContext {
 
   bool is_cascade() const { return cascade_queries != nullptr; }
 
-  // A block's row. `index` counts through the block's heads, and within each through its rows.
+  // Returns row `index` of a block. The rows of its first KV head come first, then the next's.
   QueryRow row_of(const RowBlock& block, int index) const {
     return QueryRow::of(block.sequence, block.first_head + index / block.rows,
                         block.first_row + index % block.rows, call.group, cascade_queries);

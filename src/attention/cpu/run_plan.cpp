@@ -77,8 +77,8 @@ struct Workspace {
   std::byte* scratch_memory;
 };
 
-// Prefetches the call, which the calling thread has just written. Its cache lines then cross to
-// this core all at once, and not one by one as they are needed.
+// Prefetches the `AttentionCall`, which the calling thread has just written. Its cache lines then
+// cross to this core all at once, and not one by one as they are needed.
 void prefetch_call(const AttentionCall& call) {
   for (size_t offset = 0; offset < sizeof call; offset += kCacheLineBytes) {
     __builtin_prefetch(reinterpret_cast<const std::byte*>(&call) + offset);
@@ -117,7 +117,8 @@ void run_merges(const RunContext& run, const Schedule& schedule, int task, int t
   }
 }
 
-// Whether one task could keep the others waiting for long enough to delay Ctrl-C.
+// Whether a share is so long that Ctrl-C would be delayed if the calling thread finished first and
+// waited for it without polling. See `StopCheck::poll_while`.
 bool is_long_pass(const Schedule& schedule) {
   constexpr int64_t kLongShareNs = 100'000'000;
   return std::ranges::any_of(schedule.worker_costs, [](int64_t ns) { return ns > kLongShareNs; });

@@ -9,7 +9,8 @@
 namespace splitcore {
 
 // Applies the band, the tree mask, `mask.keep` and the bias to one panel's scores over a strip. A
-// driver calls `classify` first, so that it can skip hidden keys and need not mask unchanged ones.
+// driver calls `classify` first, so that it can skip a strip that is wholly hidden, and need not
+// call `apply` if no score would change.
 class StripMask {
  public:
   StripMask(Arena& arena, const Tiling& tiling);

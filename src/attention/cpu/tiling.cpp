@@ -8,11 +8,12 @@ namespace splitcore {
 namespace {
 
 constexpr int kMaxBlockHeads = 32;
-// The most that `subdivide_share` adds to a worker's partial results. It keeps them, with the
-// worker's scratch memory, under 4 MiB.
+// The most bytes that `subdivide_share` adds to a worker's partial results. The limit keeps those
+// results and the worker's scratch memory under 4 MiB together.
 constexpr int kSparePartialBytes = 384 << 10;
 
-// The elements of one key's K and V, and the bytes that they take.
+// The elements of one key's K and V, and their bytes as float32 and as stored. If the cache is
+// quantised, each stored element counts as one byte, even in a 4-bit format.
 struct KeySize {
   explicit KeySize(const Tiling& tiling)
       : elements(tiling.padded(tiling.shape.qk_width) + tiling.padded(tiling.shape.v_width)),
@@ -32,9 +33,9 @@ int keys_that_fit(double bytes, int key_bytes, int least) {
   return std::clamp(fitting, least, kMaxStripKeys);
 }
 
-// The most rows in a block that keep a thread's scratch memory under 4 MiB. A row has three forms
-// of its query, two sums of V in float32 and two in float64. The strips take the rest, and take
-// more when V is wide.
+// The most rows in a block that keep a thread's scratch memory under 4 MiB. Each row needs three
+// packed queries (see `Panel`), two float32 arrays of V's width and two float64 ones. `strip_bytes`
+// allows for the buffers of the strips, which grow with V's width.
 int rows_that_fit_scratch(int qk_width, int v_width) {
   const size_t strip_bytes = (1280 << 10) + size_t{256} * v_width;
   const size_t row_bytes =

@@ -42,7 +42,7 @@ struct Tiling {
   // A width, rounded up to whole vectors.
   int padded(int width) const { return round_up(width, kernels().lanes); }
   // The floats from one staged row to the next. It is an odd number of cache lines, so that the
-  // rows of a column fall in different sets of L1.
+  // elements of one column fall in different sets of L1.
   static constexpr int pitch(int width) {
     constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
     return round_up(width, kLineFloats) | kLineFloats;

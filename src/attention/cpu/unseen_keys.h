@@ -23,9 +23,9 @@ enum class StripProducts : uint8_t {
 // Prepares the current strip for the int8 kernels, and says whether they can take it.
 //
 // It overwrites the staged rows of the keys that no panel sees: K with the mean of the other keys,
-// and V with zeros. Keys that only a very negative bias hides cannot be overwritten, because a row
-// whose keys all have such a bias still attends to them. A strip that mixes those with plainly
-// visible keys is taken in floats.
+// and V with zeros. A key whose bias is finite but at most -10,000 for every row that sees it
+// cannot be overwritten, because a row that has only such keys still attends to them. If a strip
+// has both those keys and keys with a higher bias, its products are taken in float32.
 StripProducts blank_unseen_keys(const RunContext& run, DriverScratch& scratch);
 
 }  // namespace splitcore

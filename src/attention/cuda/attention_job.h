@@ -14,7 +14,7 @@ namespace splitcore::cuda {
 enum class Transfer : uint8_t {
   kNone,      // The operand is absent.
   kCopy,      // Asynchronously, 16 bytes at a time.
-  kCodes,     // Copied likewise as 8-bit codes, and then dequantised in place.
+  kCodes,     // 8-bit codes, copied as with kCopy and then dequantised in place.
   kElements,  // Element by element, which works for any strides and format.
 };
 
@@ -23,7 +23,8 @@ struct JobOperand {
   RowArray data;
   RowArray scale;
   RowArray offset;
-  // One scale covers 2^shift tokens, or columns. A shift is 0 unless MX blocks lie along its axis.
+  // A token's or a column's index is shifted right by this much to index the scales. A shift is 0
+  // unless MX blocks lie along its axis.
   uint8_t scale_token_shift = 0;
   uint8_t scale_column_shift = 0;
   bool has_row_scale = false;  // True if a whole row has one scale, and there is no offset.
@@ -31,10 +32,10 @@ struct JobOperand {
   // Codes are exact as 16-bit floats, so nothing is rounded. Only the main part of K does this.
   bool keeps_codes = false;
   Transfer transfer = Transfer::kNone;
-  int32_t first_column = 0;  // Where it starts in the dot product. Only an extra part is not at 0.
+  int32_t first_column = 0;  // Its first column in the dot product. It is 0 except for `qk_extra`.
 };
 
-// The dot product has a main and an extra part.
+// The dot product has a main part, from q and k, and an extra part, from `qk_extra`.
 inline constexpr int kDotParts = 2;
 
 // The keys and values of the shared prefix, or those of the sequences themselves.
@@ -127,8 +128,9 @@ struct SpanSource {
   bool takes_rest = false;
 };
 
-// The argument of `check_sequences`. That kernel updates the sequences that the host sent with the
-// lengths and starts on the GPU, and refuses those that have a bad length, start or page id.
+// The argument of `check_sequences`. That kernel reads the lengths and starts that lie on the GPU,
+// and writes them into `sequences`, which the host has sent. It marks a sequence as refused if it
+// has a bad length, start or page id.
 struct SequenceJob {
   JobSequence* sequences = nullptr;
   const BandRule* rules = nullptr;

@@ -26,8 +26,8 @@ struct TensorTiles {
   BlockTile decode;
 };
 
-// These sizes compile without register spills under nvcc 13.0, which a prefill tile of 64 keys at
-// width 128 does not. They also fit in the 99 KiB of shared memory that every GPU of compute
+// These sizes compile without register spills under nvcc 13.0. (At width 128, a prefill tile of 64
+// keys would spill.) They also fit in the 99 KiB of shared memory that every GPU of compute
 // capability 8.0 or more has. None was chosen by timing.
 inline constexpr TensorTiles kTensorTiles[] = {
     {64, 64, {.rows = 128, .keys = 64, .row_warps = 4}, {.rows = 16, .keys = 128, .key_warps = 4}},

@@ -3,7 +3,8 @@
 //
 // The band is the diagonal stripe of the score matrix that `Mask::left` and `Mask::right` bound.
 // One query's part of it is that query's window. The prefix is the first `Mask::prefix` keys, which
-// every query sees; it is not the shared prefix.
+// every query sees; it is not the shared prefix. A `Band` holds both the stripe and the prefix, and
+// in other files "the band" means both.
 #pragma once
 
 #include <cstdint>
@@ -135,8 +136,8 @@ class Band {
     const Wide position =
         Wide{rule.offset} + (rule.align == Align::kBottomRight ? keys - queries : 0);
     position_ = static_cast<double>(position);
-    // Clamp an edge to [-queries, keys]. Any edge further out is outside the keys for every query
-    // too, so no window changes.
+    // Clamp an edge to [-queries, keys]. That changes no window, because an edge at or beyond those
+    // limits lies outside the keys for every query.
     const auto clip = [&](Wide edge) {
       return static_cast<int64_t>(smaller<Wide>(larger<Wide>(edge, -queries), keys));
     };

@@ -13,8 +13,8 @@ enum class CutRule : bool {
   kFixed,
 };
 
-// A cut that has moved falls at a multiple of this many of the block's visible keys. If those begin
-// at the sequence's first key, the cut does not split a page of 16.
+// A cut that has moved falls at a multiple of this many of the block's visible keys. If the visible
+// keys begin with the sequence's first, the cut then never splits a page of 16 slots.
 inline constexpr int64_t kMovedCutKeys = 16;
 
 // The size of a row block in the plan.

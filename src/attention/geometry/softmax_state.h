@@ -16,8 +16,8 @@ struct SoftmaxState {
   float max = kMinusInfinity;
   float sum = 0;
 
-  // The state that goes with a finished output of this lse. Its sum is 1, so the output can serve
-  // as its accumulator.
+  // Rebuilds a state from the lse of a finished row. The state's sum is 1, so the row's output can
+  // serve as the accumulator.
   SPLITCORE_HOST_DEVICE static SoftmaxState from_lse(float lse) {
     if (std::isnan(lse)) return {kMinusInfinity, lse};
     return {lse, lse == kMinusInfinity ? 0.0F : 1.0F};

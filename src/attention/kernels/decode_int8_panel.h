@@ -13,14 +13,16 @@ namespace {
 
 // How each row's values are rounded to int16. Lane i is for row i % kRows.
 struct FixedPoint {
-  // The value that 1 stands for: the largest magnitude over 32767. NaN if any value is not finite.
+  // The value that a code of 1 stands for: the largest magnitude divided by 32767. NaN if any value
+  // is not finite.
   Vec unit;
-  // True if the values other than the largest average less than 128 units. Rounding would then
-  // leave them fewer significant bits than bfloat16 has.
+  // True if the row is peaked: apart from the largest, its magnitudes have a mean below 128 units.
+  // Rounding would then leave them fewer significant bits than bfloat16 has.
   IntVec is_peaked;
 };
 
-// Chooses the fixed point for `values`, [count][kRows], which are zero up to a whole vector.
+// Chooses the fixed point for `values`, [count][kRows], which are padded with zeros to a whole
+// vector.
 template <int kRows>
 SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
   Vec top{};
@@ -73,9 +75,9 @@ struct Int8DecodePanel {
   static constexpr int kGroupKeys = kLanes / kRows;
   // The most vectors of columns that `accumulate` sums in one sweep over the keys.
   static constexpr int kSweepVectors = 8 / kRows;
-  static constexpr int kUnrolledKeys = 8;  // In `accumulate`, which prefetches once for so many.
+  static constexpr int kUnrolledKeys = 8;  // Keys that `accumulate` unrolls, with one prefetch.
   static constexpr int kInt16Lanes = 2 * kLanes;
-  static constexpr int kUnrolledColumns = 128;  // In `score`.
+  static constexpr int kUnrolledColumns = 128;  // Columns that `score` unrolls.
 
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
@@ -243,8 +245,9 @@ struct Int8DecodePanel {
     accumulate_units(units, values, ahead, fixed.unit, load(state.rescale), accumulator);
     if (!any(fixed.is_peaked)) return;
 
-    // Add what rounding took from the weights of peaked rows, which gives them 15 more bits. The
-    // other rows add zeros, so their results do not depend on the peaked rows beside them.
+    // Accumulate again with the rounding errors of the peaked rows' weights, which gives those
+    // weights 15 more bits. The other rows add zeros, so their results do not depend on the peaked
+    // rows beside them.
     const auto remainders = [&](int at) {
       const Vec remainder = units(at) - __builtin_convertvector(round_to_int32(units(at)), Vec);
       return fixed.is_peaked ? remainder * 32768 : Vec{};

@@ -26,8 +26,8 @@ struct DecodePanel {
   static constexpr int kSweepVectors = smaller(kRegisters / 2 / kRows, 8);
   // The floats from one vector of a row to its next, in the packed queries and the accumulator.
   static constexpr int kVectorPitch = kRows * kLanes;
-  // `score` unrolls this many columns, and `accumulate` this many keys. Each prefetches once for
-  // each iteration of its unrolled loop.
+  // `score` unrolls kUnrolledColumns columns, and `accumulate` unrolls kUnrolledKeys keys. Each
+  // prefetches once for each iteration of its unrolled loop.
   static constexpr int kUnrolledColumns = smaller(8 * kLanes, 64);
   static constexpr int kUnrolledKeys = 8;
 
@@ -149,8 +149,8 @@ struct DecodePanel {
     }
   }
 
-  // Covers the columns from `column` on: with sweeps of kVectors vectors while they fit, then with
-  // half as many, and so on. The sweeps of one vector include the last, moved-back vector.
+  // Accumulates the columns from `column` on: with sweeps of kVectors vectors while they fit, then
+  // with half as many, and so on. The sweeps of one vector include the last, moved-back vector.
   template <class Elements, int kVectors>
   SPLITCORE_INLINE static void accumulate_from(int column, const float* weights, const auto& values,
                                                Prefetcher& prefetcher, const PanelSoftmax& state,

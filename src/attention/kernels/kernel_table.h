@@ -21,7 +21,8 @@ inline constexpr int kMaxStripKeys = 128;
 // Kernels take whole groups of keys, so a buffer of scores needs room for this many keys more.
 inline constexpr int kScoreSlackKeys = 2 * kMaxLanes;
 
-// How much of a panel's scores over a strip a mask leaves as they are: none, some or all.
+// What a mask or a bias does to a panel's scores over a strip. kEmpty hides all of them, kFull
+// changes none, and kPartial is any other case.
 enum class Visibility : uint8_t { kEmpty, kPartial, kFull };
 
 inline constexpr int kPrefetchChunkBytes = 256;
@@ -35,8 +36,8 @@ struct Lookahead {
   int chunks;
 };
 
-// The three structs below have one entry for each row of a panel. A panel with fewer rows than a
-// vector has lanes repeats them to fill one: entry i is for row i % rows.
+// The three structs below have one entry for each row of a panel. If the rows do not fill a vector,
+// they repeat until they do: entry i is for row i % rows.
 
 // The running state of the online softmax.
 struct alignas(64) PanelSoftmax {
@@ -74,8 +75,9 @@ using PackQueries = void (*)(const float* staged, int pitch, int width, float sc
 struct PanelKernels {
   int rows;
   PackQueries pack_queries;
-  // If this is not null, score[kInt8Row] takes queries packed by it, which need two more vectors
-  // for each row. That kernel needs keys at least two vectors wide, and ignores `add`.
+  // If this is not null, score[kInt8Row] takes queries packed by it, needs keys at least two
+  // vectors wide, and ignores `add`. This packing takes two more vectors for each row than
+  // `pack_queries`.
   PackQueries pack_int8_queries;
   // scores = queries . keys, or with `add`, scores += queries . keys
   void (*score[kEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
@@ -117,7 +119,7 @@ struct PackedStrip {
 // dot-product instructions. Scores and the accumulator keep their layouts.
 struct DotKernels {
   struct Panel {
-    PackQueries pack_queries;  // It needs as much room as PanelKernels::pack_int8_queries.
+    PackQueries pack_queries;  // This packing takes as much room as `pack_int8_queries`.
     // These take `count` keys of the strip, from `first`. `exact` is the same queries, packed by
     // PanelKernels::pack_queries.
     void (*score)(const float* packed, const float* exact, const PackedStrip& keys, int first,
@@ -168,7 +170,7 @@ extern const AttentionKernels kAvx2Attention;
 extern const AttentionKernels kAvx512Attention;
 extern const AttentionKernels kNeonAttention;
 
-// The dot products that extensions add to those tables.
+// The dot-product kernels that instruction-set extensions add to the tables above.
 extern const DotKernels kAvx512VnniDots;
 extern const DotKernels kAvx512BFloat16Dots;
 extern const DotKernels kAmxInt8Dots;

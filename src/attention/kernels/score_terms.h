@@ -15,7 +15,7 @@ template <int kRows>
 void scale_keys(const float* factors, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
   for (int key = 0; key < keys; key += Layout::kKeys, scores += kLanes) {
-    // The factors past the last key are left over in the buffer, so those products are dropped.
+    // Past the last key the buffer holds stale factors, so zeros are stored in those lanes.
     const Vec scaled = load(scores) * permute(load(factors + key), Layout::lane_keys());
     store(scores, Layout::lane_keys() + key < keys ? scaled : Vec{});
   }

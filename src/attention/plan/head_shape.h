@@ -11,8 +11,8 @@ namespace splitcore {
 
 // The part of a problem that decides block sizes and costs, and does not change with the lengths.
 struct HeadShape {
-  // The length of the dot product, capped at kMaxWidth. Neither q nor `qk_extra` is wider than
-  // this.
+  // The width of q plus that of any `qk_extra`, capped at kMaxWidth. Even when it is capped, a
+  // buffer of this width holds a row of either one.
   int qk_width = 0;
   int v_width = 0;
   DType dtype = DType::kFloat32;

@@ -27,12 +27,13 @@ struct Cut {
 class Line {
  public:
   Cut end() const { return {std::ssize(blocks_), 0}; }
-  // These two are the costs of all blocks, and of those before `block`, if none of them is split.
+  // The cost of the whole line, and of the blocks before `block`. Both assume no split block.
   int64_t total_cost() const { return starts_.back(); }
   int64_t cost_before(int64_t block) const { return starts_[block]; }
 
   const RowBlock& block(int64_t index) const { return blocks_[index]; }
-  // How many units the block has. One that sees no key has none, and only writes its empty rows.
+  // The block's number of units. A block that sees no key has none: its item only finishes the
+  // rows.
   int64_t unit_count(int64_t block) const { return charges_[block].units; }
   // The cost that each part of the block adds for merging, if the block is split.
   int64_t merge_cost(int64_t block) const { return charges_[block].merge; }
@@ -41,8 +42,8 @@ class Line {
 
   // True if each unit must be computed by itself and then merged, as batch invariance needs.
   virtual bool units_are_items() const { return false; }
-  // The block's fixed parts, if a worker that has the whole block runs them as one item and merges
-  // them itself. Otherwise none.
+  // Returns the block's fixed parts if a worker that gets the whole block is to run them as one
+  // item, and merge them itself. Otherwise returns nothing.
   virtual std::optional<FixedParts> own_parts(int64_t /*block*/) const { return std::nullopt; }
   // The tiles that these units of a block hold.
   virtual Range tiles_of(int64_t /*block*/, Range units) const { return units; }

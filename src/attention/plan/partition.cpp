@@ -44,8 +44,8 @@ int64_t largest_share(const Line& line, const std::vector<Cut>& cuts) {
 
 std::vector<Cut> partition(const Line& line, int workers) {
   std::vector<Cut> best;
-  // Search for the smallest budget that covers the line. None below the mean cost of a share can,
-  // so go up from the mean in growing strides until one does, and then bisect.
+  // Search for the smallest budget that covers the line. It cannot be below the mean cost of a
+  // share. So go up from the mean in growing strides until a budget is enough, and then bisect.
   int64_t too_small = ceil_div(line.total_cost(), workers) - 1;
   int64_t stride = 1;
   while (!fill_shares(line, workers, too_small + stride, best)) {

@@ -11,8 +11,8 @@ namespace {
 // Blocks are made small enough for each worker to get about this many tiles. The line is cut only
 // between tiles, so this bounds the imbalance between workers at about 3%.
 constexpr double kTilesPerWorker = 32;
-// The least that a prefill block shrinks to. A block of one panel would convert each strip of K and
-// V for too few rows.
+// The fewest panels to which a prefill block is shrunk for the sake of balance. A block of one
+// panel would convert each strip of K and V for too few rows.
 constexpr int64_t kMinBlockPanels = 2;
 
 // Chooses the size of a workload's row blocks, and cuts each sequence into them. Larger blocks use
@@ -24,8 +24,8 @@ class BlockCutter {
     // Estimate how many tiles there would be with the smallest blocks: one KV head in decode, and
     // one panel in prefill. The keys of one typical query stand for those of its whole sequence.
     double smallest_tiles = 0;
-    // A batch-invariant block can be cut only between its fixed parts, which are few however long
-    // the sequence is.
+    // A batch-invariant block counts as at most 128 tiles. It can be cut only between its fixed
+    // parts, which are few however long the sequence is.
     const int64_t most_tiles = workload.batch_invariant ? 128 : kMaxTokens;
     for (const Band& band : workload.sequences) {
       if (band.queries() == 0) continue;

@@ -10,8 +10,8 @@
 namespace splitcore {
 namespace {
 
-// Fills in the schedule's slices. Merging a row costs in proportion to its parts, so each merger
-// takes an equal run of the partial rows, rounded to whole rows of the output.
+// Fills in the schedule's slices. Merging a row costs in proportion to its parts, so the mergers
+// get about equal numbers of partial results. All the parts of one row go to the same merger.
 void divide_merges(const MachineModel& model, Schedule& schedule) {
   const int64_t total = schedule.partial_rows;
   const int mergers = workers_worth_waking(static_cast<double>(total) * model.merge_row_ns, model);

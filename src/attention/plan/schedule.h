@@ -37,12 +37,12 @@ struct MergeSlice {
   Range rows;
 };
 
-// The work of one pass. First the workers run their items. Then the merges are done, divided into
-// slices between mergers, which are the workers of that second stage.
+// The work of one pass. First the workers run their items. Then the merges are done, by workers
+// that are called mergers here. Each merger takes some `MergeSlice`s.
 struct Schedule {
   std::vector<Item> items;
   std::vector<Range> worker_items;    // For each worker, its range of `items`.
-  std::vector<int64_t> worker_costs;  // For each worker, the modelled cost of those.
+  std::vector<int64_t> worker_costs;  // For each worker, the modelled cost of its items.
   CutRule cut_rule = CutRule::kProportional;
 
   std::vector<Merge> merges;

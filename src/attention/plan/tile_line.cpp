@@ -9,8 +9,9 @@
 namespace splitcore {
 namespace {
 
-// The least size of a batch-invariant block's first fixed part: keys in all, and keys for each row.
-// They keep a part's partial result small beside the K and V that the part reads.
+// A batch-invariant block's first fixed part has at least kMinFixedPartKeys keys, and at least
+// kFixedPartKeysPerRow for each row. That keeps a part's partial result small beside the K and V
+// that the part reads.
 constexpr int64_t kMinFixedPartKeys = 1024;
 constexpr int64_t kFixedPartKeysPerRow = 64;
 
@@ -66,8 +67,8 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   while (tiles_before(costs, costs.units) < costs.tiles) ++costs.units;
   costs.item = static_cast<int64_t>(model_.item_ns + rows * model_.item_row_ns);
   costs.merge = static_cast<int64_t>(model_.merge_ns + rows * model_.merge_row_ns);
-  // Each fixed part is started and merged wherever the cuts fall. So those costs go to the units,
-  // and a cut adds nothing.
+  // Every fixed part is started and merged by itself, whether or not a cut falls next to it. So the
+  // item and merge costs are charged to each unit, and a cut adds nothing.
   if (units_are_items() && costs.units > 1) {
     costs.unit_overhead = std::exchange(costs.item, 0) + std::exchange(costs.merge, 0);
   }

@@ -42,8 +42,9 @@ struct ShiftedE4M3Elements {
 // by kShortfall and reads the codes with ShiftedE4M3Elements. That needs scales that stay finite,
 // and no offsets.
 //
-// The shift turns subnormal codes into subnormal floats, which Intel's cores multiply slowly. So it
-// is used only with per-column scales or several scales in a row, under which those codes are rare.
+// The shift turns subnormal codes into subnormal floats, which Intel's cores multiply slowly. So
+// the shift is used only if the scales are per column, or if each row has several. Those scales
+// make subnormal codes rare.
 inline void dequantize_e4m3(const RowList& rows, int64_t stride, const Scaling& scaling,
                             float* staged, int pitch) noexcept {
   constexpr int kMostScales = 1024;

@@ -8,7 +8,7 @@
 namespace splitcore {
 namespace {
 
-// The stride of a dense row, and the number of elements that lie at each multiple of a stride.
+// kDenseStride is the `stride` of a dense row. kElementsPerStride is 2 for paired codes, else 1.
 template <class Elements>
 constexpr int kDenseStride = larger(Elements::kBits / 8, 1);
 template <class Elements>
@@ -80,8 +80,8 @@ template <class Elements>
 void widen_rows(const RowList& list, int64_t stride, float* staged, int pitch) noexcept {
   const RowList rows = list;  // A local copy, which no store can alias.
   const int width = rows.width;
-  // A row's last, incomplete vector can be loaded whole if the next row directly follows it in
-  // memory, and is wide enough to hold the excess.
+  // A row's last, incomplete vector can be loaded whole if the next row directly follows in memory,
+  // and is wide enough that the load ends inside it.
   const bool may_run_on = width % kLanes != 0 && 2 * width >= kLanes && Elements::kBits >= 8 &&
                           stride == kDenseStride<Elements>;
   for (int row = 0; row < rows.count; ++row, staged += pitch) {

@@ -30,7 +30,8 @@ cudaMemPool_t make_pool(int gpu) {
   properties.location.id = gpu;
   uint64_t kept_bytes = 256 << 20;
   cudaMemPool_t pool = nullptr;
-  // The first call may come while a graph is being captured, which this must not disturb.
+  // The pool is made in relaxed capture mode, because the library's first call may come while a
+  // graph is being captured, and must not disturb the capture.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "making a memory pool");
   cudaError_t status = cudaMemPoolCreate(&pool, &properties);

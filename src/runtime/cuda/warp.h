@@ -12,7 +12,7 @@ namespace splitcore::cuda {
 SPLITCORE_DEVICE int lane_index() { return thread_index() & (kWarpLanes - 1); }
 SPLITCORE_DEVICE int warp_index() { return thread_index() >> 5; }
 
-// This warp's index among all warps of the grid, and the number of those.
+// This warp's index among all warps of the grid, and the number of warps in the grid.
 SPLITCORE_DEVICE int64_t grid_warp_index() { return block_index() * kBlockWarps + warp_index(); }
 SPLITCORE_DEVICE int64_t grid_warp_count() { return block_count() * kBlockWarps; }
 

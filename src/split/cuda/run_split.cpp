@@ -31,8 +31,9 @@ int64_t stride_bits(const FusedAxes& fused) {
   return bits;
 }
 
-// Sets the job's unit, and its tile if it is to use the tiled kernel. The direct kernel takes
-// strided or small inputs, and wide pieces that can be copied 16 bytes at a time.
+// Chooses the direct or the tiled kernel, and sets the job's `unit_bytes` and any tile size. The
+// direct kernel is for strided or small inputs, and for wide pieces that can be copied 16 bytes at
+// a time.
 void choose_kernel(std::span<const SplitPiece> pieces, SplitJob& job) {
   job.has_dense_rows = job.column_axes.is_dense(job.element_bytes);
   int64_t input_bits =

@@ -99,7 +99,7 @@ class SplitTile {
         rows_(static_cast<int>(smaller<int64_t>(job.tile_rows, job.rows - first_row_))),
         row_bytes_(
             static_cast<int>(smaller<int64_t>(job.tile_bytes, job.row_bytes - first_column_))),
-        // An odd number of words spreads a column over the banks.
+        // The pitch is an odd number of words, which spreads a column over the banks.
         pitch_((ceil_div(job.tile_bytes, kWordBytes) | 1) * kWordBytes) {}
 
   SPLITCORE_DEVICE void read() const {

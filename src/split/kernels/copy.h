@@ -67,8 +67,9 @@ SPLITCORE_INLINE void with_size_class(int64_t bytes, const Visit& visit) {
 
 // Copies any number of bytes, and touches nothing outside them.
 SPLITCORE_INLINE void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
-  // Runs this long go to memcpy, because glibc can bypass the cache for them. Shorter ones do not:
-  // on rows of 2 to 8 KiB, memcpy was at times many times slower than a plain loop (Zen 3).
+  // memcpy is used for at least this many bytes, because glibc can then bypass the cache. It is not
+  // used for fewer: on rows of 2 to 8 KiB, memcpy was at times many times slower than a plain loop
+  // (Zen 3).
   constexpr int64_t kLibraryBytes = 8 << 20;
   if (bytes >= kLibraryBytes) {
     __builtin_memcpy(to, from, bytes);

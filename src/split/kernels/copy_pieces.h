@@ -73,7 +73,7 @@ SPLITCORE_INLINE void compact_rows(const std::byte* from, int64_t pitch, std::by
 // Copies all the rows of one piece with kCompactRows, then those of the next piece, and so on.
 template <auto kCompactRows>
 void copy_tile(const SplitBlock& block) noexcept {
-  const SplitBlock tile = block;  // A store of bytes could alias the original.
+  const SplitBlock tile = block;  // A local copy, which no store of bytes can alias.
   for (int64_t piece = 0; piece < tile.pieces; ++piece) {
     const int64_t width = tile.edges[piece + 1] - tile.edges[piece];
     kCompactRows(tile.from + (tile.edges[piece] - tile.begin), tile.pitch,

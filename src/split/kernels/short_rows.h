@@ -20,8 +20,8 @@ SPLITCORE_INLINE void compact_short_rows(const std::byte* from, int64_t pitch, s
       for (int64_t at = first; at < first + width; ++at) *next++ = static_cast<uint8_t>(at);
     }
     const auto order = load_as<SixteenBytes>(sources);
-    // Stop early enough that each store's excess falls on later rows, and that at least one row is
-    // left for compact_rows.
+    // Each store writes 16 bytes, which may be more than its rows. Stop early enough that the
+    // excess falls on later rows, and that at least one row is left for compact_rows.
     const int64_t end = rows - kBytes / width;
 #pragma GCC unroll 4
     for (; row < end; row += rows_per_shuffle) {

@@ -59,9 +59,9 @@ inline void stream_rows(const SplitBlock& block) noexcept {
 // The most rows of a piece that one line can hold, since a piece is at least one byte wide.
 constexpr int64_t kSeamRows = kLineBytes;
 
-// Divides `block` into tiles of `tile_rows` rows, and calls stream_tile on each. That must stream
-// the output lines that start within its tile, and may read up to kSeamRows later rows to complete
-// them. `copy` then writes what is left with ordinary stores: the first rows and the last.
+// Divides `block` into tiles of `tile_rows` rows, and calls stream_tile on each. `stream_tile` must
+// stream the output lines that start within its tile, and may read up to kSeamRows later rows to
+// complete them. `copy` then writes what is left with ordinary stores: the first rows and the last.
 template <class StreamTile>
 SPLITCORE_INLINE void stream_by_tiles(const SplitBlock& block, int64_t tile_rows, SplitKernel copy,
                                       const StreamTile& stream_tile) {

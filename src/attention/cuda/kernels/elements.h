@@ -19,7 +19,7 @@ SPLITCORE_DEVICE float read_as(const void* from) {
   } else if constexpr (kDType == DType::kBFloat16) {
     return bits_as<float>(uint32_t{load<uint16_t>(from)} << 16);
   } else if constexpr (kDType == DType::kFloat64) {
-    // A finite value stays finite, so that the lowest bias does not hide its key.
+    // A finite value is clamped to float32's range, since only minus infinity may hide a key.
     const auto value = load<double>(from);
     const auto rounded = static_cast<float>(value);
     return std::isinf(rounded) && rounded != value ? copysignf(FLT_MAX, rounded) : rounded;

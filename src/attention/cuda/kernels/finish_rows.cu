@@ -15,9 +15,9 @@ SPLITCORE_DEVICE void absorb(const AttentionJob& job, const JobPartials& rows, i
 }
 
 // Merges the parts of one row in key order. The main pass starts from the row's result over the
-// shared prefix, if it has one, and writes the output. The cascade pass writes that result. Each
-// lane takes four columns at a time and merges the softmax states itself, so no lane waits for
-// another.
+// shared prefix, if it has one, and writes the output. The cascade pass stores the row's result
+// over the shared prefix in the workspace. Each lane takes four columns at a time and merges the
+// softmax states itself, so no lane waits for another.
 SPLITCORE_DEVICE void merge_row(const AttentionJob& job, const TaskMerge& merge, int row) {
   const QueryRow place = row_of(job, merge, row);
   const JobSequence& sequence = job.sequences[place.sequence];

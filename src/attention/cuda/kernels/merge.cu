@@ -29,7 +29,7 @@ struct RowPlace {
   int64_t index[kMergeAxes];
 };
 
-// Reads four columns of a part's output, scaled as an accumulator. Those past the row's end are 0.
+// Reads four columns of a part's output, times `kAccumulatorScale`. Columns past the width are 0.
 SPLITCORE_DEVICE Quad read_quad(const MergeJob& job, const MergePart& part, const RowPlace& place,
                                 int column) {
   const std::byte* const row = place.in(part.out);

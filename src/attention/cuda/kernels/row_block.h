@@ -1,5 +1,5 @@
-// Works out which rows and keys a task covers, and where they lie in memory. Both the tensor-core
-// kernels and the plain kernel use it.
+// Works out which rows and keys a task covers, and where they lie in memory. On the GPU, a `Task`
+// is one item of the plan. Both the tensor-core kernels and the plain kernel use this file.
 #pragma once
 
 #include "attention/cuda/kernels/elements.h"
@@ -23,7 +23,7 @@ struct BlockRow {
   const std::byte* tree = nullptr;
 
   // A row is unused if it is past the end of the task or of its sequence, or if its sequence is
-  // refused. Its band is empty.
+  // refused. An unused row sees no key.
   SPLITCORE_DEVICE bool is_used() const { return place.sequence >= 0; }
 };
 

@@ -30,8 +30,8 @@ class ThreadScores {
     }
     if (job.alibi_slopes.data != nullptr) subtract_distances(tile);
     if (!is_masked) return;
-    // The band comes first, because it hides every key and row that is out of range. A score that
-    // is left has an entry in each dense mask, so the reads below stay in bounds.
+    // The band comes first, because it hides every key and row that is out of range. Each score
+    // that is still visible has an entry in each dense mask, so the reads below stay in bounds.
     hide_outside_band(tile);
     if (job.tree.data != nullptr) hide_outside_tree(job.tree, tile);
     const int64_t column = job.mask_index.column(tile.begin, keys.kv_start) + first_key_;
@@ -68,8 +68,8 @@ class ThreadScores {
         [&](const BlockRow& /*row*/) { return [&](int /*key*/, float& score) { visit(score); }; });
   }
 
-  // Counts `key` from the thread's first key. A key outside the tile is first clamped to the tile's
-  // edge, so the result is small and still compares correctly with the tile's keys.
+  // Returns `key` relative to the thread's first key. A key outside the tile is first clamped to
+  // the tile's edge, so the result is small and still compares correctly with the tile's keys.
   SPLITCORE_DEVICE int place_of(int32_t key, KeyTile tile) const {
     return smaller(larger(key, tile.begin), tile.end) - tile.begin - first_key_;
   }

@@ -27,8 +27,8 @@ class StagedRows {
   SPLITCORE_DEVICE uint16_t* at(int row, int column) { return values_ + row * kPitch + column; }
 
   // Starts staging an operand, in the columns from its `first_column`. `index` says where
-  // `own_row()` is stored. For an unquantised operand it may name no row, and that row is left as
-  // it is.
+  // `own_row()` is stored. For an unquantised operand, `index` may name no row, and the staged row
+  // is then left as it is.
   SPLITCORE_DEVICE void start(const JobOperand& operand, OperandRow index) {
     if (operand.transfer == Transfer::kCopy) {
       start_copy(operand,
@@ -105,7 +105,7 @@ class StagedRows {
   };
 
   SPLITCORE_DEVICE static int first_row() { return warp_index() * kWarpRows; }
-  // Which of the warp's rows this lane reads in a round. The lane of that number has its address.
+  // Which of the warp's rows this lane reads in a round. Lane i holds the address of row i.
   SPLITCORE_DEVICE static int row_in(int round) {
     return round * kRoundRows + lane_index() / kRowLanes;
   }

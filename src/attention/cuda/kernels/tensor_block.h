@@ -87,16 +87,16 @@ class TensorBlock {
   static constexpr int kWarpRows = kRows / kRowWarps;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kWarpColumns = kVWidth / kColumnWarps;
-  // bfloat16 weights are multiplied by `kAccumulatorScale`. That would make float16 weights
-  // underflow. But float16 values cannot overflow the accumulator, so there it is applied only at
-  // the end.
+  // In bfloat16, `kAccumulatorScale` multiplies the weights. In float16 it multiplies the finished
+  // accumulator instead, because the weights would underflow. That is safe, since float16 values
+  // cannot overflow the accumulator.
   static constexpr float kWeightScale = kDType == DType::kFloat16 ? 1 : kAccumulatorScale;
   static constexpr float kResultScale = kAccumulatorScale / kWeightScale;
   // A thread holds one row out of every eight, and two neighbouring columns out of every eight.
   static constexpr int kThreadRows = kWarpRows / 8;
   using Scores = ThreadScores<kThreadRows, kWarpKeys / 4, 8>;
 
-  // The warp's first row, key and column of V in the tile, and then the thread's place.
+  // Where this warp's rows, keys and columns of V begin in the tile, and where this thread's do.
   SPLITCORE_DEVICE static int first_row() { return warp_index() % kRowWarps * kWarpRows; }
   SPLITCORE_DEVICE static int key_warp() { return warp_index() / kRowWarps % kKeyWarps; }
   SPLITCORE_DEVICE static int first_key() { return key_warp() * kWarpKeys; }
@@ -129,8 +129,9 @@ class TensorBlock {
   }
 
   // Computes the tile's dot products. If K was staged as codes, `has_scales` is true and each key's
-  // scale is applied here. The scale does not cover an extra part, so it is applied before that
-  // part's columns, which follow MLA's latent ones.
+  // scale is applied here. The scale must not multiply the products of an extra part. So with an
+  // extra part, it is applied after the first `kVWidth` columns, which are MLA's latent ones, and
+  // before the rest.
   SPLITCORE_DEVICE void multiply_keys(const KeyRows& k, bool has_scales, Scores& scores) const {
     multiply_columns<0, kVWidth>(k, scores);
     const bool has_extra = job_.q[1].data.width > 0;
@@ -176,7 +177,7 @@ class TensorBlock {
   }
 
   // Multiplies the warp's rows of `a` by the 16 x 16 square `b`, and adds the result to `sums`.
-  // This thread holds 4 of its 16 columns, at the indices from `first`.
+  // This thread holds 4 of the result's 16 columns, in each row of `sums` from index `first`.
   template <int kColumns>
   SPLITCORE_DEVICE static void add_products(const uint32_t (&a)[kThreadRows / 2][4],
                                             const uint32_t (&b)[4],

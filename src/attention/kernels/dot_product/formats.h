@@ -21,8 +21,8 @@ struct IntegerFormat {
     return maximum(splat(__FLT_MIN__), top * (1.0F / kMost));
   }
 
-  // Returns each code in the low bits of its lane, and the caller drops the others. Adding
-  // 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
+  // Returns each code in the low bits of its lane. The caller must drop the higher bits.
+  // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
   SPLITCORE_INLINE static BitsVec encode(Vec value, Vec inverse_unit) {
     return bits_of(multiply_add(value, inverse_unit, splat(0x1.8p23F + kZero)));
   }

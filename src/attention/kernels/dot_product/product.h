@@ -44,8 +44,8 @@ struct VectorProduct {
   template <int kVectors, class Finish>
   SPLITCORE_INLINE static void multiply(WordRows rows, const uint32_t* panel,
                                         const Lookahead& ahead, const Finish& finish) {
-    // The rows in one register tile. AVX2 takes only two: it needs spare registers for its
-    // products, and its integer additions have no latency to hide.
+    // The rows in one register tile. AVX2 has only two rows in a tile: it needs spare registers for
+    // its products, and its integer additions have no latency to hide.
     constexpr int kGroupRows = kRegisters == 32 ? smaller(8, kLanes) : 2;
     const auto add_word = [panel](Sums(&sums)[kVectors], int64_t word, uint32_t of_row)
         __attribute__((always_inline)) {
@@ -56,8 +56,8 @@ struct VectorProduct {
       }
     };
 
-    // If the rows' codes are offset by kZero, each sum is too large by what a row of zeros would
-    // give. So the sums start from minus that.
+    // If the rows' codes are offset by kZero, each sum is too large by the panel's dot product with
+    // a row whose codes are all kZero. `zeros` holds that excess, and the sums start from -zeros.
     Sums zeros[kVectors] = {};
     if constexpr (Rows::kZero != 0) {
       for (int word = 0; word < rows.depth; ++word)

@@ -42,7 +42,7 @@ struct DotScores {
   // Packs `staged`, float32 [keys][pitch], into words [keys][depth], and sets each key's unit. The
   // staged rows must be padded with zeros to a whole vector.
   static void pack_keys(const float* staged, int pitch, const PackedStrip& strip) noexcept {
-    const PackedStrip packed = strip;  // A store of bytes could alias the original.
+    const PackedStrip packed = strip;  // A local copy, which no store of bytes can alias.
     if constexpr (KeyFormat::kHasUnit) find_mean(staged, pitch, packed);
     const int depth = depth_for(packed.width);
     for (int key = 0; key < packed.keys; ++key, staged += pitch) {
