@@ -1,8 +1,8 @@
 """Refuses the PyTorch tensors on which a native call would go wrong unnoticed.
 
 The kernels read and write memory directly, so PyTorch sees nothing of a call. Autograd would lose
-the gradients, a tracer would record only the empty result, and a tensor that merely stands for
-values has no memory to read.
+the gradients. A tracer would record only the allocation of the output. A fake or meta tensor has no
+memory to read.
 
 Nothing here imports PyTorch: no tensor can exist unless the user has imported it.
 """
@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 Tensor = Any
 
-# A tensor without memory reports its offset in bytes as its address. No offset is as high as this
-# bound, and most real addresses are higher, so most tensors can skip that comparison.
+# An upper bound on a tensor's storage offset. `checked` recognises a tensor without memory because
+# its `data_ptr()` equals that offset. Most real addresses are above the bound, and skip that test.
 _MAX_OFFSET_BYTES = 1 << 40
 
 _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
@@ -23,11 +23,13 @@ _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
 
 @cache
 def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Tensor]:
-    """Returns the function that checks each tensor of a call. It is not for `is_wrapper` types.
+    """Returns the function that checks each tensor of a call.
 
     Every attribute lookup slows a small call. So PyTorch's functions are looked up once, here, and
     a cheap test guards each full check. A call needs to look for tracers only once, so its later
     tensors can use the checker with `looks_for_tracers=False`.
+
+    Do not give the checker a subclass with its own `__torch_dispatch__` (see `is_wrapper`).
     """
     torch = sys.modules["torch"]
     forward_ad, dispatch = torch.autograd.forward_ad, torch.utils._python_dispatch
@@ -35,8 +37,8 @@ def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Te
 
     def checked(tensor: Tensor, name: str) -> Tensor:
         """Returns the tensor, or an equal one, whose memory holds its values. Raises otherwise."""
-        # Both the flag and the stack of modes are tested. Only the flag covers modes that are kept
-        # off the stack, but another thread may clear it.
+        # Look for a dispatch mode in two ways, because neither is enough alone. The stack of modes
+        # omits pre-dispatch modes, and another thread may clear `_is_in_torch_dispatch_mode`.
         if looks_for_tracers and (
             dispatch._is_in_torch_dispatch_mode or count_modes() or is_jit_tracing()
         ):
@@ -67,8 +69,12 @@ def is_wrapper(tensor_type: Any) -> bool:
 def refuse_gradients(tensor: Tensor, name: str) -> None:
     """Raises if autograd is tracking the tensor, in forward or reverse mode."""
     torch = sys.modules["torch"]
-    is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    if is_dual or (tensor.requires_grad and torch.is_grad_enabled()):
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            f"{name} has a forward-mode tangent, which splitcore does not propagate; expected a "
+            "detached tensor"
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires gradients, which splitcore does not compute; expected a detached "
             "tensor, or a call under torch.no_grad()"
@@ -109,6 +115,6 @@ def _refuse_unless_empty(tensor: Tensor, name: str) -> None:
 
 def _raise_without_memory(name: str) -> NoReturn:
     raise TypeError(
-        f"{name} does not export its memory; expected a dense tensor that is not fake, on the meta "
-        f"device or inside torch.func. Those can use {_OPERATORS}"
+        f"{name} does not export its memory; expected a dense tensor with memory. For fake, meta "
+        f"or torch.func tensors, use {_OPERATORS}"
     ) from None

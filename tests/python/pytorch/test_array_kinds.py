@@ -102,8 +102,16 @@ def test_gradients_of_any_argument_are_refused():
     for name, value in (("scale", learned), ("softcap", learned), ("sinks", [learned] * 2)):
         with pytest.raises(ValueError, match=f"{name} requires gradients"):
             sc.attention(q, k, v, **{name: value})
-    with forward_ad.dual_level(), pytest.raises(ValueError, match="q requires gradients"):
-        sc.attention(forward_ad.make_dual(q, q), k, v)
+
+
+@pytest.mark.parametrize("grad_enabled", [True, False])
+def test_a_dual_tensor_is_refused_until_it_is_detached(grad_enabled):
+    q, k, v = map(to_tensor, qkv(3, 5))
+    with forward_ad.dual_level(), torch.set_grad_enabled(grad_enabled):
+        dual = forward_ad.make_dual(q, q)
+        with pytest.raises(ValueError, match=r"q has a forward-mode tangent.*a detached tensor$"):
+            sc.attention(dual, k, v)
+        assert torch.equal(sc.attention(dual.detach(), k, v), sc.attention(q, k, v))
 
 
 def test_a_view_of_freed_storage_is_refused():

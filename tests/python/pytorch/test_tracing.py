@@ -138,7 +138,8 @@ def on_real_tensors_in_a_fake_mode(x):
     ],
 )
 def test_tensors_without_memory_of_their_own_are_refused(run):
-    with pytest.raises((TypeError, ValueError), match=r"^q (is being|does not export|requires)"):
+    message = r"^q (is being|does not export|requires|has a forward-mode)"
+    with pytest.raises((TypeError, ValueError), match=message):
         run(torch.ones(1, 2, 4, 8))
 
 
