@@ -137,7 +137,8 @@ class MaskedKind(NumPyKind):
 class TorchKind(ArrayKind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        # What torch.autograd.graph.increment_version calls. That wrapper would double the time.
+        # Marks tensors as modified. The public wrapper, torch.autograd.graph.increment_version,
+        # would take twice as long.
         self.increment_versions = torch._C._increment_version
         self.borrow = tensor_checker()  # type: ignore[method-assign, assignment]
         self.borrow_next = tensor_checker(looks_for_tracers=False)
@@ -159,7 +160,7 @@ class TorchKind(ArrayKind):
             memory = like.new_empty(size=shape, dtype=getattr(self._torch, dtype))
         else:  # PyTorch parses sizes fastest when they are separate arguments.
             memory = like.new_empty(*shape) if shape else like.new_empty(())
-        # `nbytes` raises when torch.compile has made the shape dynamic.
+        # Use numel * itemsize, because `nbytes` raises if torch.compile has made the shape dynamic.
         if memory.numel() * memory.itemsize >= _HUGE_BYTES and memory.is_cpu:
             _native.prefer_huge_pages(self.as_bytes(memory))
         return memory, memory

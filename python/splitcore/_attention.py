@@ -115,8 +115,8 @@ def attention(
         qk_extra: (q, k) for a second part of the dot product, such as MLA's rotated part.
         batch_invariant: makes each sequence's result the same, bit for bit, whatever the rest of
             the batch, the paging and the thread count are.
-        compute: "int8" computes the products of long prefill on integers, which is faster but
-            approximate.
+        compute: "exact" or "int8". In long prefill, "int8" does the matrix products in 8-bit
+            integers, which is faster but approximate.
         return_lse: also return the log-sum-exp, the natural log of each row's softmax denominator.
         out: an array to write the result to. It must not overlap an input.
         out_dtype: the inputs' dtype (the default) or float32. If q, k and v are all quantised, it
@@ -159,7 +159,7 @@ def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, Any]:
             entry marks a row that saw no key.
 
     Returns:
-        The merged (out, lse), shaped like one part's.
+        The merged (out, lse), with the shapes of `outs[0]` and `lses[0]`.
     """
     outs, lses = list(outs), list(lses)
     if not outs or len(outs) != len(lses):

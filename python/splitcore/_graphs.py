@@ -1,7 +1,7 @@
 """Keeps functions that read a tensor's memory out of `torch.compile`'s graphs.
 
-Dynamo would otherwise compile the Python around each native call piece by piece, which is slow,
-and on some versions of PyTorch wrong.
+Dynamo would otherwise compile the Python around each native call piece by piece, which is slow.
+On some versions of PyTorch it also gives wrong results.
 """
 
 import sys

@@ -21,7 +21,10 @@ def get_num_threads() -> int:
 
 
 def release_memory() -> None:
-    """Frees the calling thread's workspace and last plan, and its OpenMP threads' scratch."""
+    """Frees the memory that splitcore keeps between calls for the calling thread.
+
+    That is the thread's workspace, its last plan, and the scratch memory of its OpenMP threads.
+    """
     _native.release_memory()
 
 

@@ -110,8 +110,8 @@ class Plan:
         """Computes what `attention` does, and returns what it returns.
 
         The keywords are those of `attention`, except `mask` and `batch_invariant`, which the plan
-        has fixed. The lengths default to the planned ones. If given, `q_lens` must equal the
-        planned ones, and each of `kv_lens` must be at or below the planned one.
+        has fixed. The lengths default to the planned ones. If you give `q_lens`, it must equal the
+        plan's. If you give `kv_lens`, each entry must be at most the plan's.
 
         `workspace` is optional scratch memory: a contiguous 1-D uint8 array on q's device, of at
         least `workspace_bytes`.
@@ -137,7 +137,7 @@ class Plan:
         if workspace is not None:
             scratch = borrow_output(workspace, "workspace")
         elif is_on_gpu(like := data_of(q)):
-            # Allocate through PyTorch, because its cache may hold all of the GPU's free memory.
+            # Allocate through PyTorch, whose caching allocator may hold all the GPU's free memory.
             scratch = kind_of(like.__class__).allocate(like, [self.workspace_bytes], "uint8")[1]
         return attend(
             q, k, v, layout, options, mask, return_lse, out, out_dtype, False, self._plan, scratch
@@ -203,7 +203,7 @@ def plan(
         head_dim: the head dimension of q and k, plus that of any `qk_extra`.
         v_dim: the head dimension of v. Defaults to `head_dim`.
         dtype: the dtype of the unquantised inputs.
-        kv_format: the format of k if that is quantised, or else of v. None if neither is.
+        kv_format: the quantised format of k, or of v if only v is quantised. None if neither is.
         mask: the mask of every run. The plan refers to its `tree` and `keep`, and reads them at
             each run.
         shared_prefix_len: the number of keys in the runs' `shared_prefix`.

@@ -29,7 +29,8 @@ class Quantized:
         format: how the codes are encoded.
         offset: None, or floats that broadcast against the values. The MX formats take none.
         block_axis: the axis along which an MX block lies: "dim" (the last) or "tokens".
-        width: the length of the values' last axis. Only 4-bit codes of an odd length need it.
+        width: the length of the values' last axis. It is required only in a 4-bit format, when that
+            length is odd.
     """
 
     data: Array
@@ -86,9 +87,10 @@ def quantize(
     block_axis: BlockAxis = "dim",
     layout: Layout = "bhsd",
 ) -> Quantized:
-    """Quantises `x`, with scales that are fitted to the largest magnitude that each one covers.
+    """Quantises `x`, and returns its codes and scales as a `Quantized`.
 
-    Values round to the nearest code, with ties to even. A scale that covers NaN or infinity is NaN.
+    Each scale is chosen from the largest magnitude among the elements that share it. If any of them
+    is NaN or infinite, the scale is NaN. Values round to the nearest code, with ties to even.
 
     Args:
         x: a float32, float16 or bfloat16 array on the CPU.
@@ -124,12 +126,16 @@ def data_of(operand: Array | Quantized) -> Array:
 
 
 def borrow_operand(operand: Array | Quantized, name: str, *, written: bool = False) -> object:
-    """Borrows an array or a `Quantized`. With `written`, the operand is a cache to be written."""
+    """Checks an array or a `Quantized`, and returns it in a form whose memory C++ can view.
+
+    With `written`, the operand is a cache of `write_kv`, and must also be writable.
+    """
     if not isinstance(operand, Quantized):
         return borrow_output(operand, name) if written else borrow(operand, name)
 
     def borrow_factors(factors: Array, part: str) -> object:
-        # `write_kv` writes scales and offsets only if they have a row for each row of codes.
+        # `factors` are the scales or the offsets. `write_kv` writes them only if each token of each
+        # head has its own. Fixed ones may be read-only.
         is_output = written and _row_count(factors) == _row_count(operand.data)
         return (borrow_output if is_output else borrow)(factors, f"{name}.{part}")
 

@@ -21,10 +21,10 @@ from splitcore._tensor_checks import tensor_checker
 
 Shape = tuple[int, ...]
 Pieces = tuple[Array, ...]
-# Where to cut, as (plan, sizes, pieces, axis). The last three count only if the plan is None.
+# Where to cut, as (plan, sizes, pieces, axis). With a plan, the last three are ignored.
 Cuts = tuple[_native.SplitPlan | None, tuple[object, ...], object, object]
 
-# If the pieces average less than this, they are allocated without asking for huge pages.
+# If the pieces average fewer bytes than this, they are allocated without asking for huge pages.
 _SMALL_BYTES = 1 << 20
 
 

@@ -1,4 +1,4 @@
-"""The attention workloads, timed against the peers or against a similar call of our own."""
+"""The attention workloads, timed against other libraries or a similar call of our own."""
 
 from dataclasses import replace
 from functools import partial
@@ -148,8 +148,8 @@ def _against_one_thread(shape: Shape) -> Race:
 def _against_own(shape: Shape, base_name: str, base: Shape) -> Race:
     """Compares our throughput on `shape` with that on `base`.
 
-    Throughput is in operations. For a cold shape it is in operations or in bytes, whichever gives
-    the higher ratio.
+    Throughput is operations per second. For a cold shape, bytes per second are used instead if they
+    give the higher ratio.
     """
     runs = {OURS: checked_run(shape), base_name: checked_run(base)}
     work_ratio = shape.operations() / base.operations()
@@ -170,7 +170,7 @@ def _planning() -> Race:
     return Race({OURS: plan, "running": lambda: [run() for _ in range(repeats)]}, ("running",))
 
 
-def _own_row(name: str, base_name: str, **changes: Any) -> Workload:
+def _variant(name: str, base_name: str, **changes: Any) -> Workload:
     """Returns a workload that times a changed copy of SHAPES[base_name] against the original."""
     base = SHAPES[base_name]
     shape = replace(base, **changes)
@@ -192,24 +192,25 @@ INT8 = [
 THREADS = [
     Workload(f"{name}-threads", f"{name} on two threads", partial(_against_one_thread, shape))
     for name, shape in SHAPES.items()
-    if name not in ("decode", "ragged-decode", "tiny")  # Those are bound by memory or by latency.
+    if name
+    not in ("decode", "ragged-decode", "tiny")  # These three are bound by memory or by latency.
 ]
 
 NEIGHBOURS = [
-    _own_row("bf16", "prefill", dtype="bfloat16"),
-    _own_row("f16", "prefill", dtype="float16"),
-    _own_row("s4095", "dit64", q_lens=[4095], kv_lens=[4095]),
-    *(_own_row(f"d{width}", "dit64", width=width) for width in (72, 80, 96)),
-    *(_own_row(f"group{n}", "prefill", q_heads=8 * n) for n in (3, 7)),
-    _own_row("bshd", "prefill", tokens_first=True),
-    *(_own_row(f"d{width}", "decode", width=width) for width in (72, 80, 96)),
-    *(_own_row(f"group{n}", "decode", q_heads=8 * n) for n in (3, 7)),
-    _own_row("bshd", "decode", tokens_first=True),
+    _variant("bf16", "prefill", dtype="bfloat16"),
+    _variant("f16", "prefill", dtype="float16"),
+    _variant("s4095", "dit64", q_lens=[4095], kv_lens=[4095]),
+    *(_variant(f"d{width}", "dit64", width=width) for width in (72, 80, 96)),
+    *(_variant(f"group{n}", "prefill", q_heads=8 * n) for n in (3, 7)),
+    _variant("bshd", "prefill", tokens_first=True),
+    *(_variant(f"d{width}", "decode", width=width) for width in (72, 80, 96)),
+    *(_variant(f"group{n}", "decode", q_heads=8 * n) for n in (3, 7)),
+    _variant("bshd", "decode", tokens_first=True),
 ]
 
 SCALING = [
-    _own_row("x10", "prefill", q_lens=[20480], kv_lens=[20480], q_heads=8, kv_heads=2),
-    _own_row("x10", "window", q_lens=[81920], kv_lens=[81920]),
-    _own_row("x10", "decode", kv_lens=[327680]),
+    _variant("x10", "prefill", q_lens=[20480], kv_lens=[20480], q_heads=8, kv_heads=2),
+    _variant("x10", "window", q_lens=[81920], kv_lens=[81920]),
+    _variant("x10", "decode", kv_lens=[327680]),
     Workload("planning", "256 decode requests for 64 workers", _planning),
 ]

@@ -28,13 +28,18 @@ _STOP = -1
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=16384, help="(default: 16384)")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=16384,
+        help="tokens of prefill; decode has 4 times as many keys (default: 16384)",
+    )
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timing (default: 5)")
     parser.add_argument(
         "--order",
         choices=get_args(Order),
         default="zigzag",
-        help="of the shares for ring and Ulysses (default: zigzag)",
+        help="how the sequence is sharded for ring and Ulysses (default: zigzag)",
     )
     arguments = parser.parse_args(argv)
     tokens, rounds, order = arguments.tokens, arguments.rounds, arguments.order
@@ -50,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         partial(method, *shares, order=order, **prefill.options())
         for method in (scd.ring_attention, scd.ulysses_attention)
     )
-    # Measure memory first, because the ring could reuse what an earlier call freed and hide it.
+    # Measure memory first. Later, the ring could reuse freed memory, which would hide its growth.
     memory = torch.tensor(_peak_growth_bytes(ring) / max(1, sum(x.nbytes for x in shares)))
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     runs: dict[str, Run] = {"ring": ring, "Ulysses": ulysses}

@@ -12,7 +12,7 @@ from splitcore import _native
 
 Run = Callable[[], object]
 
-# Data that is meant to come from memory is spread over this much, to defeat the caches.
+# The least total size of the data that a cold run cycles through, so that it is not in the caches.
 COLD_BYTES = 256 << 20
 # A sample repeats its call enough times to last about this long.
 _SAMPLE_SECONDS = 0.015
@@ -44,7 +44,7 @@ def time_interleaved(
     calls = {}
     for name, run in runs.items():
         seconds = seconds_per_call(run, 1)
-        if seconds < _SAMPLE_SECONDS:  # A first call is not typical.
+        if seconds < _SAMPLE_SECONDS:  # A first call is often slow, so time a quick run again.
             seconds = seconds_per_call(run, 3)
         calls[name] = math.ceil(_SAMPLE_SECONDS / seconds)
     samples: dict[str, list[float]] = {name: [] for name in runs}

@@ -1,4 +1,4 @@
-"""One row of the benchmark: its contenders, and how they are measured and compared."""
+"""A benchmark workload: its contenders, and how they are measured and compared."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Race:
     runs: dict[str, Run]
     # Names in `runs`. Our speed is compared with the fastest of these that is present.
     baselines: tuple[str, ...]
-    # Our work divided by the baseline's. Where they differ, the ratio then compares throughput.
+    # Our work divided by the baseline's. It multiplies `Result.ratio`, to compare throughput.
     work_ratio: float = 1
     operations: float = 0  # The floating-point operations of our call.
     cold_bytes: float = 0  # The bytes that our call must read from memory.
@@ -25,7 +25,7 @@ class Race:
 
 @dataclass(frozen=True)
 class Workload:
-    """A named row of the benchmark. Its data is made only when `prepare` is called."""
+    """A named problem to time. Its data is made only when `prepare` is called."""
 
     name: str
     description: str

@@ -20,9 +20,9 @@ class Agreement:
     the shapes, dtypes and options that must match. Leaving the block starts an all-gather, and
     `wait` finishes it. A rank whose block raised takes part too, so that the others do not hang.
 
-    The message is always three integers: a digest of the facts (or -1 after an error) and two
-    lengths. Its size is fixed because gloo aborts the process when the ranks' sizes differ. The
-    facts themselves are sent only after a failure, to word the error.
+    The message is always three integers: a digest of the facts (or -1 after an error), the query
+    count and the key count. Its size is fixed because gloo aborts the process when the ranks' sizes
+    differ. The facts themselves are sent only after a failure, to word the error.
     """
 
     def __init__(self, ranks: Ranks, function: str) -> None:

@@ -31,7 +31,10 @@ class Band:
         return cls(key, _native.Bands(borrow_mask(mask), batch, queries, keys))
 
     def seen(self, queries: range, keys: range) -> range:
-        """Returns the shortest part of `keys` that holds all that `queries` see in any sequence."""
+        """Returns the shortest range within `keys` that holds every key visible to `queries`.
+
+        A key is visible if any of the queries sees it, in any sequence of the batch.
+        """
         return range(*self._bands.visible((queries.start, queries.stop), (keys.start, keys.stop)))
 
     def block_mask(self, queries: range, keys: range) -> Mask:

@@ -124,7 +124,7 @@ def run_over_shares(
         facts |= {"order": order, "return_lse": bool(return_lse)}
         q, k, v = (_reorder(x, layout) for x in (q, k, v))
         agreement.state(facts, q.shape[TOKENS], k.shape[TOKENS])
-    # Without a mask the result does not depend on the order, so any one will serve.
+    # Without a mask the result does not depend on the order, so a missing order may be either.
     queries, keys = (Placement(order or "zigzag", lengths) for lengths in agreement.wait())
     if mask.left is not None or mask.right is not None:
         queries.check_lengths("q")

@@ -40,8 +40,8 @@ def sharded_decode(
     the ranks in any way. `kv_lens` and `page_table` describe this rank's cache. The other keywords
     are those of `attention`, and there is no mask.
 
-    If q differs between the ranks, they all raise. On a GPU the rows that differ are NaN instead,
-    because raising would mean waiting for the GPU at every step.
+    If q differs between the ranks, they all raise. On a GPU they do not raise, because that would
+    mean waiting for the GPU at every step. Instead, the output is NaN in the rows where q differs.
     """
     ranks = Ranks(group)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}

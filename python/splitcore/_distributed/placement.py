@@ -1,4 +1,4 @@
-"""Which tokens of a sequence each rank holds."""
+"""Which tokens of a sequence each rank holds. In this package, those tokens are its "share"."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,7 +10,10 @@ Order = Literal["zigzag", "contiguous"]
 
 
 def check_order(order: object) -> Order:
-    """Returns a valid order, and refuses None: the shares' lengths do not reveal their order."""
+    """Returns `order` if it is "zigzag" or "contiguous", and raises otherwise.
+
+    There is no default, because the shares' lengths do not show how the sequence was sharded.
+    """
     if order == "zigzag":
         return "zigzag"
     if order == "contiguous":
@@ -32,8 +35,11 @@ def consecutive_runs(lengths: tuple[int, ...]) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
-def part(tensor: torch.Tensor, axis: int, wanted: range, first: int = 0) -> torch.Tensor:
-    """Returns a view of the `wanted` indices of an axis whose first element has index `first`."""
+def slice_of(tensor: torch.Tensor, axis: int, wanted: range, first: int = 0) -> torch.Tensor:
+    """Returns a view of the positions `wanted` along `axis`.
+
+    Positions are those of the whole sequence, or of all the heads. `tensor` starts at `first`.
+    """
     return tensor.narrow(axis, wanted.start - first if wanted else 0, len(wanted))
 
 
@@ -43,9 +49,9 @@ class Placement:
 
     A contiguous share is one run, and the sequence is those runs in the order of the ranks.
 
-    A zigzag share is two runs. The sequence is the first runs in the order of the ranks, then the
-    second runs in reverse. Each rank thus holds an early run, whose causal queries see few keys,
-    together with a late one, whose queries see many.
+    A zigzag share is two runs. With 3 ranks, the sequence is cut into 6 runs, which go to ranks
+    0, 1, 2, 2, 1, 0. Each rank thus holds an early run, whose causal queries see few keys, together
+    with a late one, whose queries see many.
     """
 
     order: Order
@@ -70,14 +76,17 @@ class Placement:
 
     def sequence_views(self, sequence: torch.Tensor, axis: int) -> list[list[torch.Tensor]]:
         """For each rank, views of its runs within the whole sequence."""
-        return [[part(sequence, axis, run) for run in runs] for runs in self.runs()]
+        return [[slice_of(sequence, axis, run) for run in runs] for runs in self.runs()]
 
     def share_views(self, share: torch.Tensor, axis: int) -> list[torch.Tensor]:
         """Views of the runs within one rank's share."""
         return [share] if self.order == "contiguous" else list(share.tensor_split(2, axis))
 
     def check_lengths(self, name: str) -> None:
-        """Refuses zigzag shares that `shard` cannot have made. Contiguous ones have any length."""
+        """Raises if zigzag shares do not have the lengths that `shard` gives.
+
+        Contiguous shares may have any lengths.
+        """
         expected = even_lengths(self.total, len(self.lengths))
         if self.order == "zigzag" and self.lengths != expected:
             raise ValueError(

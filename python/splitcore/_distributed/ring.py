@@ -9,7 +9,7 @@ from splitcore._arrays import Array
 from splitcore._attention import attention, merge
 from splitcore._distributed.band import Band, hull
 from splitcore._distributed.call import TOKENS, Layout, Result, ShardedCall, run_over_shares
-from splitcore._distributed.placement import Order, Placement, part
+from splitcore._distributed.placement import Order, Placement, slice_of
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
@@ -28,7 +28,7 @@ class KvRun(NamedTuple):
 
     def cut(self, keys: range) -> "KvRun":
         """Returns a view of these positions only."""
-        return KvRun(keys, *(part(x, TOKENS, keys, self.keys.start) for x in (self.k, self.v)))
+        return KvRun(keys, *(slice_of(x, TOKENS, keys, self.keys.start) for x in (self.k, self.v)))
 
     def room_for(self, keys: range) -> "KvRun":
         """Returns uninitialised K and V like these, with room to receive these positions."""
@@ -49,7 +49,7 @@ class RunningResult:
             out_dtype=torch.float32,
         )
         # Start from the result over no keys. Only this call adds the sinks, so they count once.
-        k, v = (part(x, TOKENS, range(0)) for x in (call.k, call.v))
+        k, v = (slice_of(x, TOKENS, range(0)) for x in (call.k, call.v))
         self.out, self.lse = self._attend(call.q, k, v, sinks=call.sinks)
         views = (call.queries.share_views(x, TOKENS) for x in (call.q, self.out, self.lse))
         self._runs = list(zip(call.queries.runs()[call.ranks.own], *views, strict=True))
@@ -60,7 +60,7 @@ class RunningResult:
             for first in range(0, len(run), _SLAB_QUERIES):
                 rows = run[first : first + _SLAB_QUERIES]
                 if keys := self._band.seen(rows, kv.keys):
-                    q, out, lse = (part(x, TOKENS, rows, run.start) for x in views)
+                    q, out, lse = (slice_of(x, TOKENS, rows, run.start) for x in views)
                     _, k, v = kv.cut(keys)
                     new_out, new_lse = self._attend(q, k, v, mask=self._band.block_mask(rows, keys))
                     out[...], lse[...] = merge([out, new_out], [lse, new_lse])
@@ -78,7 +78,7 @@ class Hop(NamedTuple):
 def plan_hops(band: Band, queries: Placement, keys: Placement, rank: int) -> list[Hop]:
     """Returns what `rank` sends and receives in each step of the ring.
 
-    Keys are passed on only while a rank that has yet to receive them can see them. The last step
+    A key is passed on only if some rank later in the ring has a query that sees it. The last step
     therefore moves nothing.
     """
     query_runs, key_runs, count = queries.runs(), keys.runs(), len(keys.lengths)

@@ -15,9 +15,9 @@ from splitcore._tensor_checks import refuse_gradients
 def shard(x: Array, axis: int, *, group: Group = None, order: Order = "zigzag") -> Array:
     """Returns a copy of this rank's share of x along `axis`.
 
-    A "zigzag" share is a run of tokens from each half of the axis, which evens out causal work. A
-    "contiguous" share is the r-th run, on rank r. The shares' lengths differ by at most 1, and may
-    be 0.
+    With "zigzag", rank r gets two runs of tokens: the r-th from the start and the r-th from the
+    end, which evens out causal work. With "contiguous", it gets the r-th run. The shares' lengths
+    differ by at most 1, and may be 0.
 
     Nothing is sent: each rank cuts its own x. `shard(torch.arange(n), 0)` gives the positions that
     this rank holds.

@@ -1,4 +1,4 @@
-"""Ulysses attention: the ranks divide the heads between them for the length of the call.
+"""Ulysses attention: the ranks divide the heads between them during the call.
 
 Each rank trades its own tokens of every head for every token of some heads, runs attention on
 those heads, and trades the result back.
@@ -12,7 +12,13 @@ import torch
 from splitcore._arrays import Array
 from splitcore._attention import attention
 from splitcore._distributed.call import HEADS, TOKENS, Layout, Result, ShardedCall, run_over_shares
-from splitcore._distributed.placement import Order, Placement, consecutive_runs, even_lengths, part
+from splitcore._distributed.placement import (
+    Order,
+    Placement,
+    consecutive_runs,
+    even_lengths,
+    slice_of,
+)
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
@@ -33,7 +39,7 @@ def ulysses_attention(
     sinks: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Computes what `ring_attention` does, but each rank works on every token of some query heads.
+    """Computes what `ring_attention` does, but each rank computes every token of some query heads.
 
     The arguments and the result are the same. The number of ranks need not divide the head counts.
     """
@@ -67,17 +73,17 @@ def _attend_own_heads(call: ShardedCall, q_heads: list[range]) -> Result:
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     for heads, kv in _equal_groups(own, own_kv, group):
         _, some_lse = attention(
-            part(q, HEADS, heads, own.start),
-            part(k, HEADS, kv, own_kv.start),
-            part(v, HEADS, kv, own_kv.start),
+            slice_of(q, HEADS, heads, own.start),
+            slice_of(k, HEADS, kv, own_kv.start),
+            slice_of(v, HEADS, kv, own_kv.start),
             mask=call.mask,
             scale=call.scale,
             softcap=call.softcap,
-            sinks=None if call.sinks is None else part(call.sinks, 0, heads),
+            sinks=None if call.sinks is None else slice_of(call.sinks, 0, heads),
             return_lse=True,
-            out=part(out, HEADS, heads, own.start),
+            out=slice_of(out, HEADS, heads, own.start),
         )
-        part(lse, HEADS, heads, own.start).copy_(some_lse)
+        slice_of(lse, HEADS, heads, own.start).copy_(some_lse)
     return out, lse
 
 
@@ -118,4 +124,4 @@ def _head_views(
     share: torch.Tensor, tokens: Placement, heads: list[range]
 ) -> list[list[torch.Tensor]]:
     """Returns, for each rank, views of that rank's heads in each run of this rank's share."""
-    return [tokens.share_views(part(share, HEADS, each), TOKENS) for each in heads]
+    return [tokens.share_views(slice_of(share, HEADS, each), TOKENS) for each in heads]

@@ -1,4 +1,4 @@
-"""Time the benchmark workloads beside the installed peers and this machine's limits."""
+"""Time the benchmark workloads against other installed libraries and this machine's limits."""
 
 import argparse
 import json
@@ -22,14 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"workloads, or the groups {', '.join(GROUPS)} "
+        help=f"the workloads to run, or any of the groups {', '.join(GROUPS)} "
         f"(default: all but {' and '.join(ON_REQUEST)})",
     )
     parser.add_argument(
         "--rounds", type=whole_number, default=5, help="rounds of timing (default: 5)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="run the sweep, and draw it")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the sweep's ratios; with no NAME, run the sweep",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     workloads = select_workloads(names)
     facts, limits, results = sc.info(), Limits(), []
     errors = Console(stderr=True)
-    # A refresh thread would compete with what is being timed.
+    # Refresh the bar only between rounds: a refresh thread would compete with what is being timed.
     with Progress(
         console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
     ) as progress:

@@ -30,7 +30,7 @@ _TOLERANCE = 1e-5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workers", type=whole_number, help="plan for this many (default: the threads)"
+        "--workers", type=whole_number, help="number of workers (default: the thread count)"
     )
 
 

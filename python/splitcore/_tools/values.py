@@ -5,7 +5,8 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-# Longer numbers stay floats, so that 1e999999999 is never expanded. 64 bits need far fewer digits.
+# The most digits in a number that is parsed as an int, well above what 64 bits need. A longer
+# number becomes a float, so that 1e999999999 is never expanded.
 _MOST_DIGITS = 40
 
 DTYPE_BYTES = {

@@ -25,8 +25,8 @@ def _pytorch_fuses(q_shape: Shape, kv_shape: Shape) -> bool:
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
 
 
-# Older versions of PyTorch do not fuse grouped heads or 3-D inputs. `allocate_result` must know,
-# because the fused and unfused paths give different strides.
+# Whether this PyTorch fuses grouped heads and 3-D inputs, which older versions do not.
+# `allocate_result` depends on it, because the fused and unfused paths give different strides.
 _FUSES_GROUPED_HEADS = _pytorch_fuses((1, 2, 1, 8), (1, 1, 1, 8))
 _FEWEST_FUSED_AXES = 3 if _pytorch_fuses((1, 1, 8), (1, 1, 8)) else 4
 
@@ -72,8 +72,8 @@ def _expands(shape: Shape, target: Shape) -> bool:
 def allocate_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, leading: Shape) -> Tensor:
     """Allocates the result with the strides that PyTorch would give it, since models `view` it.
 
-    The result of PyTorch's fused kernel has q's order of axes in memory. That of its unfused path
-    is contiguous.
+    PyTorch's fused kernel gives a result with q's order of axes in memory. Its unfused path gives a
+    contiguous result.
     """
     shape = (*leading, q.shape[-2], v.shape[-1])
     is_fused = (
@@ -109,7 +109,7 @@ def attend(
         return out
 
     # Flattening the batch axes into one would copy the operands that broadcast. Instead, each call
-    # takes the longest batch axis, and a loop covers the others.
+    # uses the longest batch axis as its batch, and a loop runs over the other axes.
     longest = batch.index(max(batch))
     indices: list[Any] = [range(size) for size in batch]
     indices[longest] = [slice(None)]

@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def unfit_context() -> str | None:
-    """Returns the reason, as `stats()` names it, why PyTorch's state rules out our kernel, or None.
+    """Returns "gradients" or "tracing" if PyTorch's state rules out our kernel, and otherwise None.
 
     Autograd and tracers follow only PyTorch's operators, and would treat our result as a constant.
+    `stats()` counts the call under the returned reason.
     """
     if forward_ad._current_level >= 0:
         return "gradients"

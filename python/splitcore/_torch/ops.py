@@ -130,7 +130,7 @@ def _split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
 
 
 def _allocate_split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
-    # The length that a size of -1 stands for. The sum includes that -1.
+    # The length of the piece whose size is -1. The final "- 1" undoes that -1 in the sum.
     rest = x.shape[axis] - sum(sizes) - 1
     sizes = [rest if isinstance(size, int) and size == -1 else size for size in sizes]
     return [x.new_empty(piece.shape) for piece in x.split_with_sizes(sizes, axis)]

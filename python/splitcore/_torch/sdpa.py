@@ -104,7 +104,7 @@ def _try_fast_path(
 
 
 def _for_chosen_back_end(out: Tensor) -> Tensor:
-    """Matches PyTorch, whose result is contiguous if `sdpa_kernel` has turned fusion off."""
+    """Makes `out` contiguous if `sdpa_kernel` has turned fusion off, as PyTorch's result is."""
     return out if _is_fused_kernel_enabled() else out.contiguous()
 
 

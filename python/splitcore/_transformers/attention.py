@@ -52,7 +52,7 @@ def attention_forward(
     if reason is None:
         try:
             out = _serve(eager, query, key, value, mask, step, options)
-        # Dtypes and shapes are left to the library, which checks them faster than Python can.
+        # We leave the checks of dtypes and shapes to C++, which is faster, and catch its refusal.
         except (TypeError, ValueError) as error:
             if not is_refusal(error):
                 raise
@@ -147,11 +147,12 @@ def _serve(
         return _attend_varlen(step, query, key, value, **scoring)
 
     batch, _, keys, _ = key.shape
-    if query_batch == 1 != batch:  # Learned queries come with a batch of 1.
+    if query_batch == 1 != batch:  # A model may use one set of learned queries for the whole batch.
         query = query.expand(batch, -1, -1, -1)
     keywords, empty_rows = read_mask(mask, bias, (batch, 1, queries, keys))
     out = attend(query, key, value, **scoring, **keywords)
-    # With sinks, eager gives the sink all of an empty row's weight, so the kernel's 0 is right.
+    # Make empty rows match eager's. With sinks they already do: the sink has all the weight, so
+    # both give 0.
     if empty_rows is not None and scoring.get("sinks") is None:
         _fill_with_mean_value(out, empty_rows.expand(batch, heads, queries), value)
     return out

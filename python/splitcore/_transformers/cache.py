@@ -62,7 +62,8 @@ def _refuse_config(value: object) -> None:
 def _lone_config(config: PreTrainedConfig, second: object) -> PreTrainedConfig:
     """Checks and returns a config that was given as the first argument, as in `Cache(config)`.
 
-    That form stands for a model's whole cache, so an encoder-decoder, which needs two, is refused.
+    `Cache(config)` must be a model's whole cache. An encoder-decoder needs two caches, so its
+    config is refused.
     """
     if second is not None:
         raise TypeError("a config is followed by a second one; expected Cache(config, format=...)")

@@ -109,7 +109,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
             self._values.select(pick_rows)
 
     def __copy__(self) -> "Layer":
-        """Copies the buffers too, since updating a stock layer does not change its shallow copy."""
+        """Copies the buffers too. As with a stock layer, updates must not change a shallow copy."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _keys=deepcopy(self._keys), _values=deepcopy(self._values))
         return copy

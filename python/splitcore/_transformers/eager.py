@@ -83,7 +83,8 @@ def usual_attention(
 ) -> tuple[Tensor, Tensor]:
     """The kernel's formula in plain PyTorch.
 
-    Eager functions are compared with this one. It also stands in for a module that has none.
+    Each module's eager function is compared with this function. A module that has no eager function
+    uses this one in its place.
     """
     for name in _SPECIAL_KEYWORDS:
         if options.get(name) is not None:
@@ -114,8 +115,8 @@ def computes_usual_attention(
 ) -> bool:
     """Tests whether the eager function agrees with `usual_attention` on a few random tokens.
 
-    The trial takes its heads, widths and options from a real call. It is needed because a model may
-    do anything in its eager function, whatever that function is named.
+    The trial uses the head counts, widths and options of a real call. It is needed because a model
+    may do anything in its eager function, whatever that function is named.
     """
     query, key, value = operands
     generator = torch.Generator().manual_seed(0)

@@ -57,7 +57,8 @@ def make_mask(
     """
     sizes = batch_size, q_length, kv_length
     device = torch.device(options.get("device", "cpu"))
-    # A trace would keep the lengths of this batch as constants, and a meta tensor has no values.
+    # Use eager's own mask when tracing and on the meta device. A trace would keep the lengths of
+    # this batch as constants, and a meta tensor has no values to find them from.
     if unfit_context() or device.type == "meta":
         if attention_mask is not None:
             # Whether the mask may be skipped depends on its values, which cannot be read here.
@@ -77,8 +78,9 @@ def make_mask(
         return None
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
 
-    # A lazy tensor is made dense inside a PyTorch operator, where `vmap` does not work. A band can
-    # be built without `vmap`, so it can wait. Any other pattern must be evaluated at once.
+    # A band's dense mask is built only if it is needed. Any other pattern is evaluated at once,
+    # because it may need `vmap`, which does not work inside the PyTorch operator that makes a lazy
+    # tensor dense.
     band = _band_of(mask_function)
     if band is None:
         keep = stock.sdpa_mask(*arguments, **options)
@@ -131,8 +133,8 @@ def _from_additive(mask: Tensor) -> KernelMask:
     """Passes an additive mask as the bias, and finds its empty rows if it is float16.
 
     In the other dtypes, the lowest finite number swamps a score in the kernel as it does in eager,
-    so an empty row needs no correction. The lowest float16 does not, since the kernel adds in
-    float32.
+    so an empty row needs no correction. The lowest float16 is too small to swamp a score, since the
+    kernel adds in float32.
     """
     if mask.dtype is not torch.float16 or not mask.numel():
         return KernelMask({"bias": mask})

@@ -1,4 +1,4 @@
-"""Prepares each model that is put on "splitcore", and warns if the model will never call it.
+"""Prepares each model that selects "splitcore", and warns if the model will never call it.
 
 transformers accepts a registered name for every model, including those that will never call our
 function. It has no hook for the moment when a model's attention is chosen, so `install` wraps

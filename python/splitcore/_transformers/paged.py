@@ -1,8 +1,9 @@
 """Lets `generate_batch` run on our attention, which reads transformers' pool of pages in place.
 
-transformers has no registry for this. `switch_to_cb_friendly_attn` admits only the stock attention
-implementations, and `PagedAttentionCache.update` gathers every key at every step. So `install`
-wraps both methods. For a model that is not on "splitcore", the wrappers call the originals.
+`generate_batch` cannot be extended through a registry. `switch_to_cb_friendly_attn` admits only the
+stock attention implementations, and `PagedAttentionCache.update` gathers every key at every step.
+So `install` wraps both methods. For a model that is not on "splitcore", the wrappers call the
+originals.
 """
 
 from functools import cache, wraps
@@ -137,8 +138,8 @@ def install() -> None:
 def _current_step(allocator: Any, options: dict[str, Any]) -> Step:
     """Returns the allocator's `Step`, which is built once and reused by each of its layers.
 
-    transformers makes new index tensors for each step, so a new `read_index` shows that one has
-    begun.
+    transformers makes new index tensors for each step, so a new `read_index` shows that a new step
+    has begun.
     """
     step: Step | None = getattr(allocator, _STEP, None)
     if step is None or step.read_index is not options["read_index"][allocator.index]:

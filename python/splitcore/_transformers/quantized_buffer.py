@@ -18,8 +18,8 @@ class StoredTokens(NamedTuple):
     """Quantised tokens. `codes`, `scales` and `exact` are each [batch, heads, tokens, some width].
 
     A token's value is its codes times its scales, plus its row of `exact`. `exact` holds the
-    columns that are stored unrounded, and `columns` says which those are for each head. Both are
-    None if there are no such columns.
+    outlier channels, unrounded, and `columns` holds their indices for each head. Both are None if
+    there are no outlier channels.
     """
 
     codes: Tensor
@@ -72,10 +72,10 @@ class LazyTokens(LazyTensor):
 class QuantizedBuffer:
     """One layer's keys or its values in a quantised format, with the methods of `TokenBuffer`.
 
-    One large column would set the scale of every token, and leave the other columns few distinct
-    codes. With `keeps_large_columns`, such a column becomes an exact column: from the update in
-    which it is found, it is stored unrounded and is zero in the codes. Earlier tokens keep their
-    codes, so no token is rounded twice.
+    An outlier channel would set the scale of every token, and leave the other channels few distinct
+    codes. With `keeps_large_columns`, the buffer looks for outlier channels. Once it finds one, it
+    stores that channel unrounded, with zero in the codes, for that update's tokens and all later
+    ones. Earlier tokens keep their codes, so no token is rounded twice.
     """
 
     _tokens: Tensor | None
@@ -93,12 +93,12 @@ class QuantizedBuffer:
         # A buffer for each of "codes" and "scales" and, when they are needed, "exact" and
         # "gradient_path".
         self._parts: dict[str, TokenBuffer] = {}
-        # The indices of each head's exact columns, as [heads, n], in the order in which they were
-        # found.
+        # The indices of each head's outlier channels, as [heads, n], in the order in which they
+        # were found.
         self._columns: Tensor | None = None
-        # For each exact column, the position of the first token that stores it unrounded.
+        # For each outlier channel, the position of the first token that stores it unrounded.
         self._found_at: list[int] = []
-        # The next token's position, which counts the tokens that have left a window.
+        # The next token's position. It includes the tokens that have left a window.
         self._position = 0
 
     def assign_codes(self, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype) -> None:
@@ -157,7 +157,7 @@ class QuantizedBuffer:
     def drop(self, oldest: int, newest: int) -> None:
         """Removes `oldest` tokens from the start and `newest` tokens from the end.
 
-        Exact columns that were found only in the removed newest tokens are forgotten too.
+        Outlier channels that were found only in the removed newest tokens are forgotten too.
         """
         if not (oldest or newest):
             return
@@ -235,14 +235,14 @@ class QuantizedBuffer:
         self._tokens = None
 
     def _take_large_columns(self, new: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Looks for more large columns, and splits `new` into (what to quantise, exact columns).
+        """Looks for new outlier channels, and splits `new` into (what to quantise, outliers).
 
         The full search is slow, so it runs only if `has_spike` finds a very large element in `new`,
         or the count of tokens reaches a multiple of `RUN_TOKENS` or a power of two.
         """
         _, heads, count, _ = new.shape
         known = self._columns
-        # int4 has so few codes that it keeps large columns even if none is severe.
+        # int4 has so few codes that it keeps outlier channels even if none is severe.
         only_severe = known is None and self._format != "int4"
         start, end, run = self._position, self._position + count, large_columns.RUN_TOKENS
         if start // run == end // run and start.bit_length() == end.bit_length():
@@ -265,7 +265,7 @@ class QuantizedBuffer:
         """Makes the buffer `name` as wide as `new`, with zeros for the tokens already stored.
 
         The buffer is created if it is missing. "exact" grows when this update has found more
-        columns.
+        outlier channels.
         """
         part = self._parts.get(name)
         if part is None:

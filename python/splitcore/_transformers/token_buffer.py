@@ -151,7 +151,7 @@ class TokenBuffer:
         return self._buffer.as_strided(shape, self._strides, first * width)  # type: ignore[union-attr]
 
     def _release_view(self) -> None:
-        """Forgets the view from `read`, so that it prevents writes only while a caller holds it.
+        """Drops our reference to `read`'s view, so that only a caller's reference blocks writes.
 
         If the caller has made the view require gradients, or pointed it at other memory, the view
         becomes the contents and the buffer is given up. The same happens while tracing.
@@ -174,8 +174,8 @@ class TokenBuffer:
         """Whether the buffer may be written in place, because nothing else can see its storage.
 
         Every view, NumPy array and DLPack capsule of the buffer raises the storage's use count. A
-        view in another process does not, but sending one there moves the storage, which changes its
-        address.
+        view in another process is not counted, but sending it there moves the storage to shared
+        memory, which changes its address.
         """
         storage = self._storage
         return (

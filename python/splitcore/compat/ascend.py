@@ -31,7 +31,7 @@ _SPLIT_FIELDS = {"element_bytes": Field(integer), "cores": Field(integer), **BUF
 def split_v(
     x: Array, size_splits: Sequence[int] | Array, split_dim: int, num_split: int | None = None
 ) -> Pieces:
-    """Copies x into pieces of these sizes along an axis. One negative size takes the remainder."""
+    """Copies x into pieces of these sizes along an axis. One may be negative, for the rest."""
     x = _with_an_axis(x)
     sizes, axis = _cuts(x, sizes=size_splits, axis=integer(split_dim, "split_dim"))
     if num_split is not None and integer(num_split, "num_split") != len(sizes):
@@ -41,7 +41,7 @@ def split_v(
 
 @outside_graphs
 def split(split_dim: int, x: Array, num_split: int) -> Pieces:
-    """Copies x into equal pieces along an axis. A single piece ignores `split_dim`."""
+    """Copies x into equal pieces along an axis. With one piece, `split_dim` is ignored."""
     x, pieces = _with_an_axis(x), integer(num_split, "num_split")
     return sc.split(x, *_cuts(x, pieces=pieces, axis=integer(split_dim, "split_dim")))
 

@@ -13,7 +13,7 @@ from transformers.models.mistral.modeling_mistral import eager_attention_forward
 from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
 
 import tiny_models
-from splitcore._bench import model_rows
+from splitcore._bench import model_workloads
 from splitcore._transformers.attention import attention_forward
 from tiny_models import (
     CONFIGS,
@@ -325,9 +325,11 @@ def test_a_compiled_model(calls):
 
 
 def test_the_benchmark_checks_its_contenders(monkeypatch, calls):
-    monkeypatch.setitem(model_rows._SMOLLM2_135M, "num_hidden_layers", 1)
-    monkeypatch.setitem(model_rows._SMOLLM2_135M, "vocab_size", 99)
-    first_token, generation = (row for row in model_rows.ROWS if row.name.endswith("-64"))
+    monkeypatch.setitem(model_workloads._SMOLLM2_135M, "num_hidden_layers", 1)
+    monkeypatch.setitem(model_workloads._SMOLLM2_135M, "vocab_size", 99)
+    first_token, generation = (
+        each for each in model_workloads.WORKLOADS if each.name.endswith("-64")
+    )
     first_token.prepare()
     run = generation.prepare().runs["splitcore"]
     calls.clear()

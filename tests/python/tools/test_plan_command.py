@@ -276,7 +276,7 @@ def test_the_picture_has_every_visible_pair_once():
     flags = {"q_lens": [1], "kv_lens": [3000], "q_heads": 1, "mask": mask, "machine": "h100"}
     flags["dtype"] = "float16"
     (plan,) = plan_attention.report(read_request(None, flags), ["splitcore"]).plans
-    picture = plan.lay_out()
+    picture = plan.make_picture()
     keys = [
         np.multiply([box.left, box.right], 3000 / picture.outlines[0].right)
         for box in picture.boxes

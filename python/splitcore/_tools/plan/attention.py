@@ -14,8 +14,8 @@ from splitcore._fields import Field, boolean, check_names, read_fields
 from splitcore._numbers import integer, integers
 from splitcore._tools.plan.input import MASK_KEYS, Request, as_object
 from splitcore._tools.plan.machines import PARTITIONERS, describe_on_machine
-from splitcore._tools.plan.report import Report, Shares, counted, range_text
-from splitcore._tools.plan.tile_map import lay_out_tiles
+from splitcore._tools.plan.report import PlanSummary, Report, counted, range_text
+from splitcore._tools.plan.tile_map import picture_of_tiles
 from splitcore._tools.values import read_dtype
 
 __all__ = ["PARTITIONERS", "report"]
@@ -28,7 +28,7 @@ _MAX_ROWS = 1 << 27
 _PLAN_KEYS = [
     key for key in inspect.signature(sc.plan).parameters if key not in ("device", "workers")
 ]
-# The arguments of `sc.plan` that may be added to Ascend's input, which has no widths or dtypes.
+# The arguments of `sc.plan` that may be added to a problem in Ascend's form, which lacks them.
 _WIDTH_KEYS = ["head_dim", "v_dim", "dtype", "kv_format"]
 
 
@@ -53,8 +53,8 @@ def report(request: Request, partitioners: Sequence[str]) -> Report:
     described = [describe_on_machine(plan, request.machine, name) for name in partitioners]
     problem = described[0]["problem"]
     unit = "units" if request.machine["name"] == "ascend" else "ns"
-    plans = [_shares(*pair) for pair in zip(partitioners, described, strict=True)]
-    return Report(request, problem, _summary(problem), unit, plans)
+    plans = [_summarise_plan(*pair) for pair in zip(partitioners, described, strict=True)]
+    return Report(request, problem, _describe_problem(problem), unit, plans)
 
 
 def _read_plan(request: Request) -> sc.Plan:
@@ -96,7 +96,7 @@ def _take(fields: dict[str, Any], wanted: dict[str, Field]) -> dict[str, Any]:
     return read_fields({key: fields.pop(key) for key in wanted if key in fields}, wanted)
 
 
-def _summary(problem: dict[str, Any]) -> str:
+def _describe_problem(problem: dict[str, Any]) -> str:
     def lengths(name: str) -> str:
         values = problem[name] or [0]
         return range_text([min(values), max(values) + 1])
@@ -120,8 +120,8 @@ def _rows_in(block: dict[str, Any]) -> int:
     return int((heads[1] - heads[0]) * (rows[1] - rows[0]))
 
 
-def _shares(partitioner: str, plan: dict[str, Any]) -> Shares:
-    """Summarises a plan. A core's load is its cost in the cascade pass plus the main pass."""
+def _summarise_plan(partitioner: str, plan: dict[str, Any]) -> PlanSummary:
+    """Summarises a plan. A core's share includes its work in both the cascade and main passes."""
     passes = (plan["pooled"], plan)
     idle = {"cost": 0, "items": []}
     cores = list(zip_longest(*(each["workers"] for each in passes), fillvalue=idle))
@@ -132,14 +132,14 @@ def _shares(partitioner: str, plan: dict[str, Any]) -> Shares:
         core_facts.append({"tiles": sum(item["tiles"] for item in items), "split rows": split_rows})
     merges = [merge for each in passes for merge in each["merges"]]
     split_rows = sum(map(_rows_in, merges))
-    return Shares(
+    return PlanSummary(
         partitioner,
-        loads=[sum(worker["cost"] for worker in workers) for workers in cores],
+        share_costs=[sum(worker["cost"] for worker in workers) for workers in cores],
         facts={"split rows": split_rows, "merges": len(merges)},
         core_facts=core_facts,
         merge_facts=_merge_facts(plan["pooled"], pooled=True) + _merge_facts(plan, pooled=False),
         details={"split_rows": split_rows} | {k: plan[k] for k in ("workers", "merges", "pooled")},
-        lay_out=partial(lay_out_tiles, plan),
+        make_picture=partial(picture_of_tiles, plan),
     )
 
 

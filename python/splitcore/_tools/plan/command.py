@@ -14,53 +14,91 @@ from splitcore._tools.plan.report import Report
 from splitcore._tools.plan.text import print_report
 from splitcore._tools.values import whole_number
 
-# The parsed arguments that describe neither the problem nor the machine.
+# The parsed arguments that are not fields of a problem file.
 _NOT_FIELDS = ("file", "partitioner", "compare", "json", "plot", "run")
 _NUMBER: dict[str, Any] = {"type": whole_number, "metavar": "N"}
+_NUMBERS: dict[str, Any] = {**_NUMBER, "nargs": "+"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", type=Path, help="the problem as JSON; flags override it")
 
     add = parser.add_argument_group("attention").add_argument
-    add("--q-lens", nargs="+", help="one for all sequences, or one for each", **_NUMBER)
-    add("--kv-lens", nargs="+", help="likewise (default: the query lengths)", **_NUMBER)
-    add("--batch", help="default: the length of the longer list", **_NUMBER)
-    add("--q-heads", **_NUMBER)
-    add("--kv-heads", help="default: the query heads", **_NUMBER)
-    add("--head-dim", help="default: 128", **_NUMBER)
-    add("--v-dim", help="default: the head dimension", **_NUMBER)
-    add("--dtype", help="such as bfloat16 or bf16; also for a split (default: float32)")
-    add("--kv-format", metavar="FORMAT", help="of a quantised cache, such as int8")
-    add("--causal", action="store_const", const=True, help="the same as --right 0")
-    add("--left", help="how many keys a query sees before its own", **_NUMBER)
-    add("--right", help="and after it", **_NUMBER)
-    add("--align", choices=["bottom_right", "top_left"])
-    add("--shared-prefix-len", **_NUMBER)
-    add("--batch-invariant", action="store_const", const=True)
+    add("--q-lens", help="queries in each sequence; one number applies to all", **_NUMBERS)
+    add(
+        "--kv-lens",
+        help="keys in each sequence; one number applies to all (default: --q-lens)",
+        **_NUMBERS,
+    )
+    add(
+        "--batch",
+        help="number of sequences (default: as many as --q-lens or --kv-lens lists)",
+        **_NUMBER,
+    )
+    add("--q-heads", help="number of query heads", **_NUMBER)
+    add("--kv-heads", help="number of KV heads (default: --q-heads)", **_NUMBER)
+    add("--head-dim", help="head dimension of q and k (default: 128)", **_NUMBER)
+    add("--v-dim", help="head dimension of v (default: --head-dim)", **_NUMBER)
+    add("--dtype", help="dtype of attention or of a split, such as bf16 (default: float32)")
+    add("--kv-format", metavar="FORMAT", help="format of a quantised KV cache, such as int8")
+    add("--causal", action="store_const", const=True, help="a causal mask: the same as --right 0")
+    add("--left", help="how many keys a query sees before its own position", **_NUMBER)
+    add("--right", help="how many keys a query sees after its own position", **_NUMBER)
+    add(
+        "--align",
+        choices=["bottom_right", "top_left"],
+        help="the corner at which the mask's diagonal is aligned (default: bottom_right)",
+    )
+    add("--shared-prefix-len", help="number of keys in a prefix of all sequences", **_NUMBER)
+    add(
+        "--batch-invariant",
+        action="store_const",
+        const=True,
+        help="plan so that a sequence's result does not depend on the rest of the batch",
+    )
 
     add = parser.add_argument_group("split").add_argument
-    add("--shape", nargs="+", **_NUMBER)
-    add("--axis", help="default: 0", **_NUMBER)
-    add("--sizes", nargs="+", help="one may be -1, for the rest", **_NUMBER)
-    add("--pieces", help="a number of equal pieces", **_NUMBER)
+    add("--shape", help="shape of the array to split", **_NUMBERS)
+    add("--axis", help="the axis to cut (default: 0)", **_NUMBER)
+    add("--sizes", help="length of each piece; one may be -1, for the rest", **_NUMBERS)
+    add("--pieces", help="number of equal pieces, in place of --sizes", **_NUMBER)
 
     add = parser.add_argument_group("machine").add_argument
-    add("--machine", choices=MACHINES, help="default: cpu. The other two are models")
-    add("--cores", help="default: the threads; Ascend 24; H100 132", **_NUMBER)
-    add("--tile-rows", help="Ascend only (default: 128)", **_NUMBER)
-    add("--tile-keys", help="Ascend only (default: 512)", **_NUMBER)
-    add("--row-order", choices=ROW_ORDERS, help="Ascend only (default: token_major)")
-    add("--buffer-bytes", help="for a split on Ascend (default: 253952)", **_NUMBER)
+    add(
+        "--machine",
+        choices=MACHINES,
+        help="the machine to plan for (default: cpu); ascend and h100 need no such hardware",
+    )
+    add(
+        "--cores",
+        help="number of cores (default: the thread count for cpu, 24 for ascend, 132 for h100)",
+        **_NUMBER,
+    )
+    add("--tile-rows", help="rows in a tile on Ascend (default: 128)", **_NUMBER)
+    add("--tile-keys", help="keys in a tile on Ascend (default: 512)", **_NUMBER)
+    add(
+        "--row-order",
+        choices=ROW_ORDERS,
+        help="order of a KV head's rows on Ascend (default: token_major)",
+    )
+    add(
+        "--buffer-bytes",
+        help="size of each core's buffer, for a split on Ascend (default: 253952)",
+        **_NUMBER,
+    )
 
     output = parser.add_argument_group("output")
     add = output.add_mutually_exclusive_group().add_argument
-    add("--partitioner", choices=PARTITIONERS, help="default: ascend on an Ascend, else splitcore")
+    add(
+        "--partitioner",
+        choices=PARTITIONERS,
+        help="how to divide the work (default: ascend on an Ascend, else splitcore)",
+    )
     add("--compare", action="store_true", help="show every partitioner")
     add = output.add_argument
     add("--json", action="store_true", help="print JSON")
     add("--plot", type=Path, metavar="FILE", help="draw the plan, as .png, .svg or .pdf")
-    add("--title", help="default: the file's name")
+    add("--title", help="title of the report (default: the file's name)")
 
 
 def run(arguments: argparse.Namespace) -> None:

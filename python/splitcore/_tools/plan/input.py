@@ -19,7 +19,7 @@ _MAX_FILE_BYTES = 1 << 28
 _ASCEND_SETTINGS = {*TILE_FIELDS, *REDUCER_FIELDS, *BUFFER_FIELDS}
 _MACHINE_KEYS = {"machine", "cores", *_ASCEND_SETTINGS}
 _COMMON_BATCH_KEYS = {"batch", "kv_heads", "q_lens", "kv_lens"}
-# The keys that only Ascend's input has. Our problems say the same things under other names.
+# The fields that only a problem in Ascend's form has. Our form has other names for them.
 _ASCEND_BATCH_KEYS = BATCH_FIELDS.keys() - _COMMON_BATCH_KEYS
 # Giving one of these flags drops the paired key from the file, because that key would contradict
 # the flag or change its meaning.

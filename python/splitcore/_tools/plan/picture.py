@@ -1,4 +1,4 @@
-"""Draws a report: for each plan, a map of its work coloured by core, beside the cores' loads."""
+"""Draws a report: for each plan, its work coloured by core, beside a bar for each core's share."""
 
 import textwrap
 from pathlib import Path
@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from splitcore._tools.plan.report import LABELS, Box, Map, Report, Shares
+from splitcore._tools.plan.report import LABELS, Box, PlanPicture, PlanSummary, Report
 
 # Titles are the user's own text, so a dollar sign in one must not start a formula.
 _STYLE: dict[Any, Any] = {
@@ -21,9 +21,9 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
 }
 _MOST_Y_LABELS = 12
-_MOST_VECTOR_BOXES = 6000  # A map with more boxes is rasterised.
-# The smallest box that gets a border, as fractions of the map's width and height. A border would
-# hide the colour of a smaller box.
+_MOST_VECTOR_BOXES = 6000  # A picture with more boxes is rasterised.
+# The smallest box that gets a border, as fractions of the picture's width and height. A border
+# would hide the colour of a smaller box.
 _LEAST_BORDERED = (0.005, 0.015)
 
 
@@ -34,10 +34,10 @@ def draw(report: Report, file: Path) -> None:
         figure = Figure(figsize=(10, 4.2 if count == 1 else 1 + 1.55 * count), layout="constrained")
         figure.suptitle(heading, x=0.01, ha="left", fontsize=9.5)
         rows = figure.subplots(count, 2, squeeze=False, sharex="col", width_ratios=(3, 1))
-        colours = _colours(max(len(plan.loads) for plan in report.plans))
+        colours = _colours(max(len(plan.share_costs) for plan in report.plans))
         for plan, (left, right) in zip(report.plans, rows, strict=True):
-            _draw_map(left, plan.lay_out(), colours)
-            _draw_loads(right, report, plan, colours)
+            _draw_work(left, plan.make_picture(), colours)
+            _draw_shares(right, report, plan, colours)
             facts = ", ".join(f"{name} {value}" for name, value in plan.facts.items())
             left.set_title(LABELS[plan.partitioner], loc="left", fontweight="bold")
             left.set_title(facts, loc="right", fontsize=8.5)
@@ -63,7 +63,7 @@ def _corners(boxes: list[Box]) -> Any:
     return np.array(boxes, float).reshape(-1, 5)[:, [[1, 2], [3, 2], [3, 4], [1, 4]]]
 
 
-def _draw_map(axes: Axes, picture: Map, colours: Any) -> None:
+def _draw_work(axes: Axes, picture: PlanPicture, colours: Any) -> None:
     outlines, corners = _corners(picture.outlines), _corners(picture.boxes)
     extent = outlines[:, 2].max(axis=0, initial=0)
     extent[extent == 0] = 1
@@ -88,17 +88,19 @@ def _draw_map(axes: Axes, picture: Map, colours: Any) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _draw_loads(axes: Axes, report: Report, plan: Shares, colours: Any) -> None:
+def _draw_shares(axes: Axes, report: Report, plan: PlanSummary, colours: Any) -> None:
     half = 0.42 if report.cores <= 48 else 0.5
-    bars = [Box(core, 0, core - half, load, core + half) for core, load in enumerate(plan.loads)]
+    bars = [
+        Box(core, 0, core - half, cost, core + half) for core, cost in enumerate(plan.share_costs)
+    ]
     axes.add_collection(PolyCollection(_corners(bars), facecolors=colours, linewidths=0))
-    axes.axvline(sum(plan.loads) / report.cores, color="black", linestyle="--", linewidth=0.8)
+    axes.axvline(sum(plan.share_costs) / report.cores, color="black", linestyle="--", linewidth=0.8)
     axes.set_xlim(0, 1.03 * max(each.largest for each in report.plans) or 1)
     axes.set_ylim(report.cores - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-    axes.set(xlabel=f"load ({report.unit}); the mean is dashed", ylabel="core")
+    axes.set(xlabel=f"share ({report.unit}); the mean is dashed", ylabel="core")
     balance = plan.balance(report.cores)
     axes.set_title(f"largest {plan.largest:,}: {balance:.2f} x the mean", loc="right", fontsize=8.5)
     axes.spines[["top", "right"]].set_visible(False)

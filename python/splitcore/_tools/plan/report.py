@@ -13,10 +13,11 @@ LABELS = {
     "ascend": "Ascend's",
     "splitcore": "splitcore",
 }
-_MODELS = {
+# Where each machine's costs come from. The JSON gives this text as `machine.model`.
+_COST_SOURCES = {
     "cpu": "modelled costs",
-    "ascend": "its published planner's model, not compared with a device",
-    "h100": "a model from published peak figures, not measured",
+    "ascend": "costs from Ascend's published planner, not compared with a device",
+    "h100": "costs from published peak figures, not measured",
 }
 # Control characters, and the surrogates that stand for undecodable bytes in a file name.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -32,12 +33,14 @@ class Box(NamedTuple):
     bottom: float
 
 
-class Map(NamedTuple):
+class PlanPicture(NamedTuple):
     """The picture of one plan's work. y grows downwards."""
 
     boxes: list[Box]
     outlines: list[Box]  # All the work there would be without a mask. `core` is unused.
-    cuts: list[tuple[float, float, float]]  # Vertical black lines, as (x, top, bottom).
+    # Vertical lines, as (x, top, bottom), where a row block is cut between items, or where two of a
+    # split's pieces meet.
+    cuts: list[tuple[float, float, float]]
     x_labels: dict[float, str]
     y_labels: dict[float, str]
     x_caption: str
@@ -45,24 +48,24 @@ class Map(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shares:
+class PlanSummary:
     """One partitioner's plan, in the form that the tables, the JSON and the picture need."""
 
     partitioner: str
-    loads: list[int]  # One for each core in use.
+    share_costs: list[int]  # One for each core in use, in `Report.unit`.
     facts: dict[str, int | str]  # Table columns for the whole plan.
     core_facts: list[dict[str, int | str]]  # Table columns for each core in use.
     merge_facts: list[dict[str, int | str]]  # Table columns for each merge.
     details: dict[str, Any]  # Further fields for the JSON.
-    lay_out: Callable[[], Map]  # Called only if a picture is drawn.
+    make_picture: Callable[[], PlanPicture]  # Builds the picture. Called only for --plot.
 
     @property
     def largest(self) -> int:
-        return max(self.loads, default=0)
+        return max(self.share_costs, default=0)
 
     def balance(self, cores: int) -> float:
         """The largest share divided by the mean share of all the cores, including idle ones."""
-        return self.largest * cores / sum(self.loads) if self.largest else 1.0
+        return self.largest * cores / sum(self.share_costs) if self.largest else 1.0
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,8 @@ class Report:
     request: Request
     problem: dict[str, Any]
     summary: str  # The problem in one line.
-    unit: str  # What the loads are measured in.
-    plans: list[Shares]
+    unit: str  # What the shares' costs are measured in.
+    plans: list[PlanSummary]
 
     @property
     def cores(self) -> int:
@@ -86,7 +89,7 @@ class Report:
         if "tile_rows" in machine:
             line += f", tiles of {machine['tile_rows']} x {machine['tile_keys']}"
         if machine["name"] != "cpu":
-            line += f" ({_MODELS[machine['name']]})"
+            line += f" ({_COST_SOURCES[machine['name']]})"
         title = _UNPRINTABLE.sub(" ", self.request.title)
         return [text for text in (title, self.summary, line) if text]
 
@@ -96,12 +99,12 @@ class Report:
             "version": FORMAT_VERSION,
             "title": self.request.title,
             "problem": self.problem,
-            "machine": machine | {"model": _MODELS[machine["name"]]},
+            "machine": machine | {"model": _COST_SOURCES[machine["name"]]},
             "plans": [
                 {
                     "partitioner": plan.partitioner,
                     "unit": self.unit,
-                    "shares": plan.loads,
+                    "shares": plan.share_costs,
                     "largest_share": plan.largest,
                     "balance": plan.balance(self.cores),
                     **plan.details,

@@ -15,7 +15,7 @@ from splitcore._ascend_fields import BUFFER_FIELDS, CUT_FIELDS, read_cuts
 from splitcore._fields import Field
 from splitcore._numbers import integer
 from splitcore._tools.plan.input import Request
-from splitcore._tools.plan.report import Box, Map, Report, Shares, counted, range_text
+from splitcore._tools.plan.report import Box, PlanPicture, PlanSummary, Report, counted, range_text
 from splitcore._tools.values import DTYPE_BYTES, read_dtype
 
 PARTITIONERS = ("ascend", "splitcore")
@@ -55,7 +55,7 @@ def report(request: Request, partitioners: Sequence[str]) -> Report:
             regions = _our_regions(tiling, rows, edges[-1], problem["element_bytes"])
         else:
             raise ValueError(f"partitioner is {name}; expected ascend or splitcore for a split")
-        plans.append(_shares(name, tiling, regions, problem["element_bytes"], rows, edges))
+        plans.append(_summarise_plan(name, tiling, regions, problem["element_bytes"], rows, edges))
     summary = (
         f"{shape} of {problem['element_bytes']}-byte elements into {counted(len(sizes), 'piece')} "
         f"along axis {axis}: {counted(rows, 'row')} by {counted(edges[-1], 'column')}"
@@ -68,7 +68,7 @@ def _our_regions(
     grid: dict[str, Any], rows: int, columns: int, element_bytes: int
 ) -> list[list[Region]]:
     cuts = [cut // element_bytes for cut in grid["column_cuts_bytes"]]
-    if grid["row_cuts"][-1] < rows:  # A lone piece is planned as one long row.
+    if grid["row_cuts"][-1] < rows:  # A split into one piece is planned as one long row.
         return [_run_regions(run, columns) for run in pairwise(cuts)]
     return _grid_regions(grid["row_cuts"], cuts)
 
@@ -139,21 +139,21 @@ def _run_regions(run: Range, width: int) -> list[Region]:
     return list(regions(*run))
 
 
-def _shares(
+def _summarise_plan(
     partitioner: str,
     tiling: dict[str, Any],
     cores: list[list[Region]],
     element_bytes: int,
     rows: int,
     edges: list[int],
-) -> Shares:
+) -> PlanSummary:
     def extent(regions: list[Region], axis: int) -> str:
         ranges = [region[axis] for region in regions if region[axis][0] < region[axis][1]]
         return range_text([min(ranges)[0], max(end for _, end in ranges)]) if ranges else ""
 
-    return Shares(
+    return PlanSummary(
         partitioner,
-        loads=[
+        share_costs=[
             element_bytes * sum((r[1] - r[0]) * (c[1] - c[0]) for r, c in regions)
             for regions in cores
         ],
@@ -164,13 +164,13 @@ def _shares(
             "strategy": tiling["strategy"],
             "regions": [[{"rows": r, "columns": c} for r, c in regions] for regions in cores],
         },
-        lay_out=partial(_lay_out, cores, rows, edges),
+        make_picture=partial(_picture_of_regions, cores, rows, edges),
     )
 
 
-def _lay_out(cores: list[list[Region]], rows: int, edges: list[int]) -> Map:
+def _picture_of_regions(cores: list[list[Region]], rows: int, edges: list[int]) -> PlanPicture:
     inner_edges = edges[1:-1] if len(edges) <= _MOST_EDGES + 2 else []
-    return Map(
+    return PlanPicture(
         boxes=[
             Box(core, left, top, right, bottom)
             for core, regions in enumerate(cores)

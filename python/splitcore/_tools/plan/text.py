@@ -7,7 +7,7 @@ from rich.bar import Bar
 from rich.console import Console
 from rich.table import Table
 
-from splitcore._tools.plan.report import LABELS, Report, Shares
+from splitcore._tools.plan.report import LABELS, PlanSummary, Report
 
 _MOST_MERGES = 24
 
@@ -22,7 +22,7 @@ def print_report(report: Report) -> None:
     totals = [
         {
             "partitioner": LABELS[plan.partitioner],
-            "cores": len(plan.loads),
+            "cores": len(plan.share_costs),
             **plan.facts,
             "largest": plan.largest,
             "balance": f"{plan.balance(report.cores):.3f}",
@@ -34,17 +34,17 @@ def print_report(report: Report) -> None:
     console.print(f"\nBalance is the largest share ({report.unit}) over the mean of all cores.")
 
 
-def _print_details(console: Console, report: Report, plan: Shares) -> None:
-    total = sum(plan.loads) or 1
+def _print_details(console: Console, report: Report, plan: PlanSummary) -> None:
+    total = sum(plan.share_costs) or 1
     cores = [
         {
             "core": core,
             **facts,
-            report.unit: load,
-            "share": f"{load / total:.1%}",
-            "": Bar(plan.largest, 0, load, width=16),
+            report.unit: cost,
+            "share": f"{cost / total:.1%}",
+            "": Bar(plan.largest, 0, cost, width=16),
         }
-        for core, (load, facts) in enumerate(zip(plan.loads, plan.core_facts, strict=True))
+        for core, (cost, facts) in enumerate(zip(plan.share_costs, plan.core_facts, strict=True))
     ]
     _print_table(console, cores)
     merges = [{"merge": index, **facts} for index, facts in enumerate(plan.merge_facts)]

@@ -7,14 +7,14 @@ rows run down and its keys run across.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from splitcore._tools.plan.report import Box, Map
+from splitcore._tools.plan.report import Box, PlanPicture
 
 _HEADS_ACROSS = 8
 _MOST_CELL_ROWS = 64
-# With more tiles than this, they would be too small to tell apart, so a box shows a run of tiles.
+# The most tiles that get a box each. More would be too small to see, so a box then shows a run.
 _MOST_TILES = 6000
 _CELL_WIDTH = 0.93
-# A fraction of the tallest cell's height, so that a sequence with one query can still be seen.
+# The least height of a cell, as a fraction of the tallest, so that a single query can be seen.
 _LEAST_HEIGHT = 0.15
 
 
@@ -30,7 +30,7 @@ class _Cell(NamedTuple):
         return Box(core, left, top, right, bottom)
 
 
-def lay_out_tiles(plan: dict[str, Any]) -> Map:
+def picture_of_tiles(plan: dict[str, Any]) -> PlanPicture:
     problem = plan["problem"]
     heads, shared = problem["kv_heads"], problem["shared_prefix_len"]
     # (queries, keys) of each sequence. The cascade pass is drawn as one more sequence, "pooled".
@@ -63,8 +63,8 @@ def lay_out_tiles(plan: dict[str, Any]) -> Map:
 
 def _place_cells(
     lengths: dict[int | str, tuple[int, int]], heads: int, group: int
-) -> tuple[dict[tuple[int | str, int], _Cell], Map]:
-    """Returns the cells that fit, by (sequence, KV head), and a map that has no boxes yet."""
+) -> tuple[dict[tuple[int | str, int], _Cell], PlanPicture]:
+    """Returns the cells that fit, by (sequence, KV head), and a picture that has no boxes yet."""
     across = min(heads, _HEADS_ACROSS)
     all_cell_rows = len(lengths) * -(-heads // across)
     cell_rows = [
@@ -75,7 +75,7 @@ def _place_cells(
     most_queries, most_keys = (
         max([1, *(lengths[name][axis] for name, _ in cell_rows)]) for axis in (0, 1)
     )
-    picture = Map(
+    picture = PlanPicture(
         boxes=[],
         outlines=[],
         cuts=[],

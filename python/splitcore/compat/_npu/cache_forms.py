@@ -105,7 +105,7 @@ class _PagesInUse:
         """Returns the scales or offsets that go with the copied pages."""
         factors = checked_tensor(factors, _FACTORS)
         if not by_position:
-            # Factors with four axes have an entry for each page. Others apply to every page.
+            # With four axes, they have an entry for each page. Otherwise they apply to every page.
             return factors[self._ids] if factors.ndim == 4 else factors
         sequences, indices = self._in_use.nonzero(as_tuple=True)
         # The unused slots of a sequence's last page may lie past the last position.

@@ -16,8 +16,11 @@ class DeviceLimitWarning(UserWarning):
 
 
 def warn_of_limit(limit: str) -> None:
-    """Issues a DeviceLimitWarning at the user's line. Call it from an operator's direct helper."""
-    # The five levels are this function, the helper, the operator, `outside_graphs` and the user.
+    """Issues a DeviceLimitWarning. `limit` completes the sentence "Atlas A2 and A3 devices ...".
+
+    Call it from a function that the operator calls directly, so that it names the user's line.
+    """
+    # The five levels are this function, its caller, the operator, `outside_graphs` and the user.
     warnings.warn(f"Atlas A2 and A3 devices {limit}", DeviceLimitWarning, stacklevel=5)
 
 
@@ -70,8 +73,8 @@ def given_together(**arguments: object) -> bool:
     return bool(given)
 
 
-def refuse_dropout(name: str, value: float, without: float) -> None:
-    check_choice(name, value, [without], "because dropout is not offered")
+def refuse_dropout(name: str, value: float, no_dropout_value: float) -> None:
+    check_choice(name, value, [no_dropout_value], "because dropout is not offered")
 
 
 def _either(choices: Collection[object]) -> str:

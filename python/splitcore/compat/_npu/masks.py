@@ -1,6 +1,6 @@
 """Converts Ascend's sparse modes to a `Mask`. In Ascend's mask tensors, true hides a position.
 
-docs/ascend.md defines the modes. `pre` and `next` are the window's reach back and ahead.
+docs/ascend.md defines the modes. A query sees `pre` keys before its position and `next` after it.
 """
 
 from typing import Any
@@ -50,8 +50,9 @@ def checked_prefix(prefix: Any, batch: Batch) -> list[int]:
 def cut_sequence_mask(mode: int, pre: int, next: int, batch: Batch) -> Mask:
     """The mask of modes 7 and 8, in which one sequence's queries are cut between devices.
 
-    That sequence, the last with queries in mode 7 and the first in mode 8, uses the window. The
-    others are causal, aligned at the bottom right in mode 7 and at the top left in mode 8.
+    The cut sequence uses the window. It is the last sequence that has queries in mode 7, and the
+    first in mode 8. The others are causal, aligned at the bottom right in mode 7 and at the top
+    left in mode 8.
     """
     pre, next = _window(mode, pre, next)
     gaps = [k - q for q, k in zip(batch.q_lens, batch.kv_lens, strict=True)]

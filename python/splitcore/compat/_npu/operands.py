@@ -36,8 +36,8 @@ class Operands:
 
     `q`, `k` and `v` are views in our order of axes, except that an NZ pool stays as it is. `rope`
     is (q_rope, k_rope) and `prefix` is the shared prefix's (k, v). `q_starts` and `kv_starts` hold
-    each sequence's first slot under left padding. These four are None if the call has no such
-    thing.
+    each sequence's first slot under left padding. Each of these four is None if the call does not
+    use it.
     """
 
     def __init__(self, arguments: Arguments) -> None:
@@ -117,7 +117,8 @@ class Operands:
     def _packed_batch(self) -> Batch:
         (q_name, q_given), (kv_name, kv_given) = self._lists()
         q_totals, kv_list = non_negative(q_name, q_given), non_negative(kv_name, kv_given)
-        # A first sequence may lack queries or keys; one that lacks both is another convention.
+        # Refuse lists that both start with 0, as flash-attn's `cu_seqlens` do. If only one does,
+        # the first sequence has no queries, or no keys.
         if len(q_totals) > 1 and q_totals[0] == kv_list[0] == 0:
             raise ValueError(f"{q_name} starts with 0; expected running totals with no leading 0")
         check_count(kv_name, kv_list, q_name, q_totals)

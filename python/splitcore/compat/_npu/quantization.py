@@ -32,8 +32,8 @@ _KV_SCALES = ("key_antiquant_scale", "value_antiquant_scale")
 _KV_OFFSETS = ("key_antiquant_offset", "value_antiquant_offset")
 _STACKED = ("antiquant_scale", "antiquant_offset")
 _MX_PAIR = 2 * MX_BLOCK  # MXFP8 scales are stored in pairs, which cover this many elements.
-# The modes whose factors are indexed by a token's position in its sequence, and those indexed by
-# its page and slot.
+# In modes 1, 3 and 6, factors are indexed by a token's position in its sequence. In modes 4 and 5,
+# they are indexed by its page and slot.
 _MODES_BY_POSITION = (1, 3, 6)
 _MODES_BY_PAGE = (4, 5)
 
@@ -212,7 +212,7 @@ def _cache_factors(arguments: Arguments) -> list[tuple[str, int, Tensor, Tensor 
 
 
 def _set_quantized_caches(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
-    """Handles a float query with quantised K and V, and any shared prefix of theirs."""
+    """Handles a float query with quantised K and V. A shared prefix uses the same factors."""
     refuse_given("with a quantised key", query_rope=arguments.query_rope)
     check_tensor("value", operands.v, [operands.k.dtype])
     coded, prefix = [], []
@@ -262,7 +262,7 @@ def _set_all_int8(arguments: Arguments, operands: Operands, call: KernelCall) ->
 
 
 def _set_mxfp8(arguments: Arguments, operands: Operands, call: KernelCall) -> None:
-    """Handles q, k and v of MXFP8. The MX blocks run along D in q and k, and the tokens in v."""
+    """Handles q, k and v of MXFP8. MX blocks lie along D in q and k, and along the tokens in v."""
     when = "with a query of float8_e4m3fn"
     modes = arguments.named("query_quant_mode", "key_antiquant_mode", "value_antiquant_mode")
     for (name, mode), wanted in zip(modes.items(), (6, 6, 8), strict=True):

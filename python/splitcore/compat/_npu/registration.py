@@ -49,8 +49,8 @@ def register(*operators: Callable[..., Any]) -> Library:
 
     def define(name: str, parameters: str, returned: object, kernel: Callable[..., Any]) -> None:
         library.define(f"{name}({parameters}) -> {_SCHEMA_TYPES[returned]}")
-        # This key runs before autograd, so the kernel still sees which tensors need gradients and
-        # can refuse them.
+        # A kernel with this dispatch key runs before autograd, so it still sees which tensors need
+        # gradients and can refuse them.
         library.impl(name, kernel, "CompositeImplicitAutograd")
 
     for operator in operators:

@@ -1,7 +1,8 @@
 """Checks the mask templates: tensors whose contents are fixed by the sparse mode.
 
-A device trusts a template's contents. Here every call compares them again, because PyTorch cannot
-tell whether a tensor has been changed through `.data` or a raw pointer.
+An Ascend device does not check a template's contents. We compare them with the expected pattern on
+every call. The verdict is not cached, because PyTorch does not notice writes through `.data` or a
+raw pointer.
 """
 
 from typing import cast
@@ -26,8 +27,9 @@ _PREFIX = "the prefix template: the triangle, and then rows of 1024 zeros and 10
 def check_triangle(mask: Tensor, leading_axes: int = 0, ignored: bool = False) -> None:
     """Checks the 2048 x 2048 triangle, which may have up to `leading_axes` more axes of size 1.
 
-    `ignored` says that the call makes no use of the mask, here or on a device. Only the first row
-    is then compared, which is enough to refuse an inverted, transposed or constant template.
+    Pass `ignored=True` for a call whose result does not depend on the mask: one with one query, no
+    rope and a padded layout. Only the first row is then compared, which is enough to refuse an
+    inverted, transposed or constant template.
     """
     shapes = [(1,) * ones + (_SIDE, _SIDE) for ones in range(leading_axes + 1)]
     check_shape("atten_mask, the triangle template,", mask, *shapes)
@@ -44,26 +46,32 @@ def check_prefix_pattern(mask: Tensor, prefix: list[int]) -> None:
     given = _bytes_of(mask)
     queries, keys = given.shape[2:]
     up_to_diagonal = np.arange(keys - queries, keys) + 1
-    zeros = np.maximum(up_to_diagonal, np.reshape(prefix, (-1, 1, 1))).clip(0, keys)
-    expected = _zeros_then_ones(zeros, keys)
-    _compare(given, expected, "1 exactly where a key is past the diagonal and the prefix")
+    zero_counts = np.maximum(up_to_diagonal, np.reshape(prefix, (-1, 1, 1))).clip(0, keys)
+    description = "1 exactly where a key is both after the causal diagonal and outside the prefix"
+    _compare(given, _zeros_then_ones(zero_counts, keys), description)
 
 
-def _zeros_then_ones(zeros: NDArray[np.int64], width: int) -> Bytes:
-    """Makes a row of `width` bytes for each entry of `zeros`: that many zeros, and then ones."""
+def _zeros_then_ones(zero_counts: NDArray[np.int64], width: int) -> Bytes:
+    """Makes a row of `width` bytes for each of `zero_counts`: that many zeros, and then ones."""
     line = np.repeat(np.array([0, 1], np.uint8), width)
-    return sliding_window_view(line, width)[width - zeros]
+    return sliding_window_view(line, width)[width - zero_counts]
 
 
 def _check_template(mask: Tensor, rows: int, description: str) -> None:
-    """Compares the first `rows` rows with the prefix template, which starts with the triangle."""
-    zeros = np.arange(rows) + 1
-    zeros[_SIDE:] = _SIDE // 2
-    _compare(_bytes_of(mask)[..., :rows, :], _zeros_then_ones(zeros, _SIDE), description)
+    """Checks the first `rows` rows of either template.
+
+    The triangle template is the first 2048 rows of the prefix template.
+    """
+    zero_counts = np.arange(rows) + 1
+    zero_counts[_SIDE:] = _SIDE // 2
+    _compare(_bytes_of(mask)[..., :rows, :], _zeros_then_ones(zero_counts, _SIDE), description)
 
 
 def _bytes_of(mask: Tensor) -> Bytes:
-    # Unlike Tensor.numpy, DLPack leaves the tensor's storage resizable.
+    """Views the mask as NumPy bytes.
+
+    It uses DLPack, because `Tensor.numpy` would stop the caller from resizing the tensor later.
+    """
     return cast(Bytes, np.from_dlpack(checked_tensor(mask, "atten_mask").view(torch.uint8)))
 
 

@@ -20,7 +20,7 @@ def band(causal: bool, window_size: Window) -> tuple[int | None, int | None]:
 
 
 def optional_cap(softcap: float) -> float | None:
-    """Returns the soft cap, or None where flash-attn's 0 means that there is none."""
+    """Returns the soft cap, or None if it is 0 or less, which in flash-attn means no cap."""
     return None if softcap <= 0 else softcap
 
 

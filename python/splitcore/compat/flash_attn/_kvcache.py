@@ -42,7 +42,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v to the cache in place, and then attends to the cache, new tokens included.
 
-    Each sequence's new tokens start at slot `cache_seqlens`, which counts any left padding. If
+    Each sequence's new tokens start at slot `cache_seqlens`, which includes any left padding. If
     several new tokens go to one slot, the last is kept. That happens when an engine points the
     dummy rows of a batch at one scratch page. A refused call leaves the cache untouched.
     """

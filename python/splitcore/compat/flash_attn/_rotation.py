@@ -16,7 +16,7 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         )
     by_head = positions.unsqueeze(-1)
     try:
-        # Unlike indexing, `embedding` refuses a negative position.
+        # Look the positions up with `embedding`, which refuses a negative one, unlike indexing.
         cos, sin = (torch.nn.functional.embedding(by_head, table) for table in (cos, sin))
     except IndexError:
         raise ValueError(

@@ -58,7 +58,7 @@ def _attend(
 
 
 def _slice_tokens(x: Tensor, tokens: slice) -> Tensor:
-    """Returns `x[tokens]`, but makes no view if that is all of x, since views slow a small call."""
+    """Returns `x[tokens]`, or x itself if that is all of it, since a view slows a small call."""
     return x if tokens == slice(0, x.shape[0]) else x[tokens]
 
 

@@ -1,4 +1,4 @@
-"""The split workloads, timed against the peers and against a flat copy of the same bytes."""
+"""The split workloads, timed against other libraries and against a flat copy of the same bytes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,18 +114,18 @@ def _race(case: _Case, baselines: tuple[str, ...]) -> Race:
     return Race(runs, baselines)
 
 
-def _row(name: str, case: _Case, baselines: tuple[str, ...]) -> Workload:
+def _workload(name: str, case: _Case, baselines: tuple[str, ...]) -> Workload:
     return Workload(name, str(case), partial(_race, case, baselines))
 
 
-ROWS = [
-    _row("qkv", _Case(4096, 6144, "bfloat16", (4096, 1024, 1024)), _FLAT_COPIES),
-    _row("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), _FLAT_COPIES),
-    _row("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), _FLAT_COPIES),
-    _row("features", _Case(65536, 256, "float32", 64), _FLAT_COPIES),
-    # `many` gives splitcore NumPy arrays, which the faster peer gets too. `many-tensors` adds the
-    # cost of handling 8192 PyTorch tensors.
-    _row("many", _Case(64, 65536, "float16", 8192, tensors=False), _PEERS),
-    _row("many-tensors", _Case(64, 65536, "float16", 8192), _PEERS),
-    _row("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), _PEERS),
+WORKLOADS = [
+    _workload("qkv", _Case(4096, 6144, "bfloat16", (4096, 1024, 1024)), _FLAT_COPIES),
+    _workload("xyz", _Case(4 << 20, 3, "float32", (1, 1, 1)), _FLAT_COPIES),
+    _workload("rgba", _Case(2 << 20, 4, "uint8", (1, 1, 1, 1)), _FLAT_COPIES),
+    _workload("features", _Case(65536, 256, "float32", 64), _FLAT_COPIES),
+    # `many` gives splitcore NumPy arrays, because the faster peer, ONNX Runtime, also gets them.
+    # `many-tensors` adds the cost of handling 8192 PyTorch tensors.
+    _workload("many", _Case(64, 65536, "float16", 8192, tensors=False), _PEERS),
+    _workload("many-tensors", _Case(64, 65536, "float16", 8192), _PEERS),
+    _workload("tiny-split", _Case(4, 48, "float32", (32, 8, 8)), _PEERS),
 ]

@@ -20,7 +20,7 @@ _SHAPES: dict[str, Shape] = {
 
 
 def _mask(shape: Shape, pre_name: str, next_name: str) -> dict[str, Any]:
-    """Returns Ascend's mask arguments for a shape, given the operator's two window keywords.
+    """Returns Ascend's mask arguments for a shape. The two names are those of the window's sides.
 
     As servers do, it passes the 2048 x 2048 causal template for decode too, except with MLA.
     """
@@ -50,7 +50,8 @@ def _inference(shape: Shape) -> Form:
     if (latent := shape.latent_width) is None:
         return lambda q, k, v: infer(q, k, v)[0]
 
-    # Cached, because an Ascend caller keeps the two parts in separate tensors and never slices.
+    # Cuts a tensor into its latent and rope parts. The result is cached so that slicing is not
+    # timed: an Ascend caller keeps the two parts in separate tensors.
     @cache
     def parts(joined: Array) -> tuple[Array, Array]:
         return joined[..., :latent], joined[..., latent:]
@@ -86,7 +87,7 @@ def _against_direct(shape: Shape, translate: Callable[[Shape], Form]) -> Race:
     return Race(runs, ("direct",), 1, shape.operations(), shape.cold_bytes())
 
 
-def _rows(prefix: str, translate: Callable[[Shape], Form], *names: str) -> list[Workload]:
+def _workloads(prefix: str, translate: Callable[[Shape], Form], *names: str) -> list[Workload]:
     return [
         Workload(
             f"{prefix}-{name}",
@@ -98,8 +99,8 @@ def _rows(prefix: str, translate: Callable[[Shape], Form], *names: str) -> list[
     ]
 
 
-ROWS = [
-    *_rows("npu", _inference, *_SHAPES),
-    *_rows("npu-training", _training, "encoder", "prefill"),
-    *_rows("mindiesd", _mindiesd, "dit64"),
+WORKLOADS = [
+    *_workloads("npu", _inference, *_SHAPES),
+    *_workloads("npu-training", _training, "encoder", "prefill"),
+    *_workloads("mindiesd", _mindiesd, "dit64"),
 ]

@@ -65,12 +65,12 @@ SERIES: dict[str, tuple[str, str, Iterable[int], Callable[[int], Shape]]] = {
 }
 
 
-def row_name(series: str, point: int) -> str:
+def workload_name(series: str, point: int) -> str:
     return f"sweep-{series}-{point}"
 
 
-ROWS = [
-    Workload(row_name(series, n), describe(shape_at(n)), partial(against_torch, shape_at(n)))
+WORKLOADS = [
+    Workload(workload_name(series, n), describe(shape_at(n)), partial(against_torch, shape_at(n)))
     for series, (_, _, points, shape_at) in SERIES.items()
     for n in points
 ]

@@ -115,7 +115,7 @@ def _with_options(
     return _race(run, base_name, checked_run(shape, data), shape, shape.cold_bytes())
 
 
-def _score_rows(base_name: str, shape: Shape) -> list[Workload]:
+def _score_workloads(base_name: str, shape: Shape) -> list[Workload]:
     keys = np.arange(shape.kv_lens[0])
     slopes = 2.0 ** -np.linspace(0.25, 8, shape.q_heads)
     sinks = np.linspace(-1, 3, shape.q_heads)
@@ -127,7 +127,7 @@ def _score_rows(base_name: str, shape: Shape) -> list[Workload]:
     def with_sink(scores: Array, heads: slice, _queries: Array) -> Array:
         return np.dstack([scores, np.broadcast_to(sinks[heads, None], scores.shape[:2])])
 
-    rows: list[tuple[str, dict[str, Any], Any]] = [
+    variants: list[tuple[str, dict[str, Any], Any]] = [
         ("softcap", {"softcap": 5}, lambda scores, *_: 5 * np.tanh(scores / 5)),
         ("alibi", {"alibi_slopes": slopes.astype(np.float32)}, with_alibi),
         ("sinks", {"sinks": sinks.astype(np.float32)}, with_sink),
@@ -139,7 +139,7 @@ def _score_rows(base_name: str, shape: Shape) -> list[Workload]:
             f"{base_name} with {', '.join(options)}",
             partial(_with_options, shape, base_name, options, adjust),
         )
-        for name, options, adjust in rows
+        for name, options, adjust in variants
     ]
 
 
@@ -165,6 +165,6 @@ MASKS = [
     Workload("dense-causal", "a causal mask as keep", partial(_dense, _triangle)),
     Workload("bias-causal", "a causal mask as bias", partial(_dense, _triangle, True)),
     Workload("dense-blocks", "keep shows a quarter of the blocks", partial(_dense, _sparse_blocks)),
-    *_score_rows("prefill", PREFILL),
-    *_score_rows("decode", DECODE),
+    *_score_workloads("prefill", PREFILL),
+    *_score_workloads("decode", DECODE),
 ]

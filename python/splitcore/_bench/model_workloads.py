@@ -1,4 +1,7 @@
-"""Workloads that time a model's `generate` on our attention and `Cache` against the stock ones."""
+"""Workloads that time a model's `generate` with splitcore's attention and `Cache`.
+
+The baseline is transformers' sdpa attention with `DynamicCache`.
+"""
 
 import copy
 from collections.abc import Callable
@@ -23,7 +26,8 @@ _SMOLLM2_135M: dict[str, Any] = {
 }
 _STOCK = "sdpa"
 _NEW_TOKENS = 8
-# The check uses only this much of a long prompt, because the whole prompt takes half a minute.
+# The most prompt tokens on which `_first_token` compares our logits with sdpa's. The whole of the
+# long prompt would take half a minute.
 _CHECKED_TOKENS = 512
 _TOLERANCE = 1e-4
 
@@ -80,7 +84,8 @@ def _generation(context: int) -> Race:
     shape = config.num_hidden_layers, 2, 1, config.num_key_value_heads, context, config.head_dim
     past = torch.randn(shape)
 
-    def continuing(model: Any, cache: Any) -> Callable[[], Any]:
+    def filled_cache_run(model: Any, cache: Any) -> Callable[[], Any]:
+        """Fills the cache with `past`. Returns a run that generates tokens, then crops them off."""
         for layer, (keys, values) in enumerate(past):
             cache.update(keys, values, layer)
 
@@ -92,15 +97,15 @@ def _generation(context: int) -> Race:
         return run
 
     runs = {
-        OURS: continuing(ours, splitcore.transformers.Cache(config)),
-        f"{OURS}, stock cache": continuing(ours, DynamicCache(config=config)),
-        _STOCK: continuing(stock, DynamicCache(config=config)),
+        OURS: filled_cache_run(ours, splitcore.transformers.Cache(config)),
+        f"{OURS}, stock cache": filled_cache_run(ours, DynamicCache(config=config)),
+        _STOCK: filled_cache_run(stock, DynamicCache(config=config)),
     }
     _check(runs)
     return Race(runs, (_STOCK,))
 
 
-ROWS = [
+WORKLOADS = [
     Workload(
         f"{name}-{context}",
         f"SmolLM2-135M, float32: {what} after {context} tokens",
