@@ -64,15 +64,6 @@ def refuse_given(when: str, **arguments: object) -> None:
             raise ValueError(f"{name} was given; expected None {when}")
 
 
-def given_together(**arguments: object) -> bool:
-    """Returns True if all the arguments were given and False if none was. Otherwise raises."""
-    given = [name for name, value in arguments.items() if value is not None]
-    for name, value in arguments.items():
-        if given and value is None:
-            raise ValueError(f"{name} is missing; expected it with {given[0]}")
-    return bool(given)
-
-
 def refuse_dropout(name: str, value: float, no_dropout_value: float) -> None:
     check_choice(name, value, [no_dropout_value], "because dropout is not offered")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitcore._numbers import integers
+from splitcore.compat._arguments import lengths_between
 
 
 @dataclass
@@ -68,12 +69,7 @@ def plain_lengths(name: str, values: Any, batch: int, capacity: int) -> list[int
 
 def lengths_of_totals(name: str, totals: list[int], tokens: int, spare: bool = False) -> list[int]:
     """Converts running totals to lengths. They must end at `tokens`, or earlier if `spare`."""
-    lens = [end - start for start, end in zip([0, *totals], totals, strict=False)]
-    for index, length in enumerate(lens):
-        if length < 0:
-            raise ValueError(
-                f"{name} falls from {totals[index - 1]} to {totals[index]}; expected running totals"
-            )
+    lens = lengths_between(name, [0, *totals])
     if totals[-1] > tokens or (totals[-1] < tokens and not spare):
         raise ValueError(
             f"{name} ends at {totals[-1]}; expected running totals that end at the {tokens} tokens"

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from splitcore._numbers import integer
+from splitcore.compat._arguments import given_together
 from splitcore.compat._npu.arguments import Arguments
 from splitcore.compat._npu.checks import (
     AtLeast,
     check_choice,
     check_shape,
     check_tensor,
-    given_together,
     refuse_given,
 )
 from splitcore.compat._npu.layouts import pool_view, tokens_first, width_of

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from splitcore._quantized import Format
+from splitcore.compat._arguments import given_together
 from splitcore.compat._npu.arguments import Arguments
 from splitcore.compat._npu.cache_forms import MX_BLOCK
 from splitcore.compat._npu.checks import (
@@ -19,7 +20,6 @@ from splitcore.compat._npu.checks import (
     check_choice,
     check_shape,
     check_tensor,
-    given_together,
     refuse_given,
 )
 from splitcore.compat._npu.kernel_call import Coded, KernelCall

@@ -1,12 +1,12 @@
 """Converts between flash-attn's conventions and splitcore's, for arguments and results."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from splitcore._numbers import integers
+from splitcore.compat._arguments import lengths_between
 
 Window = Sequence[int]
 
@@ -38,12 +38,11 @@ def read_cu_seqlens(totals: Tensor, name: str, tokens: int | None) -> tuple[slic
     `tokens` is the length of the token axis that they index, or None if there is no such limit.
     """
     ends = integers(totals, name)
-    lens = [end - start for start, end in pairwise(ends)]
-    if not ends or min(ends[0], *lens, 0) < 0:
+    if not ends or ends[0] < 0:
         raise ValueError(f"{name} is {ends}; expected running totals, which rise from 0")
     if tokens is not None and ends[-1] > tokens:
         raise ValueError(f"{name} ends at {ends[-1]}; expected at most the {tokens} packed tokens")
-    return slice(ends[0], ends[-1]), lens
+    return slice(ends[0], ends[-1]), lengths_between(name, ends)
 
 
 def unstack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:

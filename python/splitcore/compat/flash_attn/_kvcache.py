@@ -14,6 +14,7 @@ from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 from splitcore._numbers import integers
 from splitcore._write_kv import write_tokens
+from splitcore.compat._arguments import given_together, require_with
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
 from splitcore.compat.flash_attn._rotation import rotate
 
@@ -49,10 +50,10 @@ def flash_attn_with_kvcache(
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; expected 4 axes")
-    _refuse_without("k", k, v=v, cache_seqlens=cache_seqlens)
-    _refuse_without("v", v, k=k)
-    _refuse_without("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
-    _refuse_without("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
+    given_together(k=k, v=v)
+    require_with("k", k, cache_seqlens=cache_seqlens)
+    given_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    require_with("rotary_cos", rotary_cos, k=k)
 
     batch = len(q)
     table = _page_table(block_table, cache_batch_idx, batch, len(k_cache))
@@ -109,13 +110,6 @@ def _rotate_checked(
                 f"expected values that stay within the range of {x.dtype}"
             )
     return rotated
-
-
-def _refuse_without(name: str, value: object, **needed: object) -> None:
-    """Raises if the argument `name` was given and one of the `needed` arguments was not."""
-    for other, given in needed.items():
-        if value is not None and given is None:
-            raise ValueError(f"{other} is missing; expected it since {name} was given")
 
 
 def _per_sequence(values: Any, name: str, limits: list[int]) -> list[int]:
