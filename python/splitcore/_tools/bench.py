@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         _check_plot(arguments.plot)
         names = arguments.names or ["sweep"]
     workloads = select_workloads(names)
+    if arguments.plot and not any(workload in GROUPS["sweep"] for workload in workloads):
+        raise ValueError("--plot draws the sweep; expected no NAME, or one from the sweep")
     facts, limits, results = sc.info(), Limits(), []
     errors = Console(stderr=True)
     # Refresh the bar only between rounds: a refresh thread would compete with what is being timed.

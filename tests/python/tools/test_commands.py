@@ -49,6 +49,8 @@ def test_bench_draws_the_sweep(tmp_path, capsys):
     assert "group size" in picture.read_text()
     assert main(["bench", "--plot", str(tmp_path / "absent" / "sweep.png")]) == 1
     assert "in a folder that exists" in capsys.readouterr().err
+    assert main(["bench", "tiny", "--plot", str(picture)]) == 1
+    assert "--plot draws the sweep" in capsys.readouterr().err
 
 
 def test_bench_names_an_unknown_workload(capsys):
