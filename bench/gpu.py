@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import splitcore as sc
 from splitcore._arrays import Array
-from splitcore._bench.attention_rows import describe
+from splitcore._bench.attention_workloads import describe
 from splitcore._bench.shapes import Shape
 from splitcore._bench.timing import Run, time_interleaved
 from splitcore._bench.workload import OURS

@@ -73,6 +73,7 @@ class SplitPlan:
     def run(self, x: Array, out: Sequence[Array] | None = None) -> Pieces:
         """Splits x as `split` does. x must have the planned shape and dtype, with any strides."""
         splitter = splitter_of(x.__class__)
+        # C++ would check the shape only after the pieces had been allocated, and knows no dtypes.
         if (shape := splitter.shape(x)) != self._shape:
             raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
         if (dtype := _name_of(splitter.dtype(x))) != self._dtype:

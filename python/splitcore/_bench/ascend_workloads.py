@@ -7,7 +7,7 @@ from typing import Any
 
 import splitcore as sc
 from splitcore._arrays import Array
-from splitcore._bench.attention_rows import SHAPES, describe
+from splitcore._bench.attention_workloads import SHAPES, describe
 from splitcore._bench.shapes import Shape, rotating
 from splitcore._bench.workload import OURS, Race, Workload
 from splitcore._extras import installed

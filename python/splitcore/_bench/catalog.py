@@ -2,7 +2,7 @@
 
 from splitcore._bench import (
     ascend_workloads,
-    attention_rows,
+    attention_workloads,
     feature_workloads,
     model_workloads,
     split_workloads,
@@ -11,11 +11,11 @@ from splitcore._bench import (
 from splitcore._bench.workload import Workload
 
 GROUPS = {
-    "attention": attention_rows.PEERS,
-    "neighbours": attention_rows.NEIGHBOURS,
-    "scaling": attention_rows.SCALING,
-    "threads": attention_rows.THREADS,
-    "int8-compute": attention_rows.INT8,
+    "attention": attention_workloads.PEERS,
+    "neighbours": attention_workloads.NEIGHBOURS,
+    "scaling": attention_workloads.SCALING,
+    "threads": attention_workloads.THREADS,
+    "int8-compute": attention_workloads.INT8,
     "caches": feature_workloads.CACHES,
     "masks": feature_workloads.MASKS,
     "split": split_workloads.WORKLOADS,

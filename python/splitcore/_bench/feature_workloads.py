@@ -9,7 +9,7 @@ import numpy as np
 
 import splitcore as sc
 from splitcore._arrays import Array
-from splitcore._bench.attention_rows import DECODE, PREFILL, checked_run
+from splitcore._bench.attention_workloads import DECODE, PREFILL, checked_run
 from splitcore._bench.shapes import Qkv, Shape, aligned_zeros, rotating
 from splitcore._bench.timing import COLD_BYTES, Run
 from splitcore._bench.workload import OURS, Race, Workload
@@ -158,13 +158,21 @@ CACHES = [
         )
         for name in _FORMATS[-2:]
     ),
-    Workload("shared-prefix", "32 requests share 8192 keys and own 64", _shared_prefix),
+    Workload(
+        "shared-prefix",
+        "32 sequences, each with 8192 shared keys and 64 of its own",
+        _shared_prefix,
+    ),
 ]
 
 MASKS = [
     Workload("dense-causal", "a causal mask as keep", partial(_dense, _triangle)),
     Workload("bias-causal", "a causal mask as bias", partial(_dense, _triangle, True)),
-    Workload("dense-blocks", "keep shows a quarter of the blocks", partial(_dense, _sparse_blocks)),
+    Workload(
+        "dense-blocks",
+        "keep leaves a quarter of the blocks visible",
+        partial(_dense, _sparse_blocks),
+    ),
     *_score_workloads("prefill", PREFILL),
     *_score_workloads("decode", DECODE),
 ]

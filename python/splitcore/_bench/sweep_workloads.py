@@ -6,7 +6,7 @@ Each series varies one size, in float32, and is timed against PyTorch's fastest 
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from splitcore._bench.attention_rows import against_torch, describe
+from splitcore._bench.attention_workloads import against_torch, describe
 from splitcore._bench.shapes import Shape
 from splitcore._bench.workload import Workload
 
