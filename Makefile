@@ -6,7 +6,7 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 	-o -name '*.cu')
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 TEST_PACKAGES := g++ libgtest-dev libboost-context-dev libbenchmark-dev
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -38,7 +38,7 @@ test: install-dev test-release
 	$(PYTEST)
 
 test-oldest: install-dev
-	OMP_WAIT_POLICY=passive scripts/test-oldest.sh
+	scripts/test-oldest.sh
 
 sanitize: test-sanitize
 

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.table import Table
 
 from splitcore._bench.catalog import select_workloads
+from splitcore._bench.timing import ROUND_SECONDS, SAMPLE_SECONDS
 
-# Each build is timed at least this often and for at least this long in a round.
+# Each build is timed at least this often in a round.
 _ROUND_SAMPLES = 2
-_ROUND_SECONDS = 0.4
 
 
 def main() -> None:
@@ -69,10 +69,10 @@ def compare_speed(old: Build, new: Build, rows: list[str], rounds: int) -> None:
 def time_in_turns(old: Build, new: Build, row: str, rounds: int) -> tuple[list[float], list[float]]:
     """Samples of seconds per call. The builds take turns, so that both meet the same noise."""
     seconds = max(build.ask("prepare_row", row) for build in (old, new))
-    calls = math.ceil(0.015 / seconds)
+    calls = math.ceil(SAMPLE_SECONDS / seconds)
     before: list[float] = []
     after: list[float] = []
-    end = time.perf_counter() + rounds * _ROUND_SECONDS
+    end = time.perf_counter() + rounds * ROUND_SECONDS
     while len(after) < rounds * _ROUND_SAMPLES or time.perf_counter() < end:
         before.append(old.ask("time_row", calls))
         after.append(new.ask("time_row", calls))

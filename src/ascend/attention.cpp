@@ -13,8 +13,7 @@ namespace {
 
 template <class Value, class Byte>
 Value& element(const BasicRowArray<Byte>& rows, RowIndex at, int64_t column = 0) {
-  return *reinterpret_cast<Value*>(rows.row(at.outer, at.head, at.slot) +
-                                   column * rows.element_stride_bytes);
+  return *reinterpret_cast<Value*>(rows.row(at) + column * rows.element_stride_bytes);
 }
 
 // Applies Ascend's options inside the CPU drivers: scales the bias, rounds the weights, and records

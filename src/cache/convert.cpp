@@ -42,8 +42,7 @@ void choose_common_scales(const RowKernels& kernels, const RowArray& source,
   const CodeFormat format = code_format(target.data.dtype);
   for (int64_t index = 0; index < std::ssize(largest); ++index) {
     const RowIndex at = scale.row_index(index / scale.width);
-    std::byte* const element =
-        scale.row(at.outer, at.head, at.slot) + index % scale.width * scale.element_stride_bytes;
+    std::byte* const element = scale.row(at) + index % scale.width * scale.element_stride_bytes;
     if (target.mx_axis) {
       *element = std::byte{mx_scale(largest[index], format)};
     } else {
@@ -162,8 +161,7 @@ void dequantize_rows(const StoredRows& source, const MutableRowArray& out, Execu
       const RowIndex at = out.row_index(row);
       reader.locate(source, 1, [at](int /*index*/) { return at; });
       reader.read_values(0, values.data(), 0);
-      kernels.store[kFloat32Row](values.data(), 1, width, out.row(at.outer, at.head, at.slot),
-                                 out.element_stride_bytes);
+      kernels.store[kFloat32Row](values.data(), 1, width, out.row(at), out.element_stride_bytes);
     }
   });
 }

@@ -20,15 +20,14 @@ float rounded_upwards(float scale, DType dtype) {
 void write_scalar(const RowKernels& kernels, const MutableRowArray& array, RowIndex at,
                   float value) {
   const std::array<float, kMaxLanes> values{value};
-  kernels.store[encoding_of(array.dtype)](values.data(), 1, 1,
-                                          array.row(at.outer, at.head, at.slot), 0);
+  kernels.store[encoding_of(array.dtype)](values.data(), 1, 1, array.row(at), 0);
 }
 
 }  // namespace
 
 void read_row(const RowKernels& kernels, const RowArray& array, RowIndex at, int64_t width,
               FloatRow& values) {
-  const std::byte* const row = array.row(at.outer, at.head, at.slot);
+  const std::byte* const row = array.row(at);
   kernels.widen[encoding_of(array.dtype)]({row, 1, static_cast<int>(width)},
                                           array.element_stride_bytes, values.data(), 0);
 }
@@ -77,7 +76,7 @@ RowEncoder::RowEncoder(const RowKernels& kernels, const MutableStoredRows& targe
 
 void RowEncoder::write(RowIndex at, const FloatRow& values) {
   const MutableRowArray data = target_.data;
-  std::byte* const row = data.row(at.outer, at.head, at.slot);
+  std::byte* const row = data.row(at);
   if (!target_.scale) {
     kernels_.store[encoding_of(data.dtype)](values.data(), 1, static_cast<int>(data.width), row,
                                             data.element_stride_bytes);
@@ -111,7 +110,7 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
     return std::accumulate(part.begin(), part.end(), 0.0F, larger_magnitude);
   };
   if (target_.mx_axis) {
-    std::byte* code = scale.row(at.outer, at.head, at.slot);
+    std::byte* code = scale.row(at);
     for (size_t first = 0; first < row.size();
          first += kMxBlock, code += scale.element_stride_bytes) {
       const auto block = row.subspan(first, std::min<size_t>(kMxBlock, row.size() - first));
@@ -134,7 +133,7 @@ void RowEncoder::write_token_scales(RowIndex at, const FloatRow& values) const {
   }
   write_scalar(kernels_, scale, at, rounded_upwards(scale_for(radius, format_), scale.dtype));
   if (target_.offset) {
-    const float stored = read_scalar(kernels_, scale.dtype, scale.row(at.outer, at.head, at.slot));
+    const float stored = read_scalar(kernels_, scale.dtype, scale.row(at));
     write_scalar(kernels_, *target_.offset, at, centre == 0 ? 0 : centre / stored);
   }
 }
@@ -146,7 +145,7 @@ void RowEncoder::read_factors(const MutableRowArray& array, RowIndex at, FloatRo
     return;
   }
   const int64_t block = array.width == 1 ? width : kMxBlock;
-  const std::byte* element = array.row(at.outer, at.head, at.slot);
+  const std::byte* element = array.row(at);
   for (int64_t first = 0; first < width; first += block, element += array.element_stride_bytes) {
     std::fill_n(factors.begin() + first, std::min(block, width - first),
                 read_scalar(kernels_, array.dtype, element));

@@ -15,9 +15,9 @@ Run = Callable[[], object]
 # The least total size of the data that a cold run cycles through, so that it is not in the caches.
 COLD_BYTES = 256 << 20
 # A sample repeats its call enough times to last about this long.
-_SAMPLE_SECONDS = 0.015
+SAMPLE_SECONDS = 0.015
 # A round lasts at least this long. Noise comes in bursts, so quick runs take many turns in a round.
-_ROUND_SECONDS = 0.4
+ROUND_SECONDS = 0.4
 # The pause before each sample, in which the previous contender's threads stop spinning.
 SETTLE_SECONDS = 0.02
 
@@ -44,12 +44,12 @@ def time_interleaved(
     calls = {}
     for name, run in runs.items():
         seconds = seconds_per_call(run, 1)
-        if seconds < _SAMPLE_SECONDS:  # A first call is often slow, so time a quick run again.
+        if seconds < SAMPLE_SECONDS:  # A first call is often slow, so time a quick run again.
             seconds = seconds_per_call(run, 3)
-        calls[name] = math.ceil(_SAMPLE_SECONDS / seconds)
+        calls[name] = math.ceil(SAMPLE_SECONDS / seconds)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
-        end = time.perf_counter() + _ROUND_SECONDS
+        end = time.perf_counter() + ROUND_SECONDS
         while time.perf_counter() < end:
             for name, run in runs.items():
                 time.sleep(SETTLE_SECONDS)

@@ -16,9 +16,8 @@ void write_row(const RunContext& run, RowIndex at, SoftmaxState state, const flo
   const AttentionCall& call = run.call;
   const MutableRowArray& out = call.out;
   run.row_kernels.store[encoding_of(out.dtype)](values, factor, static_cast<int>(out.width),
-                                                out.row(at.outer, at.head, at.slot),
-                                                out.element_stride_bytes);
-  if (call.lse) *reinterpret_cast<float*>(call.lse->row(at.outer, at.head, at.slot)) = state.lse();
+                                                out.row(at), out.element_stride_bytes);
+  if (call.lse) *reinterpret_cast<float*>(call.lse->row(at)) = state.lse();
   if (call.hooks != nullptr) call.hooks->record_row(at, state);
 }
 

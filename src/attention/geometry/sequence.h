@@ -40,6 +40,10 @@ struct Sequence {
   int64_t cascade_start = kNotInCascade;
 
   SPLITCORE_HOST_DEVICE bool in_cascade() const { return cascade_start != kNotInCascade; }
+  // The band in the main pass. It leaves out the shared prefix if the cascade pass has read that.
+  SPLITCORE_HOST_DEVICE Band main_band(int64_t shared_keys) const {
+    return band.from_key(in_cascade() ? shared_keys : 0);
+  }
 
   // Where the cascade pass leaves a row's partial result, in a call with `heads` query heads.
   SPLITCORE_HOST_DEVICE int64_t cascade_row(QueryRow row, int64_t heads) const {

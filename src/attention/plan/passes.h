@@ -36,8 +36,7 @@ struct Pass {
   // The keys that a row block takes in this pass. The plan's tiles are counted over these keys.
   KeySet keys_of(const RowBlock& block, const Sequence& sequence) const {
     if (is_cascade) return {{}, {0, shared_keys}};
-    const Band band = sequence.band.from_key(sequence.in_cascade() ? shared_keys : 0);
-    return band.coverage(block.queries(group)).by_any;
+    return sequence.main_band(shared_keys).coverage(block.queries(group)).by_any;
   }
 };
 

@@ -82,19 +82,8 @@ Schedule ScheduleBuilder::finish(const MachineModel& model) && {
   return std::move(schedule_);
 }
 
-Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model) {
-  ScheduleBuilder builder(line);
-  for (size_t share = 1; share < cuts.size(); ++share) {
-    builder.add_worker();
-    builder.add_work(cuts[share - 1], cuts[share]);
-  }
-  return std::move(builder).finish(model);
-}
-
-Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model) {
-  const std::vector<Cut> cuts = partition(line, workers);
-  // A single worker has nobody to take over its items.
-  const int spare_rows = cuts.size() > 2 ? model.spare_partial_rows : 0;
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model,
+                       int spare_rows) {
   ScheduleBuilder builder(line);
   for (size_t share = 1; share < cuts.size(); ++share) {
     builder.add_worker();
@@ -105,6 +94,12 @@ Schedule schedule_evenly(const Line& line, int workers, const MachineModel& mode
     builder.add_work(from, cuts[share]);
   }
   return std::move(builder).finish(model);
+}
+
+Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model) {
+  const std::vector<Cut> cuts = partition(line, workers);
+  // A single worker has nobody to take over its items.
+  return schedule_cuts(line, cuts, model, cuts.size() > 2 ? model.spare_partial_rows : 0);
 }
 
 int workers_worth_waking(double work_ns, const MachineModel& model) {

@@ -71,7 +71,9 @@ class ScheduleBuilder {
 };
 
 // The schedule in which worker i takes the line from cut i to cut i + 1.
-Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model);
+// With `spare_rows`, each share is cut further by `subdivide_share`.
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model,
+                       int spare_rows = 0);
 
 // The library's own schedule of a line: the cuts of `partition`, then those of `subdivide_share`.
 Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model);

@@ -102,7 +102,7 @@ SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& ta
   const JobSequence& sequence = job.sequences[task.sequence];
   const Range queries{row_of(job, task, 0).query, row_of(job, task, task.rows - 1).query + 1};
   if (!has_query(sequence, queries.begin)) return keys;
-  const Band band = sequence.band.from_key(sequence.in_cascade() ? job.shared_keys : 0);
+  const Band band = sequence.main_band(job.shared_keys);
   const Coverage coverage = band.coverage(intersect(queries, {0, band.queries()}));
   keys.all = keys_of_task(job, task, coverage.by_any);
   if (job.bias.data == nullptr && job.keep.data == nullptr) {
