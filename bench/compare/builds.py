@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ class Build:
         if site is not None:
             # -S skips the import hook through which an editable install finds the working tree.
             command.append("-S")
-            environment["PYTHONPATH"] = os.pathsep.join([str(site), sysconfig.get_path("platlib")])
+            environment["PYTHONPATH"] = os.pathsep.join([str(site), *sys.path[1:]])
         self._process = subprocess.Popen(
             [*command, Path(__file__).with_name("worker.py")],
             env=environment,

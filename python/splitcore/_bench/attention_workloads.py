@@ -1,5 +1,6 @@
 """The attention workloads, timed against other libraries or a similar call of our own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ PREFILL = _self_attention([2048], 32, 128, kv_heads=8, causal=True)
 WINDOW = _self_attention([8192], 8, 128, causal=True, left=511)
 DECODE = _decode([32768], 32, 8, 128)
 RAGGED_DECODE = _decode(_LENGTHS_B, 32, 8, 128)
+TINY = Shape([1], [128], 12, 12, 64)
 
 SHAPES = {
     "dit64": DIT64,
@@ -56,17 +58,29 @@ SHAPES = {
     "mqa-decode": _decode([65536], 8, 1, 128),
     "ragged-decode": RAGGED_DECODE,
     "mla-decode": _decode([8192], 16, 1, 576, latent_width=512),
-    "tiny": Shape([1], [128], 12, 12, 64),
+    "tiny": TINY,
+}
+_BFLOAT16_SHAPES = {
+    f"{name}-bf16": replace(SHAPES[name], dtype="bfloat16")
+    for name in ("dit64", "dit128", "encoder", "prefill", "window")
+}
+# Every shape that is timed against other libraries. A draft is a step of speculative decoding.
+PEER_SHAPES = {
+    **SHAPES,
+    **_BFLOAT16_SHAPES,
+    "mha-decode": _decode([8192], 32, 32, 128),
+    **{f"draft{n}": replace(DECODE, q_lens=[n], causal=True) for n in (2, 4, 8, 16)},
 }
 
 
 def describe(shape: Shape) -> str:
     """Returns a shape in the manual's notation, such as "B1 H32/8 D128/128, 2048 keys, float32"."""
     keys = f"{min(shape.kv_lens)}-{max(shape.kv_lens)}" if shape.ragged else shape.kv_lens[0]
+    queries = max(shape.q_lens)
     words = [
         f"B{len(shape.q_lens)} H{shape.q_heads}/{shape.kv_heads} D{shape.width}/{shape.v_width}",
         f"{keys} keys",
-        "1 query" if max(shape.q_lens) == 1 else "",
+        "1 query" if queries == 1 else f"{queries} queries" if queries < min(shape.kv_lens) else "",
         "causal" if shape.causal else "",
         "" if shape.left is None else f"window of {shape.left + 1}",
         "bshd" if shape.tokens_first else "",
@@ -97,41 +111,67 @@ def _race(shape: Shape, runs: dict[str, Run], baselines: tuple[str, ...], work: 
     )
 
 
-def against_torch(shape: Shape, data: list[Qkv] | None = None) -> Race:
-    data = data or shape.make_data()
-    runs = {OURS: checked_run(shape, data)}
-    if installed("torch"):
-        from splitcore._bench import torch_peer
+def _on_tensors(shape: Shape, data: list[Qkv], forms: dict[str, Any]) -> dict[str, Run]:
+    """Returns a run of each function on PyTorch tensors, after checking its result."""
+    from splitcore._bench import torch_peer
 
-        # Give splitcore tensors too, so that both sides pay for PyTorch's allocator.
-        tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
-        forms: dict[str, Any] = {
-            OURS: partial(sc.attention, **shape.options()),
-            **torch_peer.forms(shape),
-        }
-        for name, form in forms.items():
-            runs[name] = rotating(form, tensors)
-            shape.check(name, data[0], torch_peer.to_arrays(runs[name]()))
-    return _race(shape, runs, ("PyTorch", "PyTorch tuned"))
+    tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
+    runs = {name: rotating(form, tensors) for name, form in forms.items()}
+    for name, run in runs.items():
+        shape.check(name, data[0], torch_peer.to_arrays(run()))
+    return runs
 
 
-def _against_peers(shape: Shape) -> Race:
-    data = shape.make_data()
-    race = against_torch(shape, data)
+def _torch_runs(shape: Shape, data: list[Qkv]) -> dict[str, Run]:
+    if not installed("torch"):
+        return {}
+    from splitcore._bench import torch_peer
+
+    return _on_tensors(shape, data, torch_peer.forms(shape))
+
+
+def _peer_runs(shape: Shape, data: list[Qkv]) -> dict[str, Run]:
+    runs = _torch_runs(shape, data)
     if installed("onnx", "onnxruntime"):
         from splitcore._bench import onnx_peer
 
         if onnx_peer.supports(shape):
-            run = race.runs["ONNX Runtime"] = onnx_peer.attention(shape, data[0])
+            run = runs["ONNX Runtime"] = onnx_peer.attention(shape, data[0])
             shape.check("ONNX Runtime", data[0], onnx_peer.to_arrays(shape, run()))
-    return race
+    return runs
+
+
+def _against(peer_runs: Callable[[Shape, list[Qkv]], dict[str, Run]], shape: Shape) -> Race:
+    data = shape.make_data()
+    if installed("torch"):
+        # Give splitcore tensors too, so that both sides pay for PyTorch's allocator.
+        runs = _on_tensors(shape, data, {OURS: partial(sc.attention, **shape.options())})
+    else:
+        runs = {OURS: checked_run(shape, data)}
+    race = _race(shape, runs, ("PyTorch", "PyTorch tuned", "ONNX Runtime"))
+    return replace(race, prepare_peers=partial(peer_runs, shape, data))
+
+
+against_torch = partial(_against, _torch_runs)
+_against_peers = partial(_against, _peer_runs)
 
 
 def _against_exact(shape: Shape) -> Race:
     data = shape.make_data()
     run = rotating(partial(sc.attention, compute="int8", **shape.options()), data)
     shape.check(OURS, data[0], run(), tolerance=0.05)
-    return Race({OURS: run, "float32": checked_run(shape, data)}, ("float32",))
+    return Race({OURS: run, shape.dtype: checked_run(shape, data)}, (shape.dtype,))
+
+
+def _patched(shape: Shape) -> Race:
+    """Times the function that `patch()` installs against the one that it replaces."""
+    import splitcore.torch
+    from splitcore._bench import torch_peer
+
+    data = shape.make_data()
+    ours = torch_peer.plain(shape, splitcore.torch.scaled_dot_product_attention)
+    runs = _on_tensors(shape, data, {OURS: ours, **torch_peer.forms(shape)})
+    return _race(shape, runs, ("PyTorch",))
 
 
 def _against_one_thread(shape: Shape) -> Race:
@@ -180,13 +220,15 @@ def _variant(name: str, base_name: str, **changes: Any) -> Workload:
 
 PEERS = [
     Workload(name, describe(shape), partial(_against_peers, shape))
-    for name, shape in SHAPES.items()
+    for name, shape in PEER_SHAPES.items()
 ]
+if installed("torch"):
+    PEERS.append(Workload("tiny-patched", "tiny through patch()", partial(_patched, TINY)))
 
 INT8 = [
     Workload(f"{name}-int8", f"{name} with compute='int8'", partial(_against_exact, shape))
-    for name, shape in SHAPES.items()
-    if name in ("dit128", "prefill")
+    for name, shape in PEER_SHAPES.items()
+    if name in ("dit128", "prefill", "dit128-bf16", "prefill-bf16")
 ]
 
 THREADS = [
@@ -197,7 +239,6 @@ THREADS = [
 ]
 
 NEIGHBOURS = [
-    _variant("bf16", "prefill", dtype="bfloat16"),
     _variant("f16", "prefill", dtype="float16"),
     _variant("s4095", "dit64", q_lens=[4095], kv_lens=[4095]),
     *(_variant(f"d{width}", "dit64", width=width) for width in (72, 80, 96)),

@@ -146,8 +146,10 @@ def _score_workloads(base_name: str, shape: Shape) -> list[Workload]:
 _FORMATS: list[Format] = ["int8", "int4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4"]
 
 CACHES = [
-    Workload("pages16", "decode from scattered pages of 16", partial(_paged, 16)),
-    Workload("pages1", "decode from scattered pages of 1", partial(_paged, 1)),
+    *(
+        Workload(f"pages{size}", f"decode from scattered pages of {size}", partial(_paged, size))
+        for size in (1, 16, 32, 128)
+    ),
     *(Workload(name, f"decode from {name}", partial(_quantized, name)) for name in _FORMATS),
     Workload("int8-channel", "int8, scales by channel", partial(_quantized, "int8", per="channel")),
     *(

@@ -47,6 +47,11 @@ class Shape:
     def ragged(self) -> bool:
         return len(set(self.kv_lens)) > 1
 
+    @property
+    def draft(self) -> bool:
+        """Whether causal queries follow earlier keys, so that the diagonal is at bottom right."""
+        return self.causal and self.q_lens[0] < self.kv_lens[0]
+
     def options(self) -> dict[str, Any]:
         """Returns the keywords that `attention` needs for this shape."""
         options: dict[str, Any] = {}
@@ -76,6 +81,11 @@ class Shape:
         if not self.causal:
             return np.ones(behind.shape, bool)
         return (behind >= 0) & (behind <= (len(keys) if self.left is None else self.left))
+
+    def folded_bias(self) -> Array:
+        """Returns the mask as a bias, for the query heads of one KV head stacked as queries."""
+        bias = np.where(self.visible(0, np.arange(self.q_lens[0])), 0, -np.inf).astype(self.dtype)
+        return np.tile(bias, (self.q_heads // self.kv_heads, 1))
 
     def operations(self) -> float:
         """Counts the floating-point operations: 2 * (width + v_width) for each visible pair."""

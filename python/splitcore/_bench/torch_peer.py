@@ -1,6 +1,7 @@
 """PyTorch's attention: the call that users write, and the fastest form known for each shape."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,36 +32,39 @@ def to_arrays(result: Any) -> list[Array]:
 def forms(shape: Shape) -> dict[str, Form]:
     """Returns PyTorch's plain call for a shape, and its tuned form if there is one, by name."""
     torch.set_num_threads(sc.get_num_threads())
-    can_fold = not shape.causal and shape.q_heads > shape.kv_heads
-    tuned: Form | None = _folded if can_fold else None
+    tuned: Form | None = None
+    if shape.q_heads > shape.kv_heads and not shape.causal:
+        tuned = _folded
+    elif shape.q_heads > shape.kv_heads and shape.draft:
+        tuned = partial(_folded, bias=to_tensor(shape.folded_bias()))
     if shape.ragged:
         tuned = _looped(shape, tuned or sdpa)
     elif shape.left is not None:
         tuned = _chunked(shape)
-    plain = {"PyTorch": _plain(shape)}
-    return plain if tuned is None else {**plain, "PyTorch tuned": tuned}
+    return {"PyTorch": plain(shape)} | ({} if tuned is None else {"PyTorch tuned": tuned})
 
 
-def _plain(shape: Shape) -> Form:
+def plain(shape: Shape, function: Callable[..., Tensor] = sdpa) -> Form:
+    """Returns the call that users write, of `scaled_dot_product_attention` or a stand-in."""
     options: dict[str, Any] = {"enable_gqa": True} if shape.q_heads > shape.kv_heads else {}
     if shape.ragged:
         used = torch.arange(max(shape.kv_lens)) < torch.tensor(shape.kv_lens)[:, None]
         options["attn_mask"] = used[:, None, None]
-    elif shape.left is not None:
+    elif shape.left is not None or shape.draft:
         options["attn_mask"] = torch.from_numpy(shape.visible(0, np.arange(shape.q_lens[0])))
     elif shape.causal:
         options["is_causal"] = True
-    return lambda q, k, v: sdpa(q, k, v, **options)
+    return partial(function, **options)
 
 
-def _folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _folded(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     """Runs the query heads of each KV head as further queries of one head.
 
     PyTorch's fused kernel needs K and V of equal width. So where V is the start of K, as in MLA,
     all of K is passed as V, and the result is cut to V's width.
     """
     batch, heads, queries, width = q.shape
-    out = sdpa(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k)
+    out = sdpa(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k, bias)
     return out.reshape(batch, heads, queries, width)[..., : v.shape[-1]]
 
 

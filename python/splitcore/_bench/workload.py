@@ -21,6 +21,8 @@ class Race:
     cold_bytes: float = 0  # The bytes that our call must read from memory.
     scratch_bytes: float | None = None  # The plan's workspace, for each worker.
     predicted_seconds: float | None = None  # The planner's cost for the largest share.
+    # Returns further checked contenders. They are slow to prepare, and not every caller needs them.
+    prepare_peers: Callable[[], dict[str, Run]] = dict
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def measure(
         limits.probe()
         advance()
 
-    timings = time_interleaved(race.runs, rounds, after_round)
+    timings = time_interleaved(race.runs | race.prepare_peers(), rounds, after_round)
     present = [name for name in race.baselines if name in timings]
     baseline = min(present, key=lambda name: timings[name].minimum, default=None)
     ratio = None

@@ -38,9 +38,11 @@ def test_bench_checks_and_times_every_peer(capsys):
     tiny, ragged = json.loads(capsys.readouterr().out)["workloads"]
     assert list(ragged["milliseconds"]) == ["splitcore", "PyTorch", "PyTorch tuned", "ONNX Runtime"]
     times = {name: time["minimum"] for name, time in tiny["milliseconds"].items()}
-    assert tiny["ratio"] == pytest.approx(times["PyTorch"] / times["splitcore"])
+    ours = times.pop("splitcore")
+    assert tiny["baseline"] == min(times, key=times.get)
+    assert tiny["ratio"] == pytest.approx(min(times.values()) / ours)
     assert main(["bench", "tiny", "--rounds", "1"]) == 0
-    assert re.search(r"tiny .* PyTorch\*", capsys.readouterr().out)
+    assert re.search(r"tiny .* PyTorch.*\* ", capsys.readouterr().out, re.DOTALL)
 
 
 def test_bench_draws_the_sweep(tmp_path, capsys):
