@@ -29,4 +29,4 @@ run_set(cortex-a53 neon */neon:Attention.*:Split.*)
 run_set(cortex-a53 portable */portable)
 # An extension changes only the packed products.
 run_set(neoverse-n1 neon-dot Native*/neon_dot:*Prefill*/neon_dot)
-run_set(max neon-bf16 Native*/neon_bf16:*Prefill*/neon_bf16)
+run_set(max neon-bf16 Native*/neon_bf16:*BFloat16*/neon_bf16)

@@ -1,8 +1,10 @@
 // The attention kernels. Each call takes one panel through one strip.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "attention/cpu/tiling.h"
+#include "attention/kernels/decode_table.h"
 #include "harness.h"
 
 namespace splitcore::bench {
@@ -62,44 +64,50 @@ RowList listed(RowList rows) {
   return rows;
 }
 
-// The stages whose work depends on the width. `name` is that of the panel and the width.
-void add_width_stages(const InstructionSet& set, const std::string& name, const PanelKernels& panel,
-                      bool is_decode, int width) {
-  const int keys = is_decode ? kDecodeKeys : kPrefillKeys;
-  const Buffers b(panel.rows, keys, width);
-  const auto add_packing = [&](const char* stage, PackQueries pack) {
-    if (pack == nullptr) return;
-    add(set, name + stage, b.over_queries(),
-        [=] { pack(b.staged, b.pitch, width, 0.1F, b.queries); });
-  };
-  add_packing("/pack_queries", panel.pack_queries);
-  add_packing("/pack_int8_queries", panel.pack_int8_queries);
-  add(set, name + "/unpack_accumulator", b.over_queries(),
-      [=, &panel] { panel.unpack_accumulator(b.accumulator, width, b.staged, b.pitch); });
+void add_query_packing(const InstructionSet& set, const std::string& name, const Buffers& b,
+                       PackQueries pack) {
+  const auto call = [=] { pack(b.staged, b.pitch, b.width, 0.1F, b.queries); };
+  call();
+  add(set, name + "/pack_queries", b.over_queries(), call);
+}
 
+// In the next two, `name` is that of the panel and the width.
+void add_prefill_products(const InstructionSet& set, const std::string& name, int size, int width) {
+  const PrefillProducts& products = set.attention->float_prefill[size];
+  const Buffers b(set.attention->prefill[size].rows, kPrefillKeys, width);
+  const RowList keys = make_rows(kFloat32Row, kPrefillKeys, width);
+  const RowList values = staged_rows(kPrefillKeys, width);
+  add_query_packing(set, name, b, products.pack_queries);
+  add(set, name + "/score", b.product(),
+      [=] { products.score(b.queries, keys, {}, false, b.scores); });
+  add(set, name + "/accumulate", b.product(),
+      [=] { products.accumulate(b.scores, values, {}, *b.softmax, b.accumulator); });
+}
+
+void add_decode_products(const InstructionSet& set, const std::string& name,
+                         const DecodeTable& table, int size, int width) {
+  const int scale_count = (kDecodeKeys + kRowListSlack) * width / Scaling::kBlockWidth;
+  float* const scales = make_floats(scale_count);
+  std::fill_n(scales, scale_count, 1.0F);
+  const auto add_products = [&](const std::string& prefix, const DecodeProducts& products,
+                                const RowList& stored) {
+    if (products.score == nullptr) return;
+    const Buffers b(set.attention->decode[size].rows, kDecodeKeys, width);
+    float* const weights = Buffers(b.rows, kDecodeKeys, width).scores;
+    add_query_packing(set, prefix, b, products.pack_queries);
+    for (const auto& [suffix, list] : {std::pair{"", stored}, {"/listed", listed(stored)}}) {
+      const DecodeRows rows{list, scales};
+      add(set, prefix + "/score" + suffix, b.product(),
+          [=] { products.score(b.queries, rows, {}, false, b.scores); });
+      add(set, prefix + "/accumulate" + suffix, b.product(),
+          [=] { products.accumulate(weights, rows, {}, *b.softmax, b.accumulator); });
+    }
+  };
   for (int index = 0; index < kEncodings; ++index) {
     const auto encoding = static_cast<Encoding>(index);
-    if (panel.score[encoding] == nullptr) continue;
-    const Buffers own(panel.rows, keys, width);
-    const RowList rows = make_rows(encoding, keys, width);
-    const bool packs_int8 = encoding == kInt8Row && panel.pack_int8_queries != nullptr;
-    (packs_int8 ? panel.pack_int8_queries : panel.pack_queries)(own.staged, own.pitch, width, 0.1F,
-                                                                own.queries);
-    const auto add_products = [&](const char* suffix, RowList k, RowList v) {
-      const auto name_for = [&](const char* stage) {
-        return name + stage + name_of(encoding) + suffix;
-      };
-      add(set, name_for("/score/"), b.product(),
-          [=, &panel] { panel.score[encoding](own.queries, k, {}, false, own.scores); });
-      add(set, name_for("/accumulate/"), b.product(),
-          [=, &panel] { panel.accumulate[encoding](b.scores, v, {}, *b.softmax, b.accumulator); });
-    };
-    if (is_decode) {
-      add_products("", rows, rows);
-      add_products("/listed", listed(rows), listed(rows));
-    } else {
-      add_products("", rows, staged_rows(keys, width));
-    }
+    const RowList rows = make_rows(encoding, kDecodeKeys, width);
+    add_products(name + "/" + name_of(encoding), table.plain[encoding][size], rows);
+    add_products(name + "/mx_" + name_of(encoding), table.block_scaled[encoding][size], rows);
   }
 }
 
@@ -112,6 +120,8 @@ void add_score_stages(const InstructionSet& set, const std::string& name, const 
   };
   add_stage("/softmax",
             [=, &panel](const Buffers& b) { panel.softmax(b.scores, keys, *b.softmax); });
+  add_stage("/rounding_softmax",
+            [=, &panel](const Buffers& b) { panel.rounding_softmax(b.scores, keys, *b.softmax); });
   add_stage("/add_bias",
             [=, &panel](const Buffers& b) { panel.add_bias(b.staged, b.pitch, keys, b.scores); });
   add_stage("/subtract_distances", [=, &panel, slopes = PanelSlopes{}](const Buffers& b) {
@@ -128,12 +138,26 @@ void add_score_stages(const InstructionSet& set, const std::string& name, const 
             [=, &panel](const Buffers& b) { panel.scale_keys(ones, keys, b.scores); });
 }
 
-void add_panel(const InstructionSet& set, const PanelKernels& panel, bool is_decode) {
+void add_panel(const InstructionSet& set, int size, bool is_decode) {
+  const AttentionKernels& kernels = *set.attention;
+  const PanelKernels& panel = is_decode ? kernels.decode[size] : kernels.prefill[size];
   const std::string kind = is_decode ? "decode" : "prefill";
-  const std::string name = kind + "/rows:" + std::to_string(panel.rows);
-  add_score_stages(set, name, panel, is_decode ? kDecodeKeys : kPrefillKeys);
+  const std::string panel_name = kind + "/rows:" + std::to_string(panel.rows);
+  add_score_stages(set, panel_name, panel, is_decode ? kDecodeKeys : kPrefillKeys);
   for (const int width : kWidths) {
-    add_width_stages(set, name + "/width:" + std::to_string(width), panel, is_decode, width);
+    const std::string name = panel_name + "/width:" + std::to_string(width);
+    const Buffers b(panel.rows, kDecodeKeys, width);
+    add(set, name + "/unpack_accumulator", b.over_queries(),
+        [=, &panel] { panel.unpack_accumulator(b.accumulator, width, b.staged, b.pitch); });
+    if (!is_decode) {
+      add_prefill_products(set, name, size, width);
+      continue;
+    }
+    for (const auto& [suffix, table] : {std::pair{"/floats", kernels.float_decode},
+                                        {"/integers", kernels.integer_decode},
+                                        {"/bfloat16_dots", kernels.bfloat16_decode}}) {
+      if (table != nullptr) add_decode_products(set, name + suffix, *table, size, width);
+    }
   }
 }
 
@@ -157,17 +181,20 @@ void add_dot_kernels(const InstructionSet& set, const std::string& kind, const D
   pack_values();
   add(set, name + "/pack_keys", packing, pack_keys);
   add(set, name + "/pack_values", packing, pack_values);
+  const RowList stored = make_rows(kBFloat16Row, kPrefillKeys, width);
+  for (const auto& [stage, pack] : {std::pair{"/pack_stored_keys", dots.pack_stored_keys},
+                                    {"/pack_stored_values", dots.pack_stored_values}}) {
+    if (pack == nullptr) continue;
+    add(set, name + stage, {.bytes = 2 * bytes_of(stored)},
+        [stored, pack = pack, strip = make_packed_strip(width)] { pack(stored, strip); });
+  }
 
   for (int size = 0; size < kPrefillPanels; ++size) {
     const DotKernels::Panel& panel = dots.prefill[size];
     const Buffers b(set.attention->prefill[size].rows, kPrefillKeys, width);
     const Buffers exact(b.rows, kPrefillKeys, width);
     const std::string panel_name = name + "/rows:" + std::to_string(b.rows);
-    const auto pack = [=, &panel] {
-      panel.pack_queries(b.staged, b.pitch, width, 0.1F, b.queries);
-    };
-    pack();
-    add(set, panel_name + "/pack_queries", b.over_queries(), pack);
+    add_query_packing(set, panel_name, b, panel.pack_queries);
     const auto add_product = [&](const char* stage, const auto& product) {
       add(set, panel_name + stage, b.product(), product, {dots.enter, dots.leave});
     };
@@ -178,6 +205,11 @@ void add_dot_kernels(const InstructionSet& set, const std::string& kind, const D
                            [](float weight) { return std::abs(weight); });
     add_product("/accumulate", [=, &panel] {
       panel.accumulate(b.scores, values, 0, kPrefillKeys, {}, *b.softmax, b.accumulator);
+    });
+    if (panel.weigh_and_accumulate == nullptr) continue;
+    add_product("/weigh_and_accumulate", [=, &panel] {
+      panel.weigh_and_accumulate(exact.scores, values, 0, kPrefillKeys, {}, *exact.softmax,
+                                 exact.accumulator);
     });
   }
 }
@@ -220,8 +252,8 @@ void add_mask_classifiers(const InstructionSet& set) {
 
 void add_attention_kernels(const InstructionSet& set) {
   const AttentionKernels& kernels = *set.attention;
-  for (const PanelKernels& panel : kernels.prefill) add_panel(set, panel, /*is_decode=*/false);
-  for (const PanelKernels& panel : kernels.decode) add_panel(set, panel, /*is_decode=*/true);
+  for (int size = 0; size < kPrefillPanels; ++size) add_panel(set, size, /*is_decode=*/false);
+  for (int size = 0; size < kDecodePanels; ++size) add_panel(set, size, /*is_decode=*/true);
   for (const int width : kWidths) {
     if (kernels.int8 != nullptr) add_dot_kernels(set, "int8_dots", *kernels.int8, width);
     if (kernels.bfloat16 != nullptr)

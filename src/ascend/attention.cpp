@@ -35,9 +35,10 @@ class Hooks final : public AttentionHooks {
     for (float& value : bias) value = value == kMinusInfinity ? value : value * bias_scale_;
   }
 
+  bool adjusts_weights() const override { return weight_scale_.has_value(); }
+
   void adjust_weights(RowIndex row, float max, float* weights, int64_t count,
                       int64_t stride) const override {
-    if (!weight_scale_) return;
     const float to_final_max = std::exp(max - element<float>(*row_max_, row));
     for (int64_t at = 0; at < count * stride; at += stride) {
       const float code = std::rint(std::min(weights[at] * to_final_max * *weight_scale_, 127.0F));

@@ -19,8 +19,8 @@ float read_scalar(const RowKernels& kernels, DType dtype, const std::byte* eleme
 
 RowReader::Factors::Factors(Arena& arena, const RowKernels& kernels, int most_rows, int most_width)
     : locator(arena, kernels, most_rows),
-      values(arena.take<float>(std::max(most_rows * ceil_div(most_width, kMxBlock), most_width) +
-                               kMaxLanes)) {}
+      values(arena.take<float>(std::max(
+          (most_rows + kRowListSlack) * ceil_div(most_width, kMxBlock), most_width + kMaxLanes))) {}
 
 RowReader::RowReader(Arena& arena, const RowKernels& kernels, int most_rows, int most_width)
     : kernels_(kernels),
@@ -71,7 +71,7 @@ void RowReader::read_values(int64_t head, float* staged, int pitch) {
   }
 }
 
-float* RowReader::read_row_scales(int64_t head) {
+float* RowReader::read_scales(int64_t head) {
   convert_block_factors(*source_->scale, scales_, head);
   return scales_.values;
 }

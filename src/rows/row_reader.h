@@ -45,9 +45,9 @@ class RowReader {
   void read_values(int64_t head, float* staged, int pitch);
   // The same, but without applying the scales and offsets.
   void read_codes(int64_t head, float* staged, int pitch) const;
-  // Returns the rows' scales as float32, for a source that has one scale per row. A vector of spare
-  // memory follows them.
-  float* read_row_scales(int64_t head);
+  // Returns the scales as float32 [row][block], for a source that has one scale for each row or for
+  // each MX block of a row. Spare memory for kRowListSlack more rows follows them.
+  float* read_scales(int64_t head);
 
  private:
   // The scales or the offsets of the located rows.

@@ -11,17 +11,20 @@ constexpr CpuProfile kZen3Avx2{
     .name = "Zen 3, AVX2",
     .blocks = {.evidence = Evidence::kMeasured,
                .most_decode_rows = 16,
-               .least_dot_panels = 2,
+               .most_bfloat16_decode_rows = 16,
+               .prefills_from_stored_values = false,
+               .least_int8_panels = 2,
                .row_block_of_l2 = 5.0 / 8,
                .prefill_tile_of_l2 = 1.0 / 4,
                .decode_tile_of_l2 = 5.0 / 32,
                .least_block_rows = 96,
                .most_block_rows = 512,
                .decode_strip = {.usual_of_l1 = 5.0 / 4,
-                                .largest_small_group = 8,
-                                .small_group_of_l1 = 5.0 / 8,
+                                .most_few_rows = 8,
+                                .few_rows_of_l1 = 5.0 / 8,
                                 .one_panel_of_l1 = 5.0 / 16}},
     .prefetch = {.evidence = Evidence::kMeasured,
+                 .into_l1 = false,
                  .decode_strips_ahead = 1,
                  .decode_tiles_per_lookup = 2},
     .costs = {.evidence = Evidence::kMeasured,
@@ -36,12 +39,31 @@ constexpr CpuProfile kZen3Avx2{
               .item_element = 0.49},
 };
 
+// Measured in the same way, on two cores of an EPYC with 48 KiB of L1 and 1 MiB of L2.
+constexpr CpuProfile kZen5Avx512 = [] {
+  CpuProfile profile = kZen3Avx2;
+  profile.name = "Zen 5, AVX-512";
+  profile.blocks.most_bfloat16_decode_rows = 12;
+  profile.blocks.prefills_from_stored_values = true;
+  profile.blocks.decode_strip.few_rows_of_l1 = 1;
+  profile.blocks.decode_strip.one_panel_of_l1 = 1.0 / 2;
+  profile.prefetch.into_l1 = true;
+  return profile;
+}();
+
+constexpr CpuProfile kZen5Avx2 = [] {
+  CpuProfile profile = kZen5Avx512;
+  profile.name = "Zen 5, AVX2";
+  return profile;
+}();
+
 // A profile for a CPU that has not been timed. It has Zen 3's figures, except for
 // `most_decode_rows`, and except that arithmetic takes `arithmetic_time` times as long.
 constexpr CpuProfile estimate(const char* name, int most_decode_rows, double arithmetic_time) {
   CpuProfile profile = kZen3Avx2;
   profile.name = name;
   profile.blocks.most_decode_rows = most_decode_rows;
+  profile.blocks.most_bfloat16_decode_rows = most_decode_rows * 3 / 4;
   CostTerms& costs = profile.costs;
   for (double* term : {&costs.prefill_multiply_add, &costs.prefill_score,
                        &costs.decode_multiply_add, &costs.decode_score, &costs.masked_score}) {
@@ -70,8 +92,10 @@ struct Measured {
 };
 
 constexpr Measured kMeasured[] = {
-    {Vendor::kAmd, 0x19, 0x00, 0x0F, VectorUnit::kAvx2, kZen3Avx2},  // EPYC and Threadripper.
-    {Vendor::kAmd, 0x19, 0x20, 0x5F, VectorUnit::kAvx2, kZen3Avx2},  // Ryzen.
+    {Vendor::kAmd, 0x19, 0x00, 0x0F, VectorUnit::kAvx2, kZen3Avx2},      // EPYC and Threadripper.
+    {Vendor::kAmd, 0x19, 0x20, 0x5F, VectorUnit::kAvx2, kZen3Avx2},      // Ryzen.
+    {Vendor::kAmd, 0x1A, 0x00, 0x0F, VectorUnit::kAvx512, kZen5Avx512},  // EPYC and Threadripper.
+    {Vendor::kAmd, 0x1A, 0x00, 0x0F, VectorUnit::kAvx2, kZen5Avx2},
 };
 
 }  // namespace

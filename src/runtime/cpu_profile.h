@@ -15,19 +15,27 @@ enum class Evidence : bool { kEstimated, kMeasured };
 // streams through and only V is read more than once.
 struct DecodeStripSizes {
   double usual_of_l1;
-  // Strips are shorter if there are several KV heads, each with at most this many query heads.
-  int largest_small_group;
-  double small_group_of_l1;
-  double one_panel_of_l1;  // For a small group of 3 or 4 heads, which is one panel of four rows.
+  // With several KV heads, one head's rows of K and V may lie a power of two apart, and L1 holds
+  // few such rows. So strips are shorter if each KV head has at most this many query rows.
+  int most_few_rows;
+  double few_rows_of_l1;
+  // They are shortest for 3 or 4 rows, which are one panel: each of its sweeps over the keys reads
+  // little of a row of V, and has little arithmetic to hide a miss behind.
+  double one_panel_of_l1;
 };
 
 struct BlockSizes {
   Evidence evidence;
   // A sequence with at most this many rows for each KV head runs on the decode kernels.
   int most_decode_rows;
-  // A prefill block uses the dot-product kernels if it has at least this many panels. With fewer,
-  // packing K and V costs more than it saves.
-  int least_dot_panels;
+  // A lower limit for when the prefill kernels would use the bfloat16 dot products.
+  int most_bfloat16_decode_rows;
+  // Whether the float32 prefill kernels read contiguous V where it is stored. Its rows may then
+  // share a few sets of L1, which costs less than a copy only if L2 is fast.
+  bool prefills_from_stored_values;
+  // A prefill block uses the kernels of compute="int8" if it has at least this many panels. With
+  // fewer, quantising K and V costs more than it saves.
+  int least_int8_panels;
   // The next three are fractions of one thread's L2 cache. The first limits a row block's queries
   // and accumulators, and the other two limit the K and V of one tile.
   double row_block_of_l2;
@@ -41,6 +49,7 @@ struct BlockSizes {
 
 struct PrefetchDistances {
   Evidence evidence;
+  bool into_l1;  // Whether prefetches fill L1, or only L2.
   // How many strips ahead of the arithmetic the decode driver prefetches.
   int decode_strips_ahead;
   // How many tiles the decode driver looks up at once. Nothing is prefetched during a lookup, so

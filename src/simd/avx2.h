@@ -77,9 +77,20 @@ SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(Bits16Vec, _mm_cvtepi8_epi16(_mm_loadu_si64(from)));
 }
 
-// Loads 2 * kLanes signed bytes, and extends each to 16 bits.
 SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(TwoBits16Vec, _mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+}
+
+// Loads a quarter of a vector into all four quarters.
+SPLITCORE_INLINE BitsVec load_four_times(const std::byte* from) {
+  return __builtin_bit_cast(BitsVec, _mm256_set1_epi64x(load_as<int64_t>(from)));
+}
+
+// Replaces each byte of `indices`, which must be below 16, by that entry of `table`.
+SPLITCORE_INLINE BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(__builtin_bit_cast(__m128i, table));
+  return __builtin_bit_cast(BitsVec,
+                            _mm256_shuffle_epi8(twice, __builtin_bit_cast(__m256i, indices)));
 }
 
 // Rounds to nearest, with ties to even. A NaN, or a value out of range, gives INT32_MIN.

@@ -24,6 +24,16 @@ SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(
 
 SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
+// Returns x - floor(x), or 0 for an infinity.
+SPLITCORE_INLINE Vec fraction_of(Vec x) {
+  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+
+// Returns value * 2^floor(exponent).
+SPLITCORE_INLINE Vec times_power_of_two(Vec value, Vec exponent) {
+  return _mm512_scalef_ps(value, exponent);
+}
+
 SPLITCORE_INLINE bool any(IntVec mask) { return _mm512_movepi32_mask(raw(mask)) != 0; }
 
 SPLITCORE_INLINE Vec permute(Vec value, IntVec from) {
@@ -65,6 +75,15 @@ SPLITCORE_INLINE void store_bits8(std::byte* to, BitsVec value) {
 
 SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(TwoBits16Vec, _mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+}
+
+SPLITCORE_INLINE BitsVec load_four_times(const std::byte* from) {
+  return __builtin_bit_cast(BitsVec, _mm512_broadcast_i32x4(load_as<__m128i>(from)));
+}
+
+SPLITCORE_INLINE BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
+  const __m512i four_times = _mm512_broadcast_i32x4(__builtin_bit_cast(__m128i, table));
+  return __builtin_bit_cast(BitsVec, _mm512_shuffle_epi8(four_times, raw(indices)));
 }
 
 SPLITCORE_INLINE IntVec round_to_int32(Vec value) {

@@ -48,6 +48,10 @@ SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
   return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four_bytes(from)))));
 }
 
+SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
+  return vreinterpretq_u16_s16(vmovl_s8(load_as<int8x8_t>(from)));
+}
+
 SPLITCORE_INLINE IntVec load_int8(const std::byte* from) {
   return vmovl_s16(vreinterpret_s16_u16(load_int8_as_16(from)));
 }

@@ -59,6 +59,12 @@ SPLITCORE_INLINE Bits16Vec load_int8_as_16(const std::byte* from) {
   return __builtin_convertvector(load_int8(from), Bits16Vec);
 }
 
+// Loads 2 * kLanes signed bytes, and extends each to 16 bits.
+SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load_as<Bytes>(from), TwoBits16Vec);
+}
+
 SPLITCORE_INLINE Vec load_bfloat16(const std::byte* from) {
   return from_bits(load_bits16(from) << 16);
 }

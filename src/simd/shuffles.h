@@ -38,8 +38,16 @@ SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
   } else {
     const Vec a = sum_each<kCount / 2>(vectors);
     const Vec b = sum_each<kCount / 2>(vectors + kCount / 2);
-    return shuffle(a, b, [](int lane) { return 2 * lane; }) +
-           shuffle(a, b, [](int lane) { return 2 * lane + 1; });
+    // The first two rounds stay within each four lanes, where shuffles are cheapest. The later ones
+    // add neighbouring groups of four.
+    constexpr auto kFirstTerm = [](int lane) {
+      if (kCount == 2) return lane / 4 * 4 + lane % 4 / 2 + lane % 2 * kLanes;
+      if (kCount == 4) return lane / 4 * 4 + lane % 2 + lane % 4 / 2 * kLanes;
+      return lane / 4 * 8 + lane % 4;
+    };
+    return shuffle(a, b, kFirstTerm) + shuffle(a, b, [](int lane) {
+             return decltype(kFirstTerm){}(lane) + (kCount <= 4 ? 2 : 4);
+           });
   }
 }
 

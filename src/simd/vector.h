@@ -49,6 +49,13 @@ SPLITCORE_INLINE constexpr int rounded_up(int count, int multiple) {
   return (count + multiple - 1) / multiple * multiple;
 }
 
+// Promises that a loop of `count` iterations runs at least once. Otherwise g++ 12 keeps a second
+// copy of the loop's sums for when it does not, and updates that copy on the stack in each
+// iteration.
+SPLITCORE_INLINE void assume_positive(int64_t count) {
+  if (count <= 0) __builtin_unreachable();
+}
+
 SPLITCORE_INLINE Vec splat(float value) { return value - Vec{}; }
 SPLITCORE_INLINE Vec load(const float* from) {
   return *reinterpret_cast<const UnalignedVec*>(from);
@@ -70,6 +77,9 @@ SPLITCORE_INLINE void store_as(void* to, Vector value) {
 SPLITCORE_INLINE BitsVec bits_of(Vec value) { return __builtin_bit_cast(BitsVec, value); }
 SPLITCORE_INLINE Vec from_bits(BitsVec bits) { return __builtin_bit_cast(Vec, bits); }
 
+SPLITCORE_INLINE Vec to_floats(Vec values) { return values; }
+SPLITCORE_INLINE Vec to_floats(IntVec values) { return __builtin_convertvector(values, Vec); }
+
 SPLITCORE_INLINE Vec magnitude(Vec value) { return from_bits(bits_of(value) & 0x7FFFFFFF); }
 
 SPLITCORE_INLINE IntVec lane_indices() {
@@ -87,6 +97,15 @@ SPLITCORE_INLINE Vector shuffle(Vector a, Vector b, Source /*source*/) {
     return __builtin_shufflevector(a, b, Source{}(kLane)...);
   }
   (std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+// The first half of `values` if kHalf is 0, and the second if it is 1.
+template <int kHalf>
+SPLITCORE_INLINE Bits16Vec half_of(TwoBits16Vec values) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(values, values, (kHalf * kLanes + kLane)...);
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 // Stores kLanes bfloat16 values, rounded to nearest with ties to even. A NaN stays a NaN.

@@ -16,12 +16,11 @@ SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
-// Forces `value` into a register, so that it is loaded once. Otherwise the compiler may load it
-// again for each use, and the loads would limit the loop's speed.
-template <class Vector>
-SPLITCORE_INLINE Vector in_register(Vector value) {
-  asm("" : "+v"(value));
-  return value;
+// Each lane of a and b holds two signed 16-bit integers. Returns their dot products.
+SPLITCORE_INLINE IntVec int16_dots(BitsVec a, BitsVec b) {
+  IntVec dots;
+  asm("vpmaddwd %1, %2, %0" : "=v"(dots) : "vm"(a), "v"(b));
+  return dots;
 }
 
 // In the add_*_dots functions, each 32-bit lane of a and b holds two or four elements. Their dot
@@ -42,7 +41,10 @@ SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
 #ifdef __AVX512VNNI__
 constexpr bool kByteDotsSaturate = false;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
-  asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(b));
+  // With this instruction it is the assembly that g++ 12 spills, and not the intrinsic.
+  sums = __builtin_bit_cast(
+      IntVec, _mm512_dpbusd_epi32(__builtin_bit_cast(__m512i, sums), __builtin_bit_cast(__m512i, b),
+                                  __builtin_bit_cast(__m512i, a)));
 }
 #else
 constexpr bool kByteDotsSaturate = true;

@@ -19,15 +19,36 @@ inline void expect(bool holds) {
   if (!holds) std::abort();
 }
 
-template <class Vector>
-inline Vector in_register(Vector value) {
+inline Vec fraction_of(Vec x) {
+  for (int i = 0; i < kLanes; ++i) {
+    // The instruction rounds the difference down too, so it never reaches 1.
+    const double exact = std::isinf(x[i]) ? 0 : double{x[i]} - std::floor(x[i]);
+    x[i] = static_cast<float>(exact);
+    if (x[i] > exact || x[i] == 1) x[i] = std::nextafter(x[i], 0.0F);
+  }
+  return x;
+}
+
+inline Vec times_power_of_two(Vec value, Vec exponent) {
+  for (int i = 0; i < kLanes; ++i) {
+    value[i] = static_cast<float>(value[i] * std::exp2(double{std::floor(exponent[i])}));
+  }
   return value;
 }
 
-inline TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
-  TwoBits16Vec values{};
-  for (int i = 0; i < 2 * kLanes; ++i) values[i] = load_as<int8_t>(from + i) & 0xFFFF;
-  return values;
+inline BitsVec load_four_times(const std::byte* from) {
+  BitsVec words{};
+  for (int i = 0; i < kLanes; ++i) words[i] = load_as<uint32_t>(from + i % (kLanes / 4) * 4);
+  return words;
+}
+
+inline BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof indices>>(indices);
+  for (uint8_t& byte : bytes) {
+    expect(byte < 16);
+    byte = table[byte];
+  }
+  return std::bit_cast<BitsVec>(bytes);
 }
 
 inline IntVec round_to_int32(Vec value) {
@@ -95,6 +116,12 @@ constexpr auto add_int16_dots = add_dots<int16_t, int16_t>;
 constexpr auto add_mixed_byte_dots = add_dots<int8_t, uint8_t, kByteDotsSaturate>;
 constexpr auto add_signed_byte_dots = add_dots<int8_t, int8_t>;
 constexpr auto add_unsigned_byte_dots = add_dots<uint8_t, uint8_t>;
+
+inline IntVec int16_dots(BitsVec a, BitsVec b) {
+  IntVec dots{};
+  add_int16_dots(dots, a, b);
+  return dots;
+}
 
 inline void add_bfloat16_dots(Vec& sums, BitsVec a, BitsVec b) {
   for (int i = 0; i < kLanes; ++i) sums[i] += bfloat16_dot(a[i], b[i]);

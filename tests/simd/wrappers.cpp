@@ -44,6 +44,7 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
   put("load_bits8", load_bits8(bytes));
   put("load_int8", load_int8(bytes));
   put("load_int8_as_16", load_int8_as_16(bytes));
+  put("load_two_int8_as_16", load_two_int8_as_16(bytes));
   put("load_bfloat16", load_bfloat16(bytes));
   put("from_float16", plain(from_float16(load_as<Bits16Vec>(bytes))));
   alignas(64) std::byte stored[2 * sizeof(Vec)] = {};
@@ -58,15 +59,21 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
 
   [[maybe_unused]] const auto c = load_as<IntVec>(inputs.bits + 2 * kLanes);
 #if defined(MODEL) || defined(__AVX2__)
-  put("load_two_int8_as_16", load_two_int8_as_16(bytes));
+  put("load_four_times", load_four_times(bytes));
+  put("look_up_bytes", look_up_bytes(load_as<SixteenBytes>(bytes), b & 0x0F0F0F0F));
+  put("int16_dots", int16_dots(a, b));
   put("round_to_int32", round_to_int32(x));
   put("round_to_int16", round_to_int16(x, y));
-  stream(stored, in_register(a));
+  stream(stored, a);
   fence_streams();
   record("stream", stored, sizeof a);
   put("add_int16_dots", plus_dots<add_int16_dots>(c, a, b));
   put(kByteDotsSaturate ? "saturating byte dots" : "mixed byte dots",
       plus_dots<add_mixed_byte_dots>(c, a, b));
+#endif
+#if defined(MODEL) || defined(__AVX512F__)
+  put("fraction_of", plain(fraction_of(x)) + 0.0F);
+  put("times_power_of_two", plain(times_power_of_two(magnitude(exact[0]) + 1, x)));
 #endif
 #ifdef MODEL
   put("mixed byte dots", plus_dots<add_dots<int8_t, uint8_t>>(c, a, b));

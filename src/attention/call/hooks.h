@@ -16,6 +16,8 @@ class AttentionHooks {
   // May change part of one row of the bias, as float32, before it is added to the scores.
   virtual void adjust_bias(std::span<float> bias) const = 0;
 
+  // Whether `adjust_weights` is to be called.
+  virtual bool adjusts_weights() const = 0;
   // May change `count` of a row's weights before they multiply V. The weights lie `stride` floats
   // apart, and each is exp(score - max). The softmax's denominator is not affected.
   virtual void adjust_weights(RowIndex row, float max, float* weights, int64_t count,

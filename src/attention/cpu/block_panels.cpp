@@ -1,15 +1,14 @@
 #include "attention/cpu/block_panels.h"
 
 #include <algorithm>
-#include <array>
 
 namespace splitcore {
 namespace {
 
 // The index of the smallest panel that holds the rows, or else of the largest.
-size_t choose_panel(std::span<const PanelKernels> sizes, int rows) {
+int choose_panel(std::span<const PanelKernels> sizes, int rows) {
   const auto holds_rows = [rows](const PanelKernels& size) { return size.rows >= rows; };
-  return std::find_if(sizes.begin(), sizes.end() - 1, holds_rows) - sizes.begin();
+  return static_cast<int>(std::find_if(sizes.begin(), sizes.end() - 1, holds_rows) - sizes.begin());
 }
 
 Coverage coverage_of(const RunContext& run, const Panel& panel) {
@@ -40,22 +39,22 @@ BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
   // Each head of a decode block may need one spare row, when its last three rows take a panel of
   // four.
   const int64_t rows = tiling.block_rows + tiling.block_heads;
-  const int qk_width = tiling.padded(tiling.shape.qk_width);
-  queries_ = arena.take<float>(rows * qk_width);
+  queries_ = arena.take<float>(rows * tiling.query_floats());
   accumulators_ = arena.take<float>(rows * tiling.padded(tiling.shape.v_width));
-  dot_queries_ = arena.take<float>(rows * (qk_width + 2 * kMaxLanes));
-  extra_queries_ = arena.take<float>(rows * qk_width);
+  dot_queries_ = arena.take<float>(rows * tiling.query_floats());
+  extra_queries_ = arena.take<float>(rows * tiling.query_floats());
   staged_ = arena.take<float>(int64_t{tiling.panel_rows} * pitch_);
 }
 
-void BlockPanels::lay_out(const RunContext& run, const RowBlock& block, const Choices& choices) {
+void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
+                          std::span<const PanelKernels> sizes) {
   const int64_t v_width = run.tiling.padded(run.tiling.shape.v_width);
   Panel* panel = storage_;
   int64_t earlier_rows = 0;
   for (int row = 0; row < block.total_rows(); ++panel) {
     const int left_in_head = block.rows - row % block.rows;
-    const size_t size = choose_panel(choices.kernels, left_in_head);
-    panel->kernels = &choices.kernels[size];
+    panel->size = choose_panel(sizes, left_in_head);
+    panel->kernels = &sizes[panel->size];
     const int used = std::min(left_in_head, panel->kernels->rows);
     for (int index = 0; index < used; ++index) panel->rows[index] = run.row_of(block, row + index);
     std::fill(panel->rows + used, panel->rows + panel->kernels->rows, panel->rows[used - 1]);
@@ -63,7 +62,10 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block, const Ch
     panel->first_block_row = row;
     panel->coverage = coverage_of(run, *panel);
     panel->accumulator = accumulators_ + earlier_rows * v_width;
-    pack_queries(run, *panel, choices.pack_dot_queries[size], earlier_rows);
+    const int64_t earlier_floats = earlier_rows * run.tiling.query_floats();
+    panel->queries = {queries_ + earlier_floats};
+    panel->dot_queries = {dot_queries_ + earlier_floats};
+    panel->extra_queries = {extra_queries_ + earlier_floats};
     earlier_rows += panel->kernels->rows;
     row += used;
   }
@@ -72,30 +74,14 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block, const Ch
   accumulator_floats_ = earlier_rows * v_width;
 }
 
-void BlockPanels::pack_queries(const RunContext& run, Panel& panel, PackQueries pack_dot_queries,
-                               int64_t earlier_rows) {
-  const AttentionCall& call = run.call;
-  const auto width = static_cast<int>(call.q.data.width);
-  const int padded = run.tiling.padded(width);
-  stage(run, call.q, panel);
-  panel.queries = panel.dot_queries = queries_ + earlier_rows * padded;
-  panel.kernels->pack_queries(staged_, pitch_, width, call.scale, panel.queries);
-  if (pack_dot_queries != nullptr) {
-    panel.dot_queries = dot_queries_ + earlier_rows * (padded + 2 * run.kernels.lanes);
-    pack_dot_queries(staged_, pitch_, width, call.scale, panel.dot_queries);
-  }
-  if (call.q_extra) {
-    const auto extra_width = static_cast<int>(call.q_extra->data.width);
-    stage(run, *call.q_extra, panel);
-    panel.extra_queries = extra_queries_ + earlier_rows * run.tiling.padded(extra_width);
-    panel.kernels->pack_queries(staged_, pitch_, extra_width, call.scale, panel.extra_queries);
-  }
-}
-
-void BlockPanels::stage(const RunContext& run, const StoredRows& queries, const Panel& panel) {
-  reader_.locate(queries, panel.kernels->rows,
+void BlockPanels::pack_queries(const RunContext& run, const Panel& panel, PackedQueries& queries,
+                               PackQueries pack) {
+  const StoredRows& source = &queries == &panel.extra_queries ? *run.call.q_extra : run.call.q;
+  reader_.locate(source, panel.kernels->rows,
                  [&](int index) { return run.index_of(panel.rows[index]); });
   reader_.read_values(0, staged_, pitch_);
+  pack(staged_, pitch_, static_cast<int>(source.data.width), run.call.scale, queries.floats);
+  queries.packed_by = pack;
 }
 
 void BlockPanels::reset() {
@@ -103,6 +89,8 @@ void BlockPanels::reset() {
   for (Panel& panel : panels_) {
     std::ranges::fill(panel.softmax.max, kMinusInfinity);
     std::ranges::fill(panel.softmax.sum, 0.0F);
+    std::ranges::fill(panel.softmax.residue, 0.0F);
+    std::ranges::fill(panel.softmax.log2_top_weight, 0.0F);
   }
 }
 

@@ -7,20 +7,27 @@
 
 namespace splitcore {
 
+// A panel's queries, in the order that some score kernel reads.
+struct PackedQueries {
+  float* floats;
+  PackQueries packed_by = nullptr;  // Null until they are first packed.
+};
+
 // The rows of one KV head that one kernel call takes, with their running state.
 struct Panel {
   PanelSoftmax softmax;
   const PanelKernels* kernels;
+  int size;  // The index of `kernels`, and of the products for this many rows, in their tables.
   // `kernels->rows` entries. If fewer are used, the last used row repeats to fill the panel.
   QueryRow rows[kMaxPanelRows];
   int used_rows;
   int first_block_row;  // The index of rows[0] in its row block.
   Coverage coverage;    // The keys that the band shows to these rows.
-  float* queries;       // Packed by `kernels->pack_queries`.
-  // The same queries packed for an int8 or bfloat16 kernel, or `queries` if there is none.
-  float* dot_queries;
-  float* extra_queries;  // The queries of `qk_extra`.
-  float* accumulator;    // The sums of weight * value, in the kernels' own layout.
+  // `BlockPanels::packed` fills these three.
+  PackedQueries queries;
+  PackedQueries dot_queries;    // A second packing, for the dot-product kernels of prefill.
+  PackedQueries extra_queries;  // The queries of `qk_extra`.
+  float* accumulator;           // The sums of weight * value, in the kernels' own layout.
 
   // Returns the row for entry `lane` of a per-row table, such as `PanelWindows`. If the panel's
   // rows do not fill a vector, they repeat until they do.
@@ -32,17 +39,17 @@ struct Panel {
 // The panels of the current row block, and the memory of their queries and accumulators.
 class BlockPanels {
  public:
-  // The panel sizes that a driver offers, smallest first.
-  struct Choices {
-    std::span<const PanelKernels> kernels;
-    // For each size, null or the function that packs `Panel::dot_queries`.
-    std::span<const PackQueries> pack_dot_queries;
-  };
-
   BlockPanels(Arena& arena, const Tiling& tiling);
 
-  // Cuts a block into panels, and packs their queries.
-  void lay_out(const RunContext& run, const RowBlock& block, const Choices& choices);
+  // Cuts a block into panels. `sizes` are those that the driver offers, smallest first.
+  void lay_out(const RunContext& run, const RowBlock& block, std::span<const PanelKernels> sizes);
+  // Returns `queries`, one of the panel's three, as `pack` packs them. They are packed only if they
+  // are not in that form yet.
+  const float* packed(const RunContext& run, const Panel& panel, PackedQueries& queries,
+                      PackQueries pack) {
+    if (queries.packed_by != pack) pack_queries(run, panel, queries, pack);
+    return queries.floats;
+  }
   // Clears the softmax states and the accumulators, as before the first key.
   void reset();
 
@@ -61,10 +68,8 @@ class BlockPanels {
   int pitch() const { return pitch_; }
 
  private:
-  void stage(const RunContext& run, const StoredRows& queries, const Panel& panel);
-  // `earlier_rows` counts the rows of the panels before this one.
-  void pack_queries(const RunContext& run, Panel& panel, PackQueries pack_dot_queries,
-                    int64_t earlier_rows);
+  void pack_queries(const RunContext& run, const Panel& panel, PackedQueries& queries,
+                    PackQueries pack);
 
   RowReader reader_;
   Panel* storage_;

@@ -1,23 +1,14 @@
 #include "attention/cpu/decode_driver.h"
 
-#include <array>
-
-#include "rows/encoding.h"
-
 namespace splitcore {
 namespace {
 
 // Chooses the number of keys in a strip. Short strips pay only when several rows reuse V from L1,
 // or when a long stream of keys needs its prefetches close ahead. So a block with only one tile,
 // and one query head for each KV head, gets the longest strips possible.
-int choose_strip_keys(const Tiling& tiling, int64_t block_tiles) {
-  if (block_tiles != 1 || tiling.shape.group != 1) return tiling.decode_strip_keys;
+int choose_strip_keys(const Tiling& tiling, int rows, int64_t block_tiles) {
+  if (block_tiles != 1 || tiling.shape.group != 1) return tiling.decode_strip_keys(rows);
   return std::min(tiling.decode_tile_keys, tiling.most_strip_keys());
-}
-
-bool has_int8_keys(const AttentionCall& call) {
-  return call.own.k.data.dtype == DType::kInt8 ||
-         (call.shared && call.shared->k.data.dtype == DType::kInt8);
 }
 
 }  // namespace
@@ -27,13 +18,8 @@ DecodeDriver::DecodeDriver(const RunContext& run, const RowBlock& block, int64_t
     : run_(run),
       block_(block),
       scratch_(scratch),
-      strip_keys_(choose_strip_keys(run.tiling, block_tiles)) {
-  std::array<PackQueries, kDecodePanels> pack_int8_queries{};
-  if (has_int8_keys(run.call) && run.call.q.data.width >= 2 * run.kernels.lanes) {
-    std::ranges::transform(run.kernels.decode, pack_int8_queries.begin(),
-                           &PanelKernels::pack_int8_queries);
-  }
-  scratch.panels.lay_out(run, block, {run.kernels.decode, pack_int8_queries});
+      strip_keys_(choose_strip_keys(run.tiling, block.rows, block_tiles)) {
+  scratch.panels.lay_out(run, block, run.kernels.decode);
 }
 
 // Heads that are neighbours in memory go through each strip together. Other heads go through all of
@@ -49,32 +35,15 @@ KvCursor::Order DecodeDriver::walking_order() const {
   return {run_.tiling.decode_keys_per_lookup(), 1};
 }
 
-// Decides how the kernels read an operand. They can read it in place if it holds floats, or codes
-// with one scale for each key. They load a row's last vector so that it ends with the row. So a row
-// must be dense, and at least one vector wide for floats or two for codes. For 4-bit codes, that
-// last vector must also begin at a whole byte.
-Reading DecodeDriver::reading_of(const StoredRows& rows) const {
-  const RowArray& data = rows.data;
-  if (run_.kernels.decode[0].score[encoding_of(data.dtype)] == nullptr) return {};
-  const bool scales_apart = rows.scale && rows.scale->width == 1 && !rows.offset && !rows.mx_axis;
-  if (rows.scale && !scales_apart) return {};
-  const bool fits = data.has_dense_rows() &&
-                    data.width >= (scales_apart ? 2 : 1) * run_.kernels.lanes &&
-                    (!holds_pairs(data.dtype) || data.width % 2 == 0);
-  return {.in_place = fits, .scales_apart = scales_apart};
-}
-
 void DecodeDriver::set_sources(const KvRows& source, bool cleans_values) {
-  scratch_.keys.set_source(source.k, reading_of(source.k));
-  // A repair pass zeroes V's non-finite elements in the staged copy, so V must be staged. int8
-  // codes are always finite, and can still be read in place.
-  Reading values = reading_of(source.v);
-  if (cleans_values && source.v.data.dtype != DType::kInt8) values.in_place = false;
-  scratch_.values.set_source(source.v, values);
-  if (const auto& extra = source.k_extra) {
-    // Quantised extra keys are staged with their scales applied. Their products are added to scores
-    // that already hold the main products, and so cannot be scaled afterwards.
-    scratch_.extra_keys.set_source(*extra, extra->scale ? Reading{} : reading_of(*extra));
+  using enum DecodeOperand;
+  keys_ = choose_decode_reading(run_, source.k, kKeysOrValues);
+  scratch_.keys.set_source(source.k, keys_);
+  values_ = choose_decode_reading(run_, source.v, cleans_values ? kCleanedValues : kKeysOrValues);
+  scratch_.values.set_source(source.v, values_);
+  if (source.k_extra) {
+    extra_keys_ = choose_decode_reading(run_, *source.k_extra, kExtraKeys);
+    scratch_.extra_keys.set_source(*source.k_extra, extra_keys_);
   }
 }
 
@@ -96,6 +65,21 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   }
 }
 
+// Sets the scores to the panel's products with K and with any extra keys.
+inline void DecodeDriver::score(Panel& panel, Range keys) {
+  const DecodeProducts& products = keys_.products[panel.size];
+  const OperandStrip::View k = scratch_.keys.view(keys);
+  products.score(scratch_.panels.packed(run_, panel, panel.queries, products.pack_queries),
+                 {k.rows, k.scales}, scratch_.prefetch.take(), /*add=*/false, scratch_.scores);
+  if (keys_.scales_keys) panel.kernels->scale_keys(k.scales, k.rows.count, scratch_.scores);
+  if (!run_.call.q_extra) return;
+
+  const DecodeProducts& extra = extra_keys_.products[panel.size];
+  const OperandStrip::View extra_k = scratch_.extra_keys.view(keys);
+  extra.score(scratch_.panels.packed(run_, panel, panel.extra_queries, extra.pack_queries),
+              {extra_k.rows, extra_k.scales}, {}, /*add=*/true, scratch_.scores);
+}
+
 // Takes one panel through the current strip: scores, weights, and weights times V.
 template <class Pass>
 void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
@@ -103,20 +87,14 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   if (keys.empty()) return;
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
-  const PanelKernels& kernels = *panel.kernels;
-  float* const scores = scratch_.scores;
-
-  const OperandStrip::View k = scratch_.keys.view(keys);
-  const float* const queries = k.encoding == kInt8Row ? panel.dot_queries : panel.queries;
-  kernels.score[k.encoding](queries, k.rows, scratch_.prefetch.take(), /*add=*/false, scores);
-  if (k.scales != nullptr) kernels.scale_keys(k.scales, k.rows.count, scores);
-
-  scratch_.scores_to_weights(run_, panel, keys, visibility, pass);
-
+  score(panel, keys);
+  scratch_.finish_scores(run_, panel, keys, visibility);
+  scratch_.scores_to_weights(run_, panel, keys, pass);
   const OperandStrip::View v = scratch_.values.view(keys);
-  if (v.scales != nullptr) kernels.scale_keys(v.scales, v.rows.count, scores);
-  kernels.accumulate[v.encoding](scores, v.rows, scratch_.prefetch.take(), panel.softmax,
-                                 panel.accumulator);
+  if (values_.scales_keys) panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
+  values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales},
+                                          scratch_.prefetch.take(), panel.softmax,
+                                          panel.accumulator);
 }
 
 template <class Pass>

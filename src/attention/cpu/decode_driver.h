@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/cpu/decode_reading.h"
 #include "attention/cpu/driver.h"
 
 namespace splitcore {
@@ -25,9 +26,9 @@ class DecodeDriver final : public Driver {
   void attend_strip(const KvSpan& strip, Pass& pass);
   template <class Pass>
   void attend_panel(Panel& panel, Pass& pass);
+  void score(Panel& panel, Range keys);
 
   KvCursor::Order walking_order() const;
-  Reading reading_of(const StoredRows& rows) const;
   void set_sources(const KvRows& source, bool cleans_values);
   void list_prefetches(const KvSpan& current, const KvSpan& next);
 
@@ -35,6 +36,10 @@ class DecodeDriver final : public Driver {
   const RowBlock& block_;
   DriverScratch& scratch_;
   int strip_keys_;
+  // How the current source is read.
+  DecodeReading keys_;
+  DecodeReading values_;
+  DecodeReading extra_keys_;
 };
 
 }  // namespace splitcore

@@ -16,7 +16,7 @@ PackedStrip take_strip(Arena& arena, int rows, int row_elements, int mean_width)
 DotStrip::DotStrip(Arena& arena, const Tiling& tiling)
     : keys_(take_strip(arena, tiling.prefill_tile_keys + kMaxLanes,
                        tiling.padded(tiling.shape.qk_width), tiling.padded(tiling.shape.qk_width))),
-      values_(take_strip(arena, tiling.padded(tiling.shape.v_width), tiling.prefill_tile_keys, 0)) {
+      values_(take_strip(arena, Tiling::pitch(tiling.shape.v_width), tiling.prefill_tile_keys, 0)) {
 }
 
 Range DotStrip::align(Range keys) const {
@@ -25,13 +25,24 @@ Range DotStrip::align(Range keys) const {
           std::min(strip_.begin + round_up(keys.end - strip_.begin, multiple), strip_.end)};
 }
 
-void DotStrip::pack(OperandStrip& keys, OperandStrip& values) {
+void DotStrip::pack(OperandStrip& keys, OperandStrip& values, bool copies_keys) {
   if (std::exchange(is_packed_, true)) return;
   keys_.keys = values_.keys = static_cast<int>(strip_.size());
   keys_.width = keys.width();
   values_.width = values.width();
-  kernels_->pack_keys(keys.staged(), keys.pitch(), keys_);
-  kernels_->pack_values(values.staged(), values.pitch(), values_);
+  keys_.stored = {};
+  if (!keys.is_read_in_place()) {
+    kernels_->pack_keys(keys.staged(), keys.pitch(), keys_);
+  } else if (kernels_->reads_stored_keys && keys.width() % 2 == 0 && !copies_keys) {
+    keys_.stored = keys.view(strip_).rows;
+  } else {
+    kernels_->pack_stored_keys(keys.view(strip_).rows, keys_);
+  }
+  if (values.is_read_in_place()) {
+    kernels_->pack_stored_values(values.view(strip_).rows, values_);
+  } else {
+    kernels_->pack_values(values.staged(), values.pitch(), values_);
+  }
 }
 
 }  // namespace splitcore

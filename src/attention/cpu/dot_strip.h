@@ -20,7 +20,8 @@ class DotStrip {
   // The smallest range that holds `keys` and that the kernels can take.
   Range align(Range keys) const;
   // Packs the strip if no earlier call has. A strip that a mask hides is thus never packed.
-  void pack(OperandStrip& keys, OperandStrip& values);
+  // `copies_keys` asks for a copy of K even if the kernels could read it where it is stored.
+  void pack(OperandStrip& keys, OperandStrip& values, bool copies_keys);
 
   const PackedStrip& keys() const { return keys_; }
   const PackedStrip& values() const { return values_; }

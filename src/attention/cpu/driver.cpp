@@ -14,7 +14,7 @@ DriverScratch::DriverScratch(Arena& arena, const Tiling& tiling)
       scores(arena.take<float>(int64_t{tiling.most_strip_keys() + kScoreSlackKeys} *
                                tiling.panel_rows)),
       cursor(arena, tiling),
-      prefetch(arena, *tiling.set->rows),
+      prefetch(arena, tiling),
       mask(arena, tiling),
       extra_keys(arena, tiling, tiling.shape.qk_width) {}
 
@@ -24,11 +24,6 @@ void DriverScratch::start_pass(bool stages_values_first) {
   // buffer, which stays in L1.
   const bool one_buffer = panels.of_head(0).size() == 1 && !stages_values_first;
   values.share_buffer(one_buffer ? &keys : nullptr);
-}
-
-void DriverScratch::add_extra_products(const Panel& panel, Range panel_keys) {
-  const OperandStrip::View k = extra_keys.view(panel_keys);
-  panel.kernels->score[k.encoding](panel.extra_queries, k.rows, {}, /*add=*/true, scores);
 }
 
 // Applies the soft cap, and then ALiBi.

@@ -54,19 +54,22 @@ struct DriverScratch {
     extra_keys.select_head(head);
   }
 
-  // Turns a panel's products with K, in `scores`, into its weights: adds the products of
-  // `qk_extra`, applies the score terms and masks, and runs the softmax. `visibility` is what
-  // `mask.classify` has just returned for this panel and these keys.
-  template <class Pass>
-  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys,
-                         Visibility visibility, Pass& pass) {
-    const AttentionCall& call = run.call;
-    if (call.q_extra) add_extra_products(panel, panel_keys);
-    if (call.softcap || call.alibi_slopes) apply_score_terms(run, panel, panel_keys);
+  // Applies the score terms and masks to a panel's products with K, in `scores`. `visibility` is
+  // what `mask.classify` has just returned for this panel and these keys.
+  void finish_scores(const RunContext& run, const Panel& panel, Range panel_keys,
+                     Visibility visibility) {
+    if (run.call.softcap || run.call.alibi_slopes) apply_score_terms(run, panel, panel_keys);
     if (visibility == Visibility::kPartial) mask.apply(run, panel, panel_keys, scores);
+  }
+
+  // Runs the softmax, which replaces the finished scores by their weights.
+  template <class Pass>
+  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, Pass& pass) {
     pass.note_scores(panel, panel_keys, scores);
-    panel.kernels->softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
-    if (call.hooks != nullptr) offer_weights_to_hooks(run, panel, panel_keys);
+    const auto softmax =
+        run.rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
+    softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
+    if (run.hooks_adjust_weights) offer_weights_to_hooks(run, panel, panel_keys);
     pass.adjust_weights(panel, panel_keys, scores);
   }
 
@@ -80,7 +83,6 @@ struct DriverScratch {
   OperandStrip extra_keys;
 
  private:
-  void add_extra_products(const Panel& panel, Range panel_keys);
   void apply_score_terms(const RunContext& run, const Panel& panel, Range panel_keys) const;
   void offer_weights_to_hooks(const RunContext& run, const Panel& panel, Range panel_keys) const;
 };

@@ -1,6 +1,7 @@
 #include "attention/cpu/item_runner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "attention/cpu/decode_driver.h"
@@ -8,6 +9,22 @@
 #include "attention/cpu/prefill_driver.h"
 
 namespace splitcore {
+namespace {
+
+// The result of a panel's row `index`, whose accumulator is `sums`.
+RowResult result_of(const PanelSoftmax& softmax, int index, float* sums) {
+  RowState state{{softmax.max[index], softmax.sum[index]}, softmax.residue[index]};
+  const float factor = state.normaliser();
+  // In a `RowState`, the greatest score has a weight of 1.
+  if (const float log2_top = softmax.log2_top_weight[index]; log2_top != 0) {
+    const float to_unit_top = std::exp2(-log2_top);
+    state.sum *= to_unit_top;
+    state.residue *= to_unit_top;
+  }
+  return {state, sums, factor};
+}
+
+}  // namespace
 
 ItemRunner::MergedRows::MergedRows(Arena& arena, int count, int width)
     : rows(arena.take<MergedRow>(count)), sums(arena.take<double>(int64_t{count} * width)) {}
@@ -57,8 +74,7 @@ void ItemRunner::attend_segment(const Job& job, Range tiles, const Take& take) {
   for (const Panel& panel : panels.all()) {
     float* sums = panels.unpack(job.run, panel);
     for (int index = 0; index < panel.used_rows; ++index, sums += panels.pitch()) {
-      const SoftmaxState state{panel.softmax.max[index], panel.softmax.sum[index]};
-      RowResult result{state, sums, state.normaliser()};
+      RowResult result = result_of(panel.softmax, index, sums);
       const int row = panel.first_block_row + index;
       if (repaired) repair_.restore(row, result);
       take(row, panel.rows[index], result);
@@ -127,7 +143,7 @@ void ItemRunner::run(const RunContext& run, const Item& item, CutRule cut_rule, 
   const int tile_keys = run.tiling.tile_keys(block.is_decode);
   const KeySet keys = keys_in_run(item.tiles, item.planned, visible, tile_keys, cut_rule);
   if (keys.size() == 0 && item.first_partial_row != Item::kWholeBlock) {
-    std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), SoftmaxState{});
+    std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), RowState{});
   } else if (block.is_decode) {
     DecodeDriver driver(run, block, visible.tile_count(tile_keys), scratch_);
     attend_item({run, item, keys, tile_keys, driver, stop});

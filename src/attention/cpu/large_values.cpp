@@ -7,8 +7,8 @@
 namespace splitcore {
 namespace {
 
-// The factor for the weights of a row that overflowed. No weight is above 1, so a segment's scaled
-// weights add up to at most 1/2, and the accumulator cannot overflow.
+// The factor for the weights of a row that overflowed. No weight is above 1.5, so a segment's
+// scaled weights add up to at most 3/4, and the accumulator cannot overflow.
 constexpr float kScale = 0.5F / (Tiling::kSegmentStrips * kMaxStripKeys);
 
 }  // namespace

@@ -45,7 +45,7 @@ void merge_row(const InstructionSet& set, std::span<const PartialResult> parts,
     const std::byte* const row = row_at(part.out, index);
     set.rows->widen[encoding_of(part.out.dtype)]({row, 1, width}, element_stride_bytes(part.out),
                                                  values.data(), padded);
-    merged.add({state, values.data()});
+    merged.add({{state}, values.data()});
   }
   const RowResult result = merged.result(values.data());
   set.rows->store[encoding_of(out.dtype)](result.values, result.factor, width, row_at(out, index),

@@ -6,10 +6,18 @@
 
 namespace splitcore {
 
+// A row's softmax state on the CPU. If the weights were rounded, `sum` adds up the rounded ones, so
+// that the output is a true mean of V. The lse is that of the unrounded ones.
+struct RowState : SoftmaxState {
+  float residue = 0;  // The sum of the unrounded weights, less `sum`.
+
+  SoftmaxState unrounded() const { return {max, sum + residue}; }
+};
+
 // A row's result over some of its keys. The weighted mean of V is `values` times `factor`, rounded
 // to float32. A function that receives a result may overwrite its values.
 struct RowResult {
-  SoftmaxState state;
+  RowState state;
   float* values;  // Readable up to the next whole vector.
   float factor = 1;
 };
@@ -42,6 +50,7 @@ class MergedRow {
   int width_;
   float max_ = kMinusInfinity;
   double sum_ = 0;  // The sum of exp(score - max_).
+  double residue_ = 0;
 };
 
 }  // namespace splitcore

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "attention/geometry/softmax_state.h"
 
@@ -18,20 +19,23 @@ NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
 void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows * width_, 0.0F); }
 
 void NonFiniteValues::extract(OperandStrip& values) {
+  const auto is_finite = [](float value) { return std::isfinite(value); };
   count_ = 0;
   float* row = values.staged();
-  float* const scales = values.scales();
+  const std::span<float> scales = values.scales();
   const Range keys = values.keys();
+  const int64_t scales_per_key = std::ssize(scales) / keys.size();
   for (int64_t key = keys.begin; key < keys.end; ++key, row += values.pitch()) {
-    const float scale = scales != nullptr ? scales[key - keys.begin] : 1;
-    if (std::isfinite(scale) && kernels_.all_finite(row, width_)) continue;
+    const std::span of_key = scales.subspan((key - keys.begin) * scales_per_key, scales_per_key);
+    if (std::ranges::all_of(of_key, is_finite) && kernels_.all_finite(row, width_)) continue;
     float* const extracted = extracted_ + count_ * width_;
     for (int64_t column = 0; column < width_; ++column) {
-      const float value = row[column] * scale;
-      extracted[column] = std::isfinite(value) ? 0 : value;
-      if (!std::isfinite(value)) row[column] = 0;
+      const int64_t block = scales_per_key > 1 ? column / kMxBlock : 0;
+      const float value = of_key.empty() ? row[column] : row[column] * of_key[block];
+      extracted[column] = is_finite(value) ? 0 : value;
+      if (!is_finite(value)) row[column] = 0;
     }
-    if (!std::isfinite(scale)) scales[key - keys.begin] = 0;
+    std::ranges::replace_if(of_key, std::not_fn(is_finite), 0.0F);
     keys_[count_++] = key;
   }
 }

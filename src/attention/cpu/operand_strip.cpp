@@ -1,7 +1,5 @@
 #include "attention/cpu/operand_strip.h"
 
-#include "rows/encoding.h"
-
 namespace splitcore {
 
 OperandStrip::OperandStrip(Arena& arena, const Tiling& tiling, int most_width)
@@ -12,13 +10,12 @@ OperandStrip::OperandStrip(Arena& arena, const Tiling& tiling, int most_width)
 void OperandStrip::set_source(const StoredRows& source, Reading reading) {
   source_ = &source;
   reading_ = reading;
-  encoding_ = encoding_of(source.data.dtype);
   width_ = static_cast<int>(source.data.width);
   pitch_ = Tiling::pitch(width_);
 }
 
 void OperandStrip::stage() {
-  if (reading_.scales_apart) {
+  if (reading_.scales_apart != 0) {
     reader_.read_codes(head_, staged_, pitch_);
   } else {
     reader_.read_values(head_, staged_, pitch_);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "attention/cpu/kv_cursor.h"
 #include "rows/row_reader.h"
 
@@ -10,9 +12,9 @@ struct Reading {
   // True if the kernels read the rows where they are stored. Otherwise the rows are staged: copied
   // to a buffer as float32.
   bool in_place = false;
-  // True if the kernels take unscaled codes. A key's scale then multiplies its scores (for K) or
-  // its weights (for V) instead.
-  bool scales_apart = false;
+  // 0 if the kernels take values. Otherwise they take unscaled codes, and this many scales for each
+  // key: one for the whole key, or one for each MX block.
+  int scales_apart = 0;
 };
 
 // The current strip of K, of V or of the keys of `qk_extra`, for one head at a time. Rows and
@@ -23,8 +25,7 @@ class OperandStrip {
   // What a kernel needs for some of the strip's keys.
   struct View {
     RowList rows;
-    Encoding encoding;
-    const float* scales;  // One for each key with `Reading::scales_apart`, and otherwise null.
+    const float* scales;  // [key][`Reading::scales_apart`], or null.
   };
 
   OperandStrip(Arena& arena, const Tiling& tiling, int most_width);
@@ -48,13 +49,12 @@ class OperandStrip {
 
   View view(Range keys) {
     const int64_t first = keys.begin - keys_.begin;
-    const float* const key_scales = reading_.scales_apart ? scales() + first : nullptr;
-    if (reading_.in_place) {
-      return {reader_.stored(head_).slice(first, keys.size()), encoding_, key_scales};
-    }
+    const float* const key_scales =
+        reading_.scales_apart != 0 ? scales().data() + first * reading_.scales_apart : nullptr;
+    if (reading_.in_place) return {reader_.stored(head_).slice(first, keys.size()), key_scales};
     const RowList rows{reinterpret_cast<const std::byte*>(staged() + first * pitch_),
                        static_cast<int>(keys.size()), width_, pitch_ * int64_t{sizeof(float)}};
-    return {rows, kFloat32Row, key_scales};
+    return {rows, key_scales};
   }
 
   // The whole strip as float32 [keys][pitch]. The caller may change it.
@@ -62,12 +62,13 @@ class OperandStrip {
     if (!is_staged_) stage();
     return staged_;
   }
-  // The strip's scales if they are kept apart, and otherwise null. The caller may change them.
-  float* scales() {
-    if (scales_ == nullptr && reading_.scales_apart) scales_ = reader_.read_row_scales(head_);
-    return scales_;
+  // The strip's scales, if they are kept apart. The caller may change them.
+  std::span<float> scales() {
+    if (scales_ == nullptr && reading_.scales_apart != 0) scales_ = reader_.read_scales(head_);
+    return {scales_, static_cast<size_t>(keys_.size() * reading_.scales_apart)};
   }
 
+  bool is_read_in_place() const { return reading_.in_place; }
   Range keys() const { return keys_; }
   int width() const { return width_; }
   int pitch() const { return pitch_; }
@@ -81,7 +82,6 @@ class OperandStrip {
 
   const StoredRows* source_ = nullptr;
   Reading reading_;
-  Encoding encoding_ = kFloat32Row;
   int width_ = 0;
   int pitch_ = 0;
 

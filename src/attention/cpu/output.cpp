@@ -28,6 +28,7 @@ void add_sink(const RunContext& run, const RowArray& sinks, int64_t head, RowRes
   const float sink = read_scalar(run.row_kernels, sinks.dtype, sinks.row(0, head, 0));
   const float keys_sum = result.state.sum;
   const float rescale = result.state.merge(SoftmaxState::from_lse(sink)).own;
+  result.state.residue *= rescale;
   result.factor = result.state.empty() ? 0 : keys_sum * rescale / result.state.sum;
 }
 
@@ -48,7 +49,7 @@ void finish_row(const RunContext& run, QueryRow row, RowResult result) {
     result = merged.result(result.values);
   }
   if (run.call.sinks) add_sink(run, *run.call.sinks, row.head, result);
-  write_row(run, run.index_of(row), result.state, result.values, result.factor);
+  write_row(run, run.index_of(row), result.state.unrounded(), result.values, result.factor);
 }
 
 void merge_and_finish(const RunContext& run, const Merge& merge, Range rows) {

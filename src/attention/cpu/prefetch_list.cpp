@@ -16,8 +16,10 @@ bool has_per_token_scales(const StoredRows& rows) {
 
 }  // namespace
 
-PrefetchList::PrefetchList(Arena& arena, const RowKernels& kernels)
-    : kernels_(kernels), chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
+PrefetchList::PrefetchList(Arena& arena, const Tiling& tiling)
+    : kernels_(*tiling.set->rows),
+      into_l1_(tiling.profile->prefetch.into_l1),
+      chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
 
 void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls) {
   count_ = taken_ = 0;
@@ -42,12 +44,12 @@ void PrefetchList::add_array(const RowArray& array, const KvSpan& span) {
   if (array.width > 1 && !array.has_dense_rows()) return;
   const int64_t heads_together = heads_adjoin(array) ? span.heads.size() : 1;
   const int64_t bytes = (heads_together - 1) * array.head_stride_bytes + array.row_bytes();
-  span.slots.for_each([&](SlotRun run) {
-    for (int64_t head = span.heads.begin; head < span.heads.end; head += heads_together) {
+  for (int64_t head = span.heads.begin; head < span.heads.end; head += heads_together) {
+    span.slots.for_each([&](SlotRun run) {
       add_rows(array.row(run.outer, head, run.first_slot), bytes, run.count,
                array.token_stride_bytes);
-    }
-  });
+    });
+  }
 }
 
 inline void PrefetchList::add_rows(const std::byte* first, int64_t bytes, int64_t rows,

@@ -17,7 +17,7 @@ inline bool heads_adjoin(const RowArray& array) {
 // The addresses of memory that will be needed soon, divided between the next kernel calls.
 class PrefetchList {
  public:
-  PrefetchList(Arena& arena, const RowKernels& kernels);
+  PrefetchList(Arena& arena, const Tiling& tiling);
 
   // Replaces the list with the spans' rows of K and then of V, to be divided between `kernel_calls`
   // calls of `take`.
@@ -28,7 +28,7 @@ class PrefetchList {
   Lookahead take() {
     const int64_t first = std::exchange(taken_, std::min(taken_ + chunks_per_call_, count_));
     const auto at = [this](int64_t turn) { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; };
-    return {at(first), at(first + 1), static_cast<int>(taken_ - first)};
+    return {at(first), at(first + 1), static_cast<int>(taken_ - first), into_l1_};
   }
 
  private:
@@ -43,6 +43,7 @@ class PrefetchList {
   void add_chunks(int64_t address, int64_t count, int64_t stride);
 
   const RowKernels& kernels_;
+  bool into_l1_;
   int64_t* chunks_;
   int64_t count_ = 0;
   int64_t taken_ = 0;

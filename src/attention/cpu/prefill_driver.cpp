@@ -1,36 +1,33 @@
 #include "attention/cpu/prefill_driver.h"
 
-#include <array>
-
 #include "attention/cpu/unseen_keys.h"
 
 namespace splitcore {
 namespace {
 
-bool is_bfloat16_throughout(const AttentionCall& call) {
-  const auto is_bfloat16 = [](const KvRows& rows) {
-    return rows.k.data.dtype == DType::kBFloat16 && rows.v.data.dtype == DType::kBFloat16;
-  };
-  return call.out.dtype == DType::kBFloat16 && call.q.data.dtype == DType::kBFloat16 &&
-         is_bfloat16(call.own) && (!call.shared || is_bfloat16(*call.shared));
-}
-
 // Returns the block's dot-product kernels, or null if its products are to be taken in float32.
 const DotKernels* choose_dot_kernels(const RunContext& run, const RowBlock& block) {
   const Tiling& tiling = run.tiling;
-  if (block.rows < tiling.profile->blocks.least_dot_panels * tiling.panel_rows) return nullptr;
-  if (run.call.compute == Compute::kInt8 && run.kernels.int8 != nullptr) return run.kernels.int8;
-  // The bfloat16 kernels need a bfloat16 output as well as bfloat16 inputs. They round the weights
-  // to bfloat16, and that error would show in a float32 output.
-  return is_bfloat16_throughout(run.call) ? run.kernels.bfloat16 : nullptr;
+  if (run.call.compute == Compute::kInt8 && run.kernels.int8 != nullptr &&
+      block.rows >= tiling.profile->blocks.least_int8_panels * tiling.panel_rows) {
+    return run.kernels.int8;
+  }
+  return run.rounds_weights ? run.kernels.bfloat16 : nullptr;
 }
 
-// Keys are read in place only if they are float32 rows with no gaps between them. Every panel reads
-// them again, and rows that lie further apart would evict each other from the cache.
-Reading reading_of_keys(const StoredRows& keys) {
-  const RowArray& data = keys.data;
-  return {.in_place = data.dtype == DType::kFloat32 && data.has_dense_rows() &&
-                      data.token_stride_bytes == data.row_bytes()};
+// True if one head's rows follow each other with no gaps. Rows that lie further apart evict each
+// other from the cache, so they are copied if several panels will read them.
+bool is_contiguous(const RowArray& data) {
+  return data.has_dense_rows() && data.token_stride_bytes == data.row_bytes();
+}
+
+bool is_contiguous_float32(const RowArray& data) {
+  return data.dtype == DType::kFloat32 && is_contiguous(data);
+}
+
+// True if `pack_stored_keys` and `pack_stored_values` can take these bfloat16 rows.
+bool can_be_packed(const RunContext& run, const RowArray& data) {
+  return data.has_dense_rows() && data.width >= 2 * run.kernels.lanes;
 }
 
 }  // namespace
@@ -42,33 +39,58 @@ PrefillDriver::PrefillDriver(const RunContext& run, const RowBlock& block, Drive
       scratch_(scratch),
       dot_strip_(dot_strip),
       dot_kernels_(choose_dot_kernels(run, block)) {
-  std::array<PackQueries, kPrefillPanels> pack_dot_queries{};
-  if (dot_kernels_ != nullptr) {
-    std::ranges::transform(dot_kernels_->prefill, pack_dot_queries.begin(),
-                           &DotKernels::Panel::pack_queries);
-  }
-  scratch.panels.lay_out(run, block, {run.kernels.prefill, pack_dot_queries});
+  scratch.panels.lay_out(run, block, run.kernels.prefill);
 }
 
-// V is always staged, because the kernels need its rows padded to whole vectors.
-void PrefillDriver::set_sources(const KvRows& source) {
-  scratch_.keys.set_source(source.k, reading_of_keys(source.k));
-  scratch_.values.set_source(source.v, {});
-  if (source.k_extra) {
-    scratch_.extra_keys.set_source(*source.k_extra, reading_of_keys(*source.k_extra));
+// Decides whether the kernels, or the functions that pack for them, read K where it is stored.
+bool PrefillDriver::reads_stored_keys(const RowArray& keys) const {
+  if (dot_kernels_ == nullptr) return is_contiguous_float32(keys);
+  return dot_kernels_->pack_stored_keys != nullptr && can_be_packed(run_, keys);
+}
+
+// The same for V, whose rows the float32 kernels need evenly spaced and in whole vectors.
+bool PrefillDriver::reads_stored_values(const KvSpan& strip) const {
+  const RowArray& values = strip.source->v.data;
+  if (dot_kernels_ != nullptr) {
+    return dot_kernels_->pack_stored_values != nullptr && can_be_packed(run_, values);
   }
+  return run_.tiling.profile->blocks.prefills_from_stored_values && is_contiguous_float32(values) &&
+         values.width % run_.kernels.lanes == 0 && strip.slots.is_one_run();
+}
+
+// A repair pass changes V's rows, and so always stages them.
+void PrefillDriver::set_sources(const KvSpan& strip, bool cleans_values) {
+  const KvRows& source = *strip.source;
+  scratch_.keys.set_source(source.k, {.in_place = reads_stored_keys(source.k.data)});
+  scratch_.values.set_source(source.v, {.in_place = !cleans_values && reads_stored_values(strip)});
+  copies_keys_ = !is_contiguous(source.k.data) && scratch_.panels.all().size() > 2;
+  if (source.k_extra) {
+    scratch_.extra_keys.set_source(*source.k_extra,
+                                   {.in_place = is_contiguous_float32(source.k_extra->data)});
+  }
+}
+
+// Adds the products of `qk_extra`, if the call has it, to the scores.
+void PrefillDriver::add_extra_products(Panel& panel, Range keys) {
+  if (!run_.call.q_extra) return;
+  const PrefillProducts& products = run_.kernels.float_prefill[panel.size];
+  products.score(scratch_.panels.packed(run_, panel, panel.extra_queries, products.pack_queries),
+                 scratch_.extra_keys.view(keys).rows, {}, /*add=*/true, scratch_.scores);
 }
 
 template <class Pass>
 void PrefillDriver::attend_panel_in_floats(Panel& panel, Range keys, Pass& pass) {
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
-  const PanelKernels& kernels = *panel.kernels;
-  kernels.score[kFloat32Row](panel.queries, scratch_.keys.view(keys).rows, scratch_.prefetch.take(),
-                             /*add=*/false, scratch_.scores);
-  scratch_.scores_to_weights(run_, panel, keys, visibility, pass);
-  kernels.accumulate[kFloat32Row](scratch_.scores, scratch_.values.view(keys).rows,
-                                  scratch_.prefetch.take(), panel.softmax, panel.accumulator);
+  const PrefillProducts& products = run_.kernels.float_prefill[panel.size];
+  products.score(scratch_.panels.packed(run_, panel, panel.queries, products.pack_queries),
+                 scratch_.keys.view(keys).rows, scratch_.prefetch.take(), /*add=*/false,
+                 scratch_.scores);
+  add_extra_products(panel, keys);
+  scratch_.finish_scores(run_, panel, keys, visibility);
+  scratch_.scores_to_weights(run_, panel, keys, pass);
+  products.accumulate(scratch_.scores, scratch_.values.view(keys).rows, scratch_.prefetch.take(),
+                      panel.softmax, panel.accumulator);
 }
 
 template <class Pass>
@@ -76,20 +98,32 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
   keys = dot_strip_.align(keys);
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
-  dot_strip_.pack(scratch_.keys, scratch_.values);
-  const DotKernels::Panel& kernels = dot_kernels_->prefill[panel.kernels - run_.kernels.prefill];
+  dot_strip_.pack(scratch_.keys, scratch_.values, copies_keys_);
+  const DotKernels::Panel& kernels = dot_kernels_->prefill[panel.size];
   const auto first = static_cast<int>(keys.begin - scratch_.keys.keys().begin);
   const auto count = static_cast<int>(keys.size());
-  kernels.score(panel.dot_queries, panel.queries, dot_strip_.keys(), first, count,
-                scratch_.prefetch.take(), scratch_.scores);
-  scratch_.scores_to_weights(run_, panel, keys, visibility, pass);
+  BlockPanels& panels = scratch_.panels;
+  const PackQueries pack_exact = run_.kernels.float_prefill[panel.size].pack_queries;
+  const float* const exact = dot_kernels_ == run_.kernels.int8
+                                 ? panels.packed(run_, panel, panel.queries, pack_exact)
+                                 : nullptr;
+  kernels.score(panels.packed(run_, panel, panel.dot_queries, kernels.pack_queries), exact,
+                dot_strip_.keys(), first, count, scratch_.prefetch.take(), scratch_.scores);
+  add_extra_products(panel, keys);
+  scratch_.finish_scores(run_, panel, keys, visibility);
+  if (!Pass::kCleansValues && kernels.weigh_and_accumulate != nullptr) {
+    kernels.weigh_and_accumulate(scratch_.scores, dot_strip_.values(), first, count,
+                                 scratch_.prefetch.take(), panel.softmax, panel.accumulator);
+    return;
+  }
+  scratch_.scores_to_weights(run_, panel, keys, pass);
   kernels.accumulate(scratch_.scores, dot_strip_.values(), first, count, scratch_.prefetch.take(),
                      panel.softmax, panel.accumulator);
 }
 
 template <class Pass>
 void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
-  set_sources(*strip.source);
+  set_sources(strip, Pass::kCleansValues);
   scratch_.locate_strip(strip);
   scratch_.select_head(block_.first_head);
 

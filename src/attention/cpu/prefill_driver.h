@@ -28,14 +28,18 @@ class PrefillDriver final : public Driver {
   void attend_panel_in_floats(Panel& panel, Range keys, Pass& pass);
   template <class Pass>
   void attend_panel_in_dots(Panel& panel, Range keys, Pass& pass);
+  void add_extra_products(Panel& panel, Range keys);
 
-  void set_sources(const KvRows& source);
+  bool reads_stored_keys(const RowArray& keys) const;
+  bool reads_stored_values(const KvSpan& strip) const;
+  void set_sources(const KvSpan& strip, bool cleans_values);
 
   const RunContext& run_;
   const RowBlock& block_;
   DriverScratch& scratch_;
   DotStrip& dot_strip_;
   const DotKernels* dot_kernels_;  // Null if the block's products are taken in float32.
+  bool copies_keys_ = false;       // See `DotStrip::pack`.
 };
 
 }  // namespace splitcore

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "attention/call/attention_call.h"
+#include "attention/call/hooks.h"
 #include "attention/cpu/merged_row.h"
 #include "attention/cpu/tiling.h"
 #include "attention/plan/passes.h"
@@ -11,7 +12,7 @@ namespace splitcore {
 
 // Rows of the workspace that hold partial results: results over only some of a row's keys.
 struct PartialRows {
-  SoftmaxState* states = nullptr;
+  RowState* states = nullptr;
   float* means = nullptr;  // [rows][pitch]. A row whose state is empty may never have been written.
   int pitch = 0;
 
@@ -21,6 +22,15 @@ struct PartialRows {
     write_means(kernels, result, pitch, means + row * pitch);
   }
 };
+
+// True if q, K, V and the output are all bfloat16.
+inline bool is_bfloat16_throughout(const AttentionCall& call) {
+  const auto is_bfloat16 = [](const KvRows& rows) {
+    return rows.k.data.dtype == DType::kBFloat16 && rows.v.data.dtype == DType::kBFloat16;
+  };
+  return call.out.dtype == DType::kBFloat16 && call.q.data.dtype == DType::kBFloat16 &&
+         is_bfloat16(call.own) && (!call.shared || is_bfloat16(*call.shared));
+}
 
 // The state that is common to all the tasks of one pass.
 struct RunContext {
@@ -32,6 +42,12 @@ struct RunContext {
   PartialRows parts;         // The results of the items of split blocks.
   PartialRows cascade_rows;  // The results of the cascade pass, by `Sequence::cascade_row`.
   const CascadeQuery* cascade_queries = nullptr;  // Null in the main pass.
+  bool hooks_adjust_weights = call.hooks != nullptr && call.hooks->adjusts_weights();
+  // True if the softmax rounds every weight to a bfloat16 value, as the bfloat16 dot products need.
+  // Blocks that do not use those products round too, so that prefill and decode agree. The rounding
+  // error would show in a float32 output.
+  bool rounds_weights =
+      kernels.bfloat16 != nullptr && is_bfloat16_throughout(call) && !hooks_adjust_weights;
 
   bool is_cascade() const { return cascade_queries != nullptr; }
 

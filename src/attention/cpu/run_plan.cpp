@@ -28,7 +28,7 @@ int most_workers(const Passes& passes) {
 
 PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
   const int pitch = tiling.padded(tiling.shape.v_width);
-  return {arena.take<SoftmaxState>(rows), arena.take<float>(rows * pitch), pitch};
+  return {arena.take<RowState>(rows), arena.take<float>(rows * pitch), pitch};
 }
 
 // The memory common to all of a call's tasks, and the scratch memory of the first

@@ -12,15 +12,17 @@ constexpr int kMaxBlockHeads = 32;
 // results and the worker's scratch memory under 4 MiB together.
 constexpr int kSparePartialBytes = 384 << 10;
 
-// The elements of one key's K and V, and their bytes as float32 and as stored. If the cache is
-// quantised, each stored element counts as one byte, even in a 4-bit format.
+// The elements of one key's K and V, and their bytes as float32 and as stored, without any scales.
 struct KeySize {
   explicit KeySize(const Tiling& tiling)
       : elements(tiling.padded(tiling.shape.qk_width) + tiling.padded(tiling.shape.v_width)),
         float_bytes(elements * int{sizeof(float)}),
-        stored_bytes(tiling.shape.kv_format
-                         ? elements
-                         : elements * static_cast<int>(traits(tiling.shape.dtype).bytes)) {}
+        stored_bytes(elements * stored_bits(tiling.shape) / 8) {}
+
+  static int stored_bits(const HeadShape& shape) {
+    if (!shape.kv_format) return 8 * static_cast<int>(traits(shape.dtype).bytes);
+    return shape.kv_format == Format::kInt4 || shape.kv_format == Format::kMxFp4 ? 4 : 8;
+  }
 
   int elements;
   int float_bytes;
@@ -36,25 +38,17 @@ int keys_that_fit(double bytes, int key_bytes, int least) {
 // The most rows in a block that keep a thread's scratch memory under 4 MiB. Each row needs three
 // packed queries (see `Panel`), two float32 arrays of V's width and two float64 ones. `strip_bytes`
 // allows for the buffers of the strips, which grow with V's width.
-int rows_that_fit_scratch(int qk_width, int v_width) {
-  const size_t strip_bytes = (1280 << 10) + size_t{256} * v_width;
+int rows_that_fit_scratch(int query_floats, int v_width) {
+  const size_t strip_bytes = (1408 << 10) + size_t{256} * v_width;
   const size_t row_bytes =
-      3 * sizeof(float) * qk_width + 2 * (sizeof(float) + sizeof(double)) * v_width;
+      3 * sizeof(float) * query_floats + 2 * (sizeof(float) + sizeof(double)) * v_width;
   return static_cast<int>(((4 << 20) - strip_bytes) / row_bytes);
 }
 
-// Chooses the keys in a decode strip. With several KV heads, one head's rows of K and V may lie a
-// power of two apart, and L1 holds few such rows, so strips are shorter. They are shortest for a
-// single panel of four rows: each of its sweeps over the keys reads half a cache line of V per key,
-// and has little arithmetic to hide a miss behind.
-int keys_per_decode_strip(const HeadShape& shape, const DecodeStripSizes& sizes, int l1_bytes,
-                          int key_bytes) {
-  if (shape.kv_heads == 1 || shape.group > sizes.largest_small_group) {
-    return keys_that_fit(l1_bytes * sizes.usual_of_l1, key_bytes, 32);
-  }
-  const bool one_panel_of_four = shape.group == 3 || shape.group == 4;
-  const double of_l1 = one_panel_of_four ? sizes.one_panel_of_l1 : sizes.small_group_of_l1;
-  return keys_that_fit(l1_bytes * of_l1, key_bytes, 16);
+// True if the shape's prefill blocks use the bfloat16 dot products, given a bfloat16 output.
+bool takes_bfloat16_dots(const Tiling& tiling) {
+  return tiling.kernels().bfloat16 != nullptr && tiling.shape.dtype == DType::kBFloat16 &&
+         !tiling.shape.kv_format;
 }
 
 }  // namespace
@@ -71,14 +65,16 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   const BlockSizes& sizes = profile.blocks;
   const KeySize key(*this);
   const auto fitting_rows = static_cast<int>(l2 * sizes.row_block_of_l2 / key.float_bytes);
-  const int most_rows = rows_that_fit_scratch(padded(shape.qk_width), padded(shape.v_width));
+  const int most_rows = rows_that_fit_scratch(query_floats(), padded(shape.v_width));
   const int wanted_rows = std::clamp(fitting_rows, sizes.least_block_rows, sizes.most_block_rows);
   block_rows = std::min(wanted_rows, most_rows) / panel_rows * panel_rows;
   block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
-  decode_strip_keys = keys_per_decode_strip(shape, sizes.decode_strip, l1, key.stored_bytes);
+  decode_strips = {keys_that_fit(l1 * sizes.decode_strip.usual_of_l1, key.stored_bytes, 32),
+                   keys_that_fit(l1 * sizes.decode_strip.few_rows_of_l1, key.stored_bytes, 16),
+                   keys_that_fit(l1 * sizes.decode_strip.one_panel_of_l1, key.stored_bytes, 16)};
   decode_tile_keys =
-      keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strip_keys);
+      keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strips.usual);
 }
 
 MachineModel Tiling::machine_model(int workers) const {
@@ -86,7 +82,8 @@ MachineModel Tiling::machine_model(int workers) const {
   const KeySize key(*this);
   return {
       .workers = workers,
-      .decode_rows = profile->blocks.most_decode_rows,
+      .decode_rows = takes_bfloat16_dots(*this) ? profile->blocks.most_bfloat16_decode_rows
+                                                : profile->blocks.most_decode_rows,
       .panel_rows = panel_rows,
       .block_rows = block_rows,
       .block_heads = block_heads,

@@ -34,13 +34,22 @@ struct Tiling {
     return profile->prefetch.decode_tiles_per_lookup * decode_tile_keys;
   }
   int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup(), prefill_tile_keys); }
-  int most_strip_keys() const { return std::max(decode_strip_keys, prefill_tile_keys); }
+  // The keys in a strip of a decode block with this many rows for each KV head.
+  int decode_strip_keys(int rows) const {
+    if (shape.kv_heads == 1 || rows > profile->blocks.decode_strip.most_few_rows) {
+      return decode_strips.usual;
+    }
+    return rows == 3 || rows == 4 ? decode_strips.one_panel : decode_strips.few_rows;
+  }
+  int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
   // How many tiles make a segment.
   int segment_tiles(bool is_decode) const {
-    return is_decode ? kSegmentStrips * decode_strip_keys / decode_tile_keys : kSegmentStrips;
+    return is_decode ? kSegmentStrips * decode_strips.one_panel / decode_tile_keys : kSegmentStrips;
   }
   // A width, rounded up to whole vectors.
   int padded(int width) const { return round_up(width, kernels().lanes); }
+  // The floats that a packing of the queries may take for each row: see `PackQueries`.
+  int query_floats() const { return padded(shape.qk_width) + 2 * kernels().lanes; }
   // The floats from one staged row to the next. It is an odd number of cache lines, so that the
   // elements of one column fall in different sets of L1.
   static constexpr int pitch(int width) {
@@ -56,7 +65,12 @@ struct Tiling {
   int block_heads;        // The most KV heads in a decode block.
   int prefill_tile_keys;  // A prefill tile is one strip.
   int decode_tile_keys;
-  int decode_strip_keys;
+  // The keys in a decode strip, longest first: see `DecodeStripSizes`.
+  struct {
+    int usual;
+    int few_rows;
+    int one_panel;
+  } decode_strips;
 };
 
 }  // namespace splitcore

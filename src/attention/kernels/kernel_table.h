@@ -34,6 +34,7 @@ struct Lookahead {
   const int64_t* addresses;
   const int64_t* other_addresses;
   int chunks;
+  bool into_l1;  // Otherwise they go only as far as L2.
 };
 
 // The three structs below have one entry for each row of a panel. If the rows do not fill a vector,
@@ -43,8 +44,12 @@ struct Lookahead {
 struct alignas(64) PanelSoftmax {
   float max[kMaxPanelRows];
   float sum[kMaxPanelRows];
-  // exp(old max - new max) of the last strip, by which the accumulator must be multiplied.
+  // The factor by which the last strip changed the scale of the weights. The accumulator must be
+  // multiplied by it.
   float rescale[kMaxPanelRows];
+  // Only the rounding softmax sets the next two, which are otherwise 0.
+  float residue[kMaxPanelRows];          // What the rounding of the weights took from `sum`.
+  float log2_top_weight[kMaxPanelRows];  // For a score of `max`. It lies within 1/2 of 0.
 };
 
 // A row sees the strip's keys below `prefix_end`, and those in [begin, end).
@@ -61,27 +66,16 @@ struct PanelSlopes {
 };
 
 // Multiplies a panel's queries by `scale` and stores them in the order that a score kernel reads.
-// `staged` is float32 [rows][pitch], padded with zeros to a whole vector.
+// `staged` is float32 [rows][pitch], padded with zeros to a whole vector. For each row, `packed`
+// has room for as many floats and two vectors more.
 using PackQueries = void (*)(const float* staged, int pitch, int width, float scale, float* packed);
 
-// The kernels for panels of one size.
+// The kernels for panels of one size, apart from the two matrix products.
 //
-// Prefill panels have their rows in the vector lanes, and take K and V as float32. Decode panels
-// have the columns in the lanes, and take K and V as they are stored, if a row is at least a vector
-// wide. Packed queries and the accumulator each take rows * (width rounded up to a vector) floats.
-//
-// A kernel's result depends only on the values of its rows of K or V, and never on whether their
-// `RowList` has a stride or a list of offsets. Batch invariance relies on that.
+// Prefill panels have their rows in the vector lanes, and decode panels their columns. Either
+// kind's accumulator takes rows * (width rounded up to a vector) floats.
 struct PanelKernels {
   int rows;
-  PackQueries pack_queries;
-  // If this is not null, score[kInt8Row] takes queries packed by it, needs keys at least two
-  // vectors wide, and ignores `add`. This packing takes two more vectors for each row than
-  // `pack_queries`.
-  PackQueries pack_int8_queries;
-  // scores = queries . keys, or with `add`, scores += queries . keys
-  void (*score[kEncodings])(const float* packed, const RowList& keys, const Lookahead& ahead,
-                            bool add, float* scores);
   // Multiplies each key's scores or weights by its factor. Only decode panels have this.
   void (*scale_keys)(const float* factors, int keys, float* scores);
   // score -= slope * |position - key|
@@ -92,11 +86,8 @@ struct PanelKernels {
   void (*add_bias)(const float* bias, int pitch, int keys, float* scores);
   // Updates `state`, and replaces each score by its weight, exp(score - new max).
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
-  // accumulator = accumulator * state.rescale + weights . values
-  // Prefill panels take only evenly spaced rows that are padded to a whole vector.
-  void (*accumulate[kEncodings])(const float* weights, const RowList& values,
-                                 const Lookahead& ahead, const PanelSoftmax& state,
-                                 float* accumulator);
+  // The same, but each weight is exp(score - new max) * 2^log2_top_weight, rounded to bfloat16.
+  void (*rounding_softmax)(float* scores, int keys, PanelSoftmax& state);
   // Copies the accumulator to `staged`, as [rows][pitch].
   void (*unpack_accumulator)(const float* accumulator, int width, float* staged, int pitch);
 };
@@ -104,35 +95,56 @@ struct PanelKernels {
 inline constexpr int kDecodePanels = 3;   // They have 1, 2 and 4 rows.
 inline constexpr int kPrefillPanels = 3;  // They have 1, 2 and 3 vectors of rows.
 
+// The float32 products of prefill panels of one size. decode_table.h has those of decode panels.
+struct PrefillProducts {
+  PackQueries pack_queries;
+  // scores = queries . keys, or with `add`, scores += queries . keys
+  void (*score)(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
+                float* scores);
+  // accumulator = accumulator * state.rescale + weights . values
+  // The rows must be evenly spaced, and padded to a whole vector.
+  void (*accumulate)(const float* weights, const RowList& values, const Lookahead& ahead,
+                     const PanelSoftmax& state, float* accumulator);
+};
+
 // A strip of K or V, packed for dot-product instructions into 32-bit words of two or four elements.
 struct PackedStrip {
-  // K is [key][word of columns], and V is [column][word of keys]. Kernels may read the words of a
-  // row, and K's rows, up to the next multiple of kMaxLanes.
+  // K is [key][word of columns]. V is [word of keys][column], or on AMX [column][word of keys].
+  // Kernels may read both axes up to the next multiple of kMaxLanes, and V's columns one further.
   uint32_t* words;
-  float* units;  // For each row of `words`, the value that a code of 1 stands for.
+  float* units;  // For each key of K or column of V, the value that a code of 1 stands for.
   float* mean;   // [width]: K's mean, which was subtracted from every key before it was rounded.
   int keys;
   int width;
+  RowList stored{};  // If this is set, K is not packed: see `DotKernels::reads_stored_keys`.
 };
 
 // Replacements for the score and accumulate kernels of prefill panels, which use int8 or bfloat16
 // dot-product instructions. Scores and the accumulator keep their layouts.
 struct DotKernels {
   struct Panel {
-    PackQueries pack_queries;  // This packing takes as much room as `pack_int8_queries`.
+    PackQueries pack_queries;
     // These take `count` keys of the strip, from `first`. `exact` is the same queries, packed by
-    // PanelKernels::pack_queries.
+    // PrefillProducts::pack_queries.
     void (*score)(const float* packed, const float* exact, const PackedStrip& keys, int first,
                   int count, const Lookahead& ahead, float* scores);
     void (*accumulate)(const float* weights, const PackedStrip& values, int first, int count,
                        const Lookahead& ahead, const PanelSoftmax& state, float* accumulator);
+    // Null, or a faster way to the same bits as `rounding_softmax` followed by `accumulate`.
+    void (*weigh_and_accumulate)(float* scores, const PackedStrip& values, int first, int count,
+                                 const Lookahead& ahead, PanelSoftmax& state, float* accumulator);
   };
 
   // A panel's keys must begin at a multiple of this, and end at one or at the end of the strip.
   int key_multiple;
+  // True if `score` can read dense bfloat16 keys of an even width where they are stored.
+  bool reads_stored_keys;
   // `staged` is float32 [keys][pitch], padded with zeros to a whole vector.
   void (*pack_keys)(const float* staged, int pitch, const PackedStrip& packed);
   void (*pack_values)(const float* staged, int pitch, const PackedStrip& packed);
+  // Null, or the same for dense bfloat16 rows that are at least two vectors wide.
+  void (*pack_stored_keys)(const RowList& keys, const PackedStrip& packed);
+  void (*pack_stored_values)(const RowList& values, const PackedStrip& packed);
   Panel prefill[kPrefillPanels];
   // A thread calls these before and after it uses the products. AMX sets up its tiles in them.
   void (*enter)();
@@ -154,10 +166,16 @@ struct VectorKernels {
   void (*soft_cap)(float cap, int count, float* scores);
 };
 
+struct DecodeTable;
+
 struct AttentionKernels {
   int lanes;
   PanelKernels decode[kDecodePanels];
   PanelKernels prefill[kPrefillPanels];
+  const DecodeTable* float_decode;
+  const DecodeTable* integer_decode;   // Null, or the products for codes that are whole numbers.
+  const DecodeTable* bfloat16_decode;  // Null, or those for calls that are bfloat16 throughout.
+  PrefillProducts float_prefill[kPrefillPanels];
   const DotKernels* int8;      // Null, or the kernels for Compute::kInt8.
   const DotKernels* bfloat16;  // Null, or the kernels for calls that are bfloat16 throughout.
   // Classifies rows of a dense mask or a bias. `stride` is the bytes between their elements.

@@ -1,7 +1,7 @@
 // Fills a table of attention kernels for the instruction set of the file that includes this one.
 #pragma once
 
-#include "attention/kernels/decode_panel.h"
+#include "attention/kernels/decode/float_products.h"
 #include "attention/kernels/masking.h"
 #include "attention/kernels/prefill_panel.h"
 #include "attention/kernels/score_terms.h"
@@ -13,47 +13,50 @@ namespace splitcore {
 namespace {
 
 // Fills the entries that prefill and decode panels set in the same way.
-template <class Panel, int kRows>
+template <int kRows>
 constexpr PanelKernels common_kernels() {
   PanelKernels kernels{};
   kernels.rows = kRows;
-  kernels.pack_queries = Panel::pack_queries;
   kernels.subtract_distances = subtract_distances<kRows>;
   kernels.hide_outside = hide_outside<kRows>;
   kernels.add_bias = add_bias<kRows>;
-  kernels.softmax = softmax_strip<kRows>;
-  kernels.unpack_accumulator = Panel::unpack_accumulator;
+  kernels.softmax = softmax_strip<kRows, ExactWeights>;
+  kernels.rounding_softmax = softmax_strip<kRows, RoundedWeights>;
   return kernels;
 }
 
 template <int kVectors>
 constexpr PanelKernels prefill_kernels() {
-  using Panel = PrefillPanel<kVectors>;
-  PanelKernels kernels = common_kernels<Panel, Panel::kRows>();
-  kernels.score[kFloat32Row] = Panel::score;
-  kernels.accumulate[kFloat32Row] = Panel::accumulate;
+  PanelKernels kernels = common_kernels<kVectors * kLanes>();
+  kernels.unpack_accumulator = PrefillPanel<kVectors>::unpack_accumulator;
   return kernels;
+}
+
+template <int kVectors>
+constexpr PrefillProducts prefill_products() {
+  using Panel = PrefillPanel<kVectors>;
+  return {Panel::pack_queries, Panel::score, Panel::accumulate};
 }
 
 template <int kRows>
 constexpr PanelKernels decode_kernels() {
-  using Panel = DecodePanel<kRows>;
-  PanelKernels kernels = common_kernels<Panel, kRows>();
+  PanelKernels kernels = common_kernels<kRows>();
   kernels.scale_keys = scale_keys<kRows>;
-  const auto add = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
-    kernels.score[encoding] = Panel::template score<Elements>;
-    kernels.accumulate[encoding] = Panel::template accumulate<Elements>;
-  };
-  for_each_float(add);
-  for_each_per_token_code(add);
+  kernels.unpack_accumulator = unpack_decode_accumulator<kRows>;
   return kernels;
 }
+
+constexpr DecodeTable kFloatDecode = make_float_decode();
 
 constexpr AttentionKernels make_attention_kernels() {
   AttentionKernels kernels{
       .lanes = kLanes,
       .decode = {decode_kernels<1>(), decode_kernels<2>(), decode_kernels<4>()},
       .prefill = {prefill_kernels<1>(), prefill_kernels<2>(), prefill_kernels<3>()},
+      .float_decode = &kFloatDecode,
+      .integer_decode = nullptr,
+      .bfloat16_decode = nullptr,
+      .float_prefill = {prefill_products<1>(), prefill_products<2>(), prefill_products<3>()},
       .int8 = nullptr,
       .bfloat16 = nullptr,
       .classify_mask = {},

@@ -26,6 +26,9 @@ struct ScoreLayout {
       return across_keys<2 * kDistance>(combine(value, swap_lanes<kDistance>(value)), combine);
     }
   }
+  SPLITCORE_INLINE static Vec total(Vec value) {
+    return across_keys(value, [](Vec a, Vec b) { return a + b; });
+  }
 };
 
 }  // namespace

@@ -14,23 +14,35 @@ struct Int8Elements {
   }
 };
 
+// The 8-bit floats are read by way of float16. `to_float16` takes codes that were extended to 16
+// bits with their signs, and its results must be multiplied by kFloat16Factor.
+
 // An E5M2 code is the top byte of a float16.
 struct Float8E5M2Elements {
   static constexpr int kBits = 8;
+  static constexpr float kFloat16Factor = 1;
+
+  SPLITCORE_INLINE static auto to_float16(auto codes) { return codes << 8; }
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
-    return from_float16(load_int8_as_16(from) << 8);
+    return from_float16(to_float16(load_int8_as_16(from)));
   }
 };
 
 // An E4M3 code is shifted into a float16's fields. A float16's exponent has one more bit, and a
-// bias that is 8 higher, so the result is multiplied by 2^8.
+// bias that is 8 higher.
 struct Float8E4M3Elements {
   static constexpr int kBits = 8;
+  static constexpr float kFloat16Factor = 256;
+
+  SPLITCORE_INLINE static auto to_float16(auto codes) {
+    // The shift leaves a copy of the sign in the spare exponent bit. Adding 0x80 flips that bit
+    // only for the NaN code, whose seven low bits are all ones. So the exclusive or sets it for
+    // that code, which makes the float16 a NaN too, and clears it for the others.
+    const auto shifted = codes << 7;
+    return shifted ^ ((shifted + 0x80) & 0x4000);
+  }
   SPLITCORE_INLINE static Vec read(const std::byte* from) {
-    const Bits16Vec half = (load_int8_as_16(from) << 7) & 0xBFFF;
-    // Adding 0x80 carries into the spare exponent bit only for the NaN code, whose seven low bits
-    // are all ones. Setting that bit makes the float16 a NaN too.
-    return from_float16(half | ((half + 0x80) & 0x4000)) * 256;
+    return from_float16(to_float16(load_int8_as_16(from))) * kFloat16Factor;
   }
 };
 

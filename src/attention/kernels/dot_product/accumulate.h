@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/kernels/dot_product/product.h"
+#include "attention/kernels/softmax.h"
 
 namespace splitcore {
 namespace {
@@ -15,10 +16,30 @@ struct DotAccumulate {
   static constexpr int kWordKeys = kPerWord<ValueFormat>;
   static constexpr int kKeyMultiple = kWordKeys * Product::kDepthMultiple;
   static constexpr int kMostDepth = kMaxStripKeys / kWordKeys;
+  static constexpr bool kTransposes = !Product::kTakesAnyRows;
 
-  // The words from one column of packed V to the next: its keys, padded to whole vectors of words.
+  // The words that hold this many keys, with their padding.
+  SPLITCORE_INLINE static int depth_for(int keys) {
+    return rounded_up(keys, kKeyMultiple) / kWordKeys;
+  }
+
+  // The pitch of packed V. If it is not transposed, that is an odd number of cache lines, so that
+  // the words of one column fall in different sets of L1.
   SPLITCORE_INLINE static int pitch_of(const PackedStrip& values) {
-    return rounded_up(values.keys, kWordKeys * kLanes) / kWordKeys;
+    if (kTransposes) return rounded_up(values.keys, kWordKeys * kLanes) / kWordKeys;
+    return rounded_up(values.width, kMaxLanes) | kMaxLanes;
+  }
+
+  // The columns of packed V over the keys [first, first + count), as the product takes them.
+  SPLITCORE_INLINE static auto columns_of(const PackedStrip& values, int first, int count) {
+    const int64_t pitch = pitch_of(values);
+    const int word = first / kWordKeys;
+    if constexpr (kTransposes) {
+      return WordRows{{reinterpret_cast<const std::byte*>(values.words + word), values.width,
+                       depth_for(count), pitch * int64_t{sizeof(uint32_t)}}};
+    } else {
+      return InterleavedRows{values.words + word * pitch, pitch, values.width, depth_for(count)};
+    }
   }
 
   // Packs the first kLanes columns of `from`, float32 [keys][pitch], into `to`, words
@@ -47,25 +68,72 @@ struct DotAccumulate {
     return unit;
   }
 
-  // Packs and transposes `staged`, float32 [keys][pitch], into words [column][pitch_of(packed)],
-  // and sets each column's unit. The staged rows must be padded to a whole vector.
+  // Packs `staged`, float32 [keys][pitch], and sets each column's unit. The staged rows must be
+  // padded to a whole vector.
   static void pack_values(const float* staged, int pitch, const PackedStrip& packed) noexcept {
-    const int depth = pitch_of(packed);
+    const int to_pitch = pitch_of(packed);
     for (int column = 0; column < packed.width; column += kLanes) {
-      uint32_t words[kMostDepth][kLanes];
-      store(packed.units + column,
-            pack_lanes<ValueFormat>(staged + column, pitch, packed.keys, depth, words[0], kLanes));
-      for (int word = 0; word < depth; word += kLanes) {
-        Vec square[kLanes];
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load_as<Vec>(words[word + i]);
-        transpose(square);
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          store_as(packed.words + (column + i) * depth + word, square[i]);
+      const auto pack = [&](int depth, uint32_t* words, int words_pitch) {
+        store(packed.units + column, pack_lanes<ValueFormat>(staged + column, pitch, packed.keys,
+                                                             depth, words, words_pitch));
+      };
+      if constexpr (kTransposes) {
+        uint32_t words[kMostDepth][kLanes];
+        pack(to_pitch, words[0], kLanes);
+        for (int word = 0; word < to_pitch; word += kLanes) {
+          Vec square[kLanes];
+          SPLITCORE_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = load_as<Vec>(words[word + i]);
+          transpose(square);
+          SPLITCORE_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            store_as(packed.words + (column + i) * to_pitch + word, square[i]);
+          }
         }
+      } else {
+        pack(depth_for(packed.keys), packed.words + column, to_pitch);
       }
     }
+  }
+
+  // Packs dense bfloat16 values that are at least two vectors wide, by interleaving pairs of keys.
+  static void pack_stored_values(const RowList& list, const PackedStrip& packed) noexcept {
+    const RowList values = list;  // A local copy, which no store can alias.
+    const int pitch = pitch_of(packed);
+    const int64_t last = values.width - 2 * kLanes;
+    uint32_t* to = packed.words;
+    for (int key = 0; key < values.count; key += 2, to += pitch) {
+      const std::byte* const first = values.row(key);
+      // An odd last key is paired with itself, and the second copy gets a weight of zero.
+      const std::byte* const second = values.row(smaller(key + 1, values.count - 1));
+      const auto pack_from = [&](int64_t column) {
+        const auto a = load_as<TwoBits16Vec>(first + column * sizeof(uint16_t));
+        const auto b = load_as<TwoBits16Vec>(second + column * sizeof(uint16_t));
+        store_as(to + column, shuffle(a, b, [](int at) { return at / 2 + at % 2 * 2 * kLanes; }));
+        store_as(to + column + kLanes,
+                 shuffle(a, b, [](int at) { return kLanes + at / 2 + at % 2 * 2 * kLanes; }));
+      };
+      // The last loads are moved back to end with the rows, and overwrite all but the padding.
+      store_as(to + rounded_up(values.width, kLanes) - kLanes, Vec{});
+      for (int64_t column = 0; column < last; column += 2 * kLanes) pack_from(column);
+      pack_from(last);
+    }
+  }
+
+  // Does the work of `accumulate`, with weights that are packed as words [depth][kRows].
+  template <int kVectors>
+  SPLITCORE_INLINE static void add_products(const uint32_t* weights, const Vec* row_units,
+                                            const PackedStrip& values, int first, int count,
+                                            const Lookahead& ahead, const PanelSoftmax& state,
+                                            float* accumulator) {
+    const float* const column_units = values.units;
+    Product::template multiply<kVectors>(
+        columns_of(values, first, count), weights,
+        ahead, [&](int64_t column, int v, Vec sums) __attribute__((always_inline)) {
+          float* const at = accumulator + (column * kVectors + v) * kLanes;
+          if constexpr (ValueFormat::kHasUnit) sums = sums * row_units[v] * column_units[column];
+          store(at, multiply_add(load(at), load(state.rescale + v * kLanes), sums));
+        });
   }
 
   // Computes accumulator = accumulator * state.rescale + weights . values, over the keys
@@ -76,21 +144,36 @@ struct DotAccumulate {
                          const Lookahead& ahead, const PanelSoftmax& state,
                          float* accumulator) noexcept {
     constexpr int kRows = kVectors * kLanes;
-    const int depth = rounded_up(count, kKeyMultiple) / kWordKeys;
     alignas(64) uint32_t words[kMostDepth * kRows];
     Vec row_units[kVectors];
     for (int v = 0; v < kVectors; ++v) {
-      row_units[v] = pack_lanes<WeightFormat>(weights + v * kLanes, kRows, count, depth,
+      row_units[v] = pack_lanes<WeightFormat>(weights + v * kLanes, kRows, count, depth_for(count),
                                               words + v * kLanes, kRows);
     }
-    const float* const column_units = values.units;
-    Product::template multiply<kVectors>(
-        {values.words + first / kWordKeys, pitch_of(values), values.width, depth}, words,
-        ahead, [&](int64_t column, int v, Vec sums) __attribute__((always_inline)) {
-          float* const at = accumulator + column * kRows + v * kLanes;
-          if constexpr (ValueFormat::kHasUnit) sums = sums * row_units[v] * column_units[column];
-          store(at, multiply_add(load(at), load(state.rescale + v * kLanes), sums));
-        });
+    add_products<kVectors>(words, row_units, values, first, count, ahead, state, accumulator);
+  }
+
+  // Runs the rounding softmax and then `accumulate`, for bfloat16. The weights are packed straight
+  // from their registers, over scores that have already been read.
+  template <int kVectors>
+  static void weigh_and_accumulate(float* scores, const PackedStrip& values, int first, int count,
+                                   const Lookahead& ahead, PanelSoftmax& state,
+                                   float* accumulator) noexcept {
+    constexpr int kRows = kVectors * kLanes;
+    const auto put = [scores]<int kKeys>(int64_t key, int row, const Vec(&weights)[kKeys])
+        __attribute__((always_inline)) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kKeys; i += 2) {
+        store_as(scores + (key + i) * (kRows / 2) + row,
+                 bits_of(weights[i]) >> 16 | bits_of(weights[i + 1]));
+      }
+    };
+    make_weights<kRows, RoundedWeights>(scores, count, state, put);
+    for (int i = (count + 1) / 2 * kRows; i < depth_for(count) * kRows; i += kLanes) {
+      store(scores + i, Vec{});
+    }
+    add_products<kVectors>(reinterpret_cast<const uint32_t*>(scores), nullptr, values, first, count,
+                           ahead, state, accumulator);
   }
 };
 

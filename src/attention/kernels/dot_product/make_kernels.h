@@ -12,33 +12,59 @@ template <class ScoreProduct, class AccumulateProduct = ScoreProduct>
 constexpr DotKernels make_dot_kernels() {
   using Scores = DotScores<ScoreProduct>;
   using Accumulate = DotAccumulate<AccumulateProduct>;
+  constexpr bool kIsBFloat16 = !Accumulate::ValueFormat::kHasUnit;
   const auto panel = []<int kVectors> {
-    return DotKernels::Panel{Scores::template pack_queries<kVectors * kLanes>,
-                             Scores::template score<kVectors>,
-                             Accumulate::template accumulate<kVectors>};
+    DotKernels::Panel kernels{Scores::template pack_queries<kVectors * kLanes>,
+                              Scores::template score<kVectors>,
+                              Accumulate::template accumulate<kVectors>, nullptr};
+    if constexpr (kIsBFloat16) {
+      kernels.weigh_and_accumulate = Accumulate::template weigh_and_accumulate<kVectors>;
+    }
+    return kernels;
   };
-  return {.key_multiple = Accumulate::kKeyMultiple,
-          .pack_keys = Scores::pack_keys,
-          .pack_values = Accumulate::pack_values,
-          .prefill = {panel.template operator()<1>(), panel.template operator()<2>(),
-                      panel.template operator()<3>()},
-          .enter = ScoreProduct::enter,
-          .leave = ScoreProduct::leave};
+  DotKernels kernels{.key_multiple = Accumulate::kKeyMultiple,
+                     .reads_stored_keys = kIsBFloat16 && ScoreProduct::kTakesAnyRows,
+                     .pack_keys = Scores::pack_keys,
+                     .pack_values = Accumulate::pack_values,
+                     .pack_stored_keys = nullptr,
+                     .pack_stored_values = nullptr,
+                     .prefill = {panel.template operator()<1>(), panel.template operator()<2>(),
+                                 panel.template operator()<3>()},
+                     .enter = ScoreProduct::enter,
+                     .leave = ScoreProduct::leave};
+  if constexpr (kIsBFloat16) {
+    kernels.pack_stored_keys = Scores::pack_stored_keys;
+    if (!Accumulate::kTransposes) kernels.pack_stored_values = Accumulate::pack_stored_values;
+  }
+  return kernels;
 }
 
-// The kernels for Compute::kInt8 on x86, from the add_*_dots functions of simd/x86.h. The scores
-// multiply queries in signed bytes by keys in unsigned bytes. Weights and values are 16-bit
-// integers. kSaturates says that kAddByteDots saturates each pair of products at 16 bits.
-template <auto kAddByteDots, bool kSaturates, auto kAddInt16Dots>
-constexpr DotKernels make_mixed_int8() {
-  // With kSaturates, the magnitudes of a pair of query codes add up to at most 128 after rounding.
-  // A key's code is at most 255, and 128 * 255 fits in 16 bits.
-  using Queries = IntegerFormat<8, 127, 0, kSaturates>;
+// The kernels for Compute::kInt8 on x86 without VNNI, from the add_*_dots functions of simd/x86.h.
+// The scores multiply queries in signed bytes by keys in unsigned bytes. The byte products saturate
+// there, and are hardly faster than 16-bit ones, so weights and values are 16-bit integers.
+template <auto kAddSaturatingByteDots, auto kAddInt16Dots>
+constexpr DotKernels make_saturating_int8() {
+  // The magnitudes of a pair of query codes add up to at most 128 after rounding. A key's code is
+  // at most 255, and 128 * 255 fits in 16 bits.
+  using Queries = IntegerFormat<8, 127, 0, true>;
   // The range of the values is limited so that a whole strip's products add up within 32 bits.
   using Weights = IntegerFormat<16, INT16_MAX>;
   using Values = IntegerFormat<16, INT32_MAX / INT16_MAX / kMaxStripKeys>;
-  return make_dot_kernels<VectorProduct<OffsetBytes, Queries, IntVec, kAddByteDots>,
+  return make_dot_kernels<VectorProduct<OffsetBytes, Queries, IntVec, kAddSaturatingByteDots>,
                           VectorProduct<Values, Weights, IntVec, kAddInt16Dots>>();
+}
+
+template <auto kAddDots>
+SPLITCORE_INLINE void add_swapped_dots(IntVec& sums, BitsVec a, BitsVec b) {
+  kAddDots(sums, b, a);
+}
+
+// The same with VNNI, where both products take one operand in signed bytes and one in unsigned.
+template <auto kAddMixedByteDots>
+constexpr DotKernels make_mixed_int8() {
+  return make_dot_kernels<
+      VectorProduct<OffsetBytes, SignedBytes, IntVec, kAddMixedByteDots>,
+      VectorProduct<SignedBytes, ByteWeights, IntVec, add_swapped_dots<kAddMixedByteDots>>>();
 }
 
 template <auto kAddDots>

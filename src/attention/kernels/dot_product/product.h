@@ -1,10 +1,11 @@
-// The matrix product that the dot-product kernels are built on. It multiplies WordRows, which hold
-// K or V, by a panel of packed queries or weights, which is words [depth][kVectors * kLanes]. The
-// depth is the number of words that each dot product runs over.
+// The matrix product that the dot-product kernels are built on. It multiplies packed rows, which
+// hold K or V, by a panel of packed queries or weights, which is words [depth][kVectors * kLanes].
+// The depth is the number of words that each dot product runs over.
 //
 // VectorProduct below and TileProduct in tile_product.h have the same interface:
 //
 //   RowFormat, PanelFormat   The formats of the two operands, from formats.h.
+//   kTakesAnyRows            True if it takes InterleavedRows, and WordRows with any addresses.
 //   kDepthMultiple           The depth must be padded to a multiple of this.
 //   enter(), leave()         See DotKernels.
 //   multiply<kVectors>(rows, panel, ahead, finish)
@@ -14,21 +15,41 @@
 #pragma once
 
 #include "attention/kernels/dot_product/formats.h"
+#include "attention/kernels/key_addresses.h"
 #include "attention/kernels/prefetcher.h"
 
 namespace splitcore {
 namespace {
 
-// `count` rows of `depth` packed words. Each row is a key of K, or a column of V.
-struct WordRows {
-  const uint32_t* words;  // [count][pitch]
-  int64_t pitch;
-  int count;
-  int depth;
+// Rows of packed words, each a key of K or a column of V. A list's width counts words, and is the
+// depth.
+struct WordRows : RowList {
+  // Returns a function of (i, word) that reads a word of row first + i, for i below kCount.
+  template <int kCount>
+  SPLITCORE_INLINE auto group(int first) const {
+    const std::byte* rows[kCount];
+    find_rows(*this, first, rows);
+    return [rows](int i, int64_t word) __attribute__((always_inline)) {
+      return load_as<uint32_t>(rows[i] + word * sizeof(uint32_t));
+    };
+  }
 };
 
-SPLITCORE_INLINE Vec to_floats(Vec sums) { return sums; }
-SPLITCORE_INLINE Vec to_floats(IntVec sums) { return __builtin_convertvector(sums, Vec); }
+// The same, but with the words as [depth][pitch]. V can be packed like this with no transposing.
+struct InterleavedRows {
+  const uint32_t* words;
+  int64_t pitch;
+  int count;
+  int width;
+
+  template <int kCount>
+  SPLITCORE_INLINE auto group(int first) const {
+    return [ rows = words + first, pitch = pitch ](int i, int64_t word)
+        __attribute__((always_inline)) {
+      return rows[word * pitch + i];
+    };
+  }
+};
 
 // The product on vector registers. Each word of a row is broadcast, and kAddDots(sums, panel's
 // words, row's word) adds the dot product of the two words in each lane.
@@ -36,17 +57,21 @@ template <class Rows, class Panel, class Sums, void (*kAddDots)(Sums&, BitsVec, 
 struct VectorProduct {
   using RowFormat = Rows;
   using PanelFormat = Panel;
+  static constexpr bool kTakesAnyRows = true;
   static constexpr int kDepthMultiple = 1;
 
   static void enter() noexcept {}
   static void leave() noexcept {}
 
-  template <int kVectors, class Finish>
-  SPLITCORE_INLINE static void multiply(WordRows rows, const uint32_t* panel,
+  template <int kVectors, class PackedRows, class Finish>
+  SPLITCORE_INLINE static void multiply(PackedRows rows, const uint32_t* panel,
                                         const Lookahead& ahead, const Finish& finish) {
     // The rows in one register tile. AVX2 has only two rows in a tile: it needs spare registers for
     // its products, and its integer additions have no latency to hide.
     constexpr int kGroupRows = kRegisters == 32 ? smaller(8, kLanes) : 2;
+    // Two bfloat16 units with a latency of 6 cycles need 12 independent sums. A tile that has fewer
+    // sums the even and the odd words apart.
+    constexpr int kChains = !Rows::kHasUnit && kGroupRows * kVectors < 12 ? 2 : 1;
     const auto add_word = [panel](Sums(&sums)[kVectors], int64_t word, uint32_t of_row)
         __attribute__((always_inline)) {
       SPLITCORE_UNROLL
@@ -60,31 +85,45 @@ struct VectorProduct {
     // a row whose codes are all kZero. `zeros` holds that excess, and the sums start from -zeros.
     Sums zeros[kVectors] = {};
     if constexpr (Rows::kZero != 0) {
-      for (int word = 0; word < rows.depth; ++word)
+      for (int word = 0; word < rows.width; ++word)
         add_word(zeros, word, Rows::kZero * 0x01010101U);
     }
 
+    assume_positive(rows.width);
     Prefetcher prefetcher(ahead, (rows.count + kGroupRows - 1) / kGroupRows);
     for (int64_t first = 0; first < rows.count; first += kGroupRows) {
       prefetcher.advance();
-      const uint32_t* const row = rows.words + first * rows.pitch;
-      Sums group_sums[kGroupRows][kVectors];
+      const auto word_of = rows.template group<kGroupRows>(static_cast<int>(first));
+      Sums group_sums[kChains][kGroupRows][kVectors] = {};
       SPLITCORE_UNROLL
-      for (auto& sums : group_sums) {
+      for (auto& sums : group_sums[0]) {
         SPLITCORE_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[v] = Sums{} - zeros[v];
+        for (int v = 0; v < kVectors; ++v) sums[v] -= zeros[v];
       }
-#pragma GCC unroll 4
-      for (int64_t word = 0; word < rows.depth; ++word) {
+      const auto add_to_chain = [&](int chain, int64_t word) __attribute__((always_inline)) {
         SPLITCORE_UNROLL
-        for (int i = 0; i < kGroupRows; ++i) {
-          add_word(group_sums[i], word, row[i * rows.pitch + word]);
+        for (int i = 0; i < kGroupRows; ++i) add_word(group_sums[chain][i], word, word_of(i, word));
+      };
+      if constexpr (kChains == 1) {
+#pragma GCC unroll 4
+        for (int64_t word = 0; word < rows.width; ++word) add_to_chain(0, word);
+      } else {
+        // The first one or two words go before the loop, which then takes whole pairs.
+        add_to_chain(0, 0);
+        if (rows.width % 2 == 0) add_to_chain(1, 1);
+#pragma GCC unroll 2
+        for (int64_t word = 3 - rows.width % 2; word < rows.width; word += 2) {
+          add_to_chain(0, word - 1);
+          add_to_chain(1, word);
         }
       }
       SPLITCORE_UNROLL
       for (int i = 0; i < kGroupRows; ++i) {
         SPLITCORE_UNROLL
-        for (int v = 0; v < kVectors; ++v) finish(first + i, v, to_floats(group_sums[i][v]));
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kChains == 2) group_sums[0][i][v] += group_sums[1][i][v];
+          finish(first + i, v, to_floats(group_sums[0][i][v]));
+        }
       }
     }
   }

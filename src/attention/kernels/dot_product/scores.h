@@ -55,20 +55,80 @@ struct DotScores {
     }
   }
 
+  // Packs dense bfloat16 keys that are at least two vectors wide. Two neighbouring columns are a
+  // word already, so this is a copy.
+  static void pack_stored_keys(const RowList& list, const PackedStrip& packed) noexcept {
+    const RowList keys = list;  // A local copy, which no store can alias.
+    const int64_t pitch_bytes = depth_for(keys.width) * int64_t{sizeof(uint32_t)};
+    const int64_t last = keys.width * int64_t{sizeof(uint16_t)} - int64_t{sizeof(Vec)};
+    auto* to = reinterpret_cast<std::byte*>(packed.words);
+    for (int key = 0; key < keys.count; ++key, to += pitch_bytes) {
+      const std::byte* const from = keys.row(key);
+      // The last load is moved back to end with the row, and overwrites all but the padding.
+      store_as(to + pitch_bytes - sizeof(Vec), Vec{});
+      for (int64_t at = 0; at < last; at += sizeof(Vec)) store_as(to + at, load_as<Vec>(from + at));
+      store_as(to + last, load_as<Vec>(from + last));
+    }
+  }
+
   // Packs `staged`, float32 [kRows][pitch], padded with zeros to a whole vector. `packed` gets
   // kRows floats, each a row's unit times `scale`, and then words [depth][kRows].
   template <int kRows>
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
     const int depth = depth_for(width);
-    uint32_t words[kMaxWidth / 2];
-    for (int row = 0; row < kRows; ++row, staged += pitch) {
-      const auto vector_at = [&](int column) { return load(staged + column); };
-      packed[row] = pack_along<QueryFormat>(width, vector_at, words, depth) * scale;
-      for (int word = 0; word < depth; ++word) {
-        store_as(packed + (1 + word) * kRows + row, words[word]);
+    for (int first = 0; first < kRows; first += kLanes) {
+      alignas(64) uint32_t words[kLanes][kMaxWidth / 2 + kMaxLanes];
+      for (int row = 0; row < kLanes; ++row, staged += pitch) {
+        const auto vector_at = [&](int column) { return load(staged + column); };
+        packed[first + row] =
+            pack_along<QueryFormat>(width, vector_at, words[row], rounded_up(depth, kLanes)) *
+            scale;
+      }
+      for (int word = 0; word < depth; word += kLanes) {
+        Vec square[kLanes];
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load_as<Vec>(words[i] + word);
+        transpose(square);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(packed + (1 + word + i) * kRows + first, square[i]);
       }
     }
+  }
+
+  // Sets `products` to the queries' dot products with the strip's mean key.
+  template <int kVectors>
+  SPLITCORE_INLINE static void multiply_by_mean(const float* exact, const PackedStrip& keys,
+                                                Vec (&products)[kVectors]) {
+    constexpr int kChains = 4;  // Independent sums, which hide the latency of a multiply-add.
+    Vec sums[kChains][kVectors] = {};
+    assume_positive(keys.width);
+    for (int64_t column = 0; column < keys.width; column += kChains) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kChains; ++i) {
+        SPLITCORE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          add_product(sums[i][v], splat(keys.mean[column + i]),
+                      load(exact + ((column + i) * kVectors + v) * kLanes));
+        }
+      }
+    }
+    SPLITCORE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      products[v] = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+    }
+  }
+
+  // The strip's keys as rows of words.
+  SPLITCORE_INLINE static RowList rows_of(const PackedStrip& keys) {
+    if (keys.stored.base != nullptr) {
+      RowList rows = keys.stored;
+      rows.width /= kPerWord<KeyFormat>;
+      return rows;
+    }
+    const int depth = depth_for(keys.width);
+    return {reinterpret_cast<const std::byte*>(keys.words), keys.keys, depth,
+            depth * int64_t{sizeof(uint32_t)}};
   }
 
   // Sets `scores`, [count][kRows], to queries . keys for the keys [first, first + count) of the
@@ -79,19 +139,10 @@ struct DotScores {
                     int count, const Lookahead& ahead, float* scores) noexcept {
     constexpr int kRows = kVectors * kLanes;
     Vec of_mean[kVectors] = {};
-    if constexpr (KeyFormat::kHasUnit) {
-      for (int column = 0; column < keys.width; ++column) {
-        SPLITCORE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          add_product(of_mean[v], splat(keys.mean[column]),
-                      load(exact + column * kRows + v * kLanes));
-        }
-      }
-    }
-    const int depth = depth_for(keys.width);
+    if constexpr (KeyFormat::kHasUnit) multiply_by_mean(exact, keys, of_mean);
     const float* const key_units = keys.units + first;
     Product::template multiply<kVectors>(
-        {keys.words + first * depth, depth, count, depth},
+        WordRows{rows_of(keys).slice(first, count)},
         reinterpret_cast<const uint32_t*>(packed + kRows),
         ahead, [&](int64_t key, int v, Vec sums) __attribute__((always_inline)) {
           const Vec scaled = sums * load(packed + v * kLanes);

@@ -14,6 +14,7 @@ template <class Rows, class Panel>
 struct TileProduct {
   using RowFormat = Rows;
   using PanelFormat = Panel;
+  static constexpr bool kTakesAnyRows = false;
   static constexpr int kDepthMultiple = kLanes;
 
   static void enter() noexcept { configure_tiles(); }
@@ -27,8 +28,8 @@ struct TileProduct {
     for (int64_t first = 0; first < rows.count; first += kLanes) {
       prefetcher.advance();
       for_each<kVectors>([]<int kVector> { zero_tile<kSumsTile + kVector>(); });
-      for (int64_t word = 0; word < rows.depth; word += kLanes) {
-        load_tile<kRowsTile>(rows.words + first * rows.pitch + word, rows.pitch * sizeof(uint32_t));
+      for (int64_t word = 0; word < rows.width; word += kLanes) {
+        load_tile<kRowsTile>(rows.row(first) + word * sizeof(uint32_t), rows.stride_bytes);
         for_each<kVectors>([&]<int kVector> {
           load_tile<kPanelTile + kVector>(panel + (word * kVectors + kVector) * kLanes,
                                           kPanelBytes);

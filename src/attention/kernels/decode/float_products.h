@@ -1,0 +1,241 @@
+// The decode products in float32, which every instruction set has.
+#pragma once
+
+#include "attention/kernels/decode/float_chunks.h"
+#include "attention/kernels/decode/layout.h"
+#include "attention/kernels/key_addresses.h"
+#include "attention/kernels/prefetcher.h"
+#include "rows/kernels/encodings.h"
+
+namespace splitcore {
+namespace {
+
+// Multiplies `staged`, [kRows][pitch], by `scale`, and stores it in `packed` in the accumulator's
+// layout, except that each whole chunk is in `Order`. The columns that the last vector repeats are
+// set to zero, so that they count only once.
+template <int kRows, class Order>
+void pack_float_queries(const float* staged, int pitch, int width, float scale,
+                        float* packed) noexcept {
+  for (int row = 0; row < kRows; ++row, staged += pitch, packed += kLanes) {
+    int column = 0;
+    for (; column + kChunkColumns <= width; column += kChunkColumns) {
+      Vec chunk[2] = {load(staged + column) * scale, load(staged + column + kLanes) * scale};
+      put_in_order<Order>(chunk);
+      store(packed + column * kRows, chunk[0]);
+      store(packed + (column + kLanes) * kRows, chunk[1]);
+    }
+    for (; column < width; column += kLanes) {
+      const int first = moved_back(column, width);
+      store(packed + column * kRows,
+            lane_indices() + first >= column ? load(staged + first) * scale : Vec{});
+    }
+  }
+}
+
+// The products for a panel of kRows rows. `Elements` is the type that reads K's or V's encoding.
+// They take whole chunks while those fit, and the last columns one vector at a time.
+template <int kRows, class Elements, bool kBlockScaled>
+struct FloatProducts {
+  using Chunks = FloatChunks<Elements>;
+
+  // The keys that `score` takes together. Their scores fill whole vectors, and give the 8 or more
+  // independent sums that two FMA units with a latency of 4 cycles need to stay busy.
+  static constexpr int kGroupKeys = larger(8, kLanes) / kRows;
+  // `score` unrolls this many columns, and prefetches once for them.
+  static constexpr int kUnrolledColumns = smaller(8 * kLanes, 64);
+  // The most vectors of columns that `accumulate` sums in one sweep over the keys.
+  static constexpr int kSweepVectors = smaller(kRegisters / 2 / kRows, 8);
+
+  static constexpr PackQueries pack_queries = pack_float_queries<kRows, typename Chunks::Order>;
+
+  // Reads the chunk that starts at `column` of a key's row, and applies its MX scale.
+  SPLITCORE_INLINE static void read_chunk(const std::byte* row, const float* row_scales,
+                                          uint64_t column, Vec* chunk) {
+    Chunks::read(row + bytes_before<Elements>(column), chunk);
+    if constexpr (kBlockScaled) {
+      const Vec scale = splat(row_scales[column / Scaling::kBlockWidth]);
+      chunk[0] *= scale;
+      chunk[1] *= scale;
+    }
+  }
+
+  // The rows of one group of keys, and their MX scales.
+  struct KeyGroup {
+    const std::byte* rows[kGroupKeys];
+    const float* scales;  // [kGroupKeys][blocks]
+    int64_t blocks;
+  };
+
+  // Adds the products of one chunk to `sums`, [key][row], lane by lane. It converts only two keys
+  // at a time, so that 16 registers are enough.
+  SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kGroupKeys * kRows], const float* packed,
+                                           const KeyGroup& group, int64_t column) {
+    SPLITCORE_UNROLL
+    for (int key = 0; key < kGroupKeys; key += 2) {
+      Vec chunks[2][2];
+      SPLITCORE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        read_chunk(group.rows[key + i], group.scales + (key + i) * group.blocks, column, chunks[i]);
+      }
+      SPLITCORE_UNROLL
+      for (int at = 0; at < 2 * kRows; ++at) {
+        const Vec query = load(packed + column * kRows + at * kLanes);
+        add_product(sums[key * kRows + at % kRows], query, chunks[0][at / kRows]);
+        add_product(sums[(key + 1) * kRows + at % kRows], query, chunks[1][at / kRows]);
+      }
+    }
+  }
+
+  // The same for one vector. The keys' repeated columns are zeroed, since an infinity there times a
+  // query's zero would give NaN.
+  SPLITCORE_INLINE static void score_vector(Vec (&sums)[kGroupKeys * kRows], const float* packed,
+                                            const KeyGroup& group, int column, int width) {
+    const int first = moved_back(column, width);
+    const IntVec is_new = lane_indices() + first >= column;
+    SPLITCORE_UNROLL
+    for (int key = 0; key < kGroupKeys; ++key) {
+      const Vec read = Elements::read(group.rows[key] + bytes_before<Elements>(first));
+      const Vec vector = is_new ? read / Chunks::kFactor : Vec{};
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        add_product(sums[key * kRows + row], load(packed + column * kRows + row * kLanes), vector);
+      }
+    }
+  }
+
+  // It writes scores for whole groups of keys.
+  static void score(const float* packed, const DecodeRows& keys, const Lookahead& ahead, bool add,
+                    float* scores) noexcept {
+    const int width = keys.width;
+    const int prefetches_per_group = (width + kUnrolledColumns - 1) / kUnrolledColumns;
+    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys * prefetches_per_group);
+    KeyGroup group{{}, keys.block_scales, kBlockScaled ? width / Scaling::kBlockWidth : 0};
+    for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
+      find_rows(keys, first, group.rows);
+      Vec sums[kGroupKeys * kRows] = {};
+      int64_t column = 0;
+      for (; column + kUnrolledColumns <= width; column += kUnrolledColumns) {
+        prefetcher.advance();
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kUnrolledColumns; i += kChunkColumns) {
+          score_chunk(sums, packed, group, column + i);
+        }
+      }
+      if (column < width) {
+        prefetcher.advance();
+        for (; column + kChunkColumns <= width; column += kChunkColumns) {
+          score_chunk(sums, packed, group, column);
+        }
+        for (; !kBlockScaled && column < width; column += kLanes) {
+          score_vector(sums, packed, group, static_cast<int>(column), width);
+        }
+      }
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kGroupKeys * kRows; i += kLanes) {
+        const Vec products = sum_each(sums + i) * Chunks::kFactor;
+        store(scores + i, add ? load(scores + i) + products : products);
+      }
+      group.scales += kGroupKeys * group.blocks;
+    }
+  }
+
+  // What all the sweeps of one call of `accumulate` share.
+  struct Strip {
+    const float* weights;
+    const ValueRows& rows;
+    const float* scales;  // [key][blocks]
+    int64_t blocks;
+    int width;
+    const PanelSoftmax& state;
+    float* accumulator;
+  };
+
+  // Makes one sweep over the keys, for the kVectors vectors of V that start at `column`.
+  template <int kVectors>
+  SPLITCORE_INLINE static void sweep(const Strip& strip, int column, Prefetcher& prefetcher) {
+    const int64_t first = kVectors == 1 ? moved_back(column, strip.width) : column;
+    Vec sums[kRows][kVectors] = {};
+    assume_positive(strip.rows.count);
+    const auto add_key = [&](int64_t key) __attribute__((always_inline)) {
+      Vec vectors[kVectors];
+      if constexpr (kVectors == 1) {
+        vectors[0] = Elements::read(strip.rows[key] + bytes_before<Elements>(first));
+      } else {
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kVectors; i += 2) {
+          read_chunk(strip.rows[key], strip.scales + key * strip.blocks, first + i * kLanes,
+                     vectors + i);
+        }
+      }
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec weight = splat(strip.weights[key * kRows + row]);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kVectors; ++i) add_product(sums[row][i], weight, vectors[i]);
+      }
+    };
+    int64_t key = 0;
+    for (; key + kUnrolledKeys <= strip.rows.count; key += kUnrolledKeys) {
+      prefetcher.advance();
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kUnrolledKeys; ++i) add_key(key + i);
+    }
+    for (; key < strip.rows.count; ++key) add_key(key);
+
+    constexpr float kFactor = kVectors == 1 ? 1 : Chunks::kFactor;
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i + 1 < kVectors; i += 2)
+        restore_order<typename Chunks::Order>(sums[row] + i);
+      const Vec rescale = splat(strip.state.rescale[row]);
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        float* const at = strip.accumulator + (column + i * kLanes) * kRows + row * kLanes;
+        store(at, multiply_add(load(at), rescale, sums[row][i] * kFactor));
+      }
+    }
+  }
+
+  // Accumulates the columns from `column` on: with sweeps of kVectors vectors while they fit, then
+  // with half as many, and so on. The sweeps of one vector include the last, moved-back vector.
+  template <int kVectors>
+  SPLITCORE_INLINE static void sweep_from(const Strip& strip, int column, Prefetcher& prefetcher) {
+    const int end = kVectors == 1 ? strip.width : strip.width - kVectors * kLanes + 1;
+    for (; column < end; column += kVectors * kLanes) sweep<kVectors>(strip, column, prefetcher);
+    if constexpr (kVectors > (kBlockScaled ? 2 : 1)) {
+      sweep_from<kVectors / 2>(strip, column, prefetcher);
+    }
+  }
+
+  // NOLINTNEXTLINE(readability-non-const-parameter): other kernels of this type write `weights`.
+  static void accumulate(float* weights, const DecodeRows& values, const Lookahead& ahead,
+                         const PanelSoftmax& state, float* accumulator) noexcept {
+    const int width = values.width;
+    const int sweeps = count_sweeps<kSweepVectors>(width / kLanes) + vectors_for(width % kLanes);
+    Prefetcher prefetcher(ahead, sweeps * (values.count / kUnrolledKeys));
+    const ValueRows rows(values);
+    const int64_t blocks = kBlockScaled ? width / Scaling::kBlockWidth : 0;
+    sweep_from<kSweepVectors>(
+        {weights, rows, values.block_scales, blocks, width, state, accumulator}, 0, prefetcher);
+  }
+};
+
+constexpr DecodeTable make_float_decode() {
+  DecodeTable table{.least_width = kLanes, .plain = {}, .block_scaled = {}};
+  const auto add_plain = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    fill_sizes(table.plain[encoding],
+               []<int kRows> { return FloatProducts<kRows, Elements, false>{}; });
+  };
+  for_each_float(add_plain);
+  for_each_per_token_code(add_plain);
+  fill_sizes(table.block_scaled[kFloat8E4M3Row],
+             []<int kRows> { return FloatProducts<kRows, Float8E4M3Elements, true>{}; });
+  fill_sizes(table.block_scaled[kFloat4PairRow], []<int kRows> {
+    return FloatProducts<kRows, PairedNibbleElements<Float4E2M1Codes>, true>{};
+  });
+  return table;
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,204 @@
+// The decode products for codes that are small whole numbers. They round the queries and the
+// weights to int16, and use integer dot products.
+#pragma once
+
+#include "attention/kernels/decode/float_products.h"
+#include "attention/kernels/decode/integer_words.h"
+#include "attention/kernels/decode/pair_loops.h"
+#include "attention/kernels/score_layout.h"
+
+namespace splitcore {
+namespace {
+
+// How each row's values are rounded to int16. Lane i is for row i % kRows.
+struct FixedPoint {
+  // The value that a code of 1 stands for: the largest magnitude divided by 32767. NaN if any value
+  // is not finite.
+  Vec unit;
+  // True if the row is peaked: apart from the largest, its magnitudes have a mean below 128 units.
+  // Rounding would then leave them fewer significant bits than bfloat16 has.
+  IntVec is_peaked;
+};
+
+// Chooses the fixed point for `values`, [count][kRows], which are padded with zeros to a whole
+// vector.
+template <int kRows>
+SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
+  Vec top{};
+  Vec sum{};
+  for (int i = 0; i < count * kRows; i += kLanes) {
+    top = maximum(magnitude(load(values + i)), top);
+    sum += magnitude(load(values + i));
+  }
+  top = ScoreLayout<kRows>::across_keys(top, [](Vec a, Vec b) { return maximum(a, b); });
+  sum = ScoreLayout<kRows>::across_keys(sum, [](Vec a, Vec b) { return a + b; });
+  const Vec unit = maximum(top * (1.0F / 32767), splat(__FLT_MIN__));
+  return {unit + sum * 0, sum - top < unit * (128.0F * static_cast<float>(count - 1))};
+}
+
+// The products for a panel of kRows rows. `Words` is one of the types in integer_words.h.
+//
+// The sums cannot overflow. Each product is below 2^22, and a lane adds at most 1024 / kLanes of
+// them for a score, and kMaxStripKeys for a column of V.
+//
+// If any query is peaked, or its factor is not finite, the scores are taken in float32. The packed
+// queries are then one vector that starts with infinity, followed by FloatProducts' packing.
+template <int kRows, class Words, bool kBlockScaled, auto kAddInt16Dots>
+struct IntegerProducts {
+  using Loops = PairLoops<kRows, IntVec, kAddInt16Dots, Words>;
+  using Floats = FloatProducts<kRows, typename Words::Elements, kBlockScaled>;
+  using PairedWeights = typename Loops::PairedWeights;
+  static constexpr int kGroupKeys = Loops::kGroupKeys;
+  static constexpr int kBlock = Scaling::kBlockWidth;
+
+  static void pack_queries(const float* staged, int pitch, int width, float scale,
+                           float* packed) noexcept {
+    for (int row = 0; row < kRows; ++row) {
+      const float* const query = staged + row * pitch;
+      const FixedPoint fixed = fixed_point<1>(query, width);
+      const float factor = fixed.unit[0] * scale * Words::kFactor;
+      if (any(fixed.is_peaked) || __builtin_isfinite(factor) == 0) {
+        packed[0] = kInfinity;
+        Floats::pack_queries(staged, pitch, width, scale, packed + kLanes);
+        return;
+      }
+      const auto narrow = [&](Vec first, Vec second) {
+        return round_to_int16(first / fixed.unit, second / fixed.unit);
+      };
+      Loops::pack_query(query, width, row, factor, narrow, packed);
+    }
+  }
+
+  // Adds one key's products over one MX block, times the block's scale, to `sums`, [kRows].
+  SPLITCORE_INLINE static void score_block(Vec* sums, const float* packed, const std::byte* key,
+                                           int64_t column, float scale) {
+    BitsVec words[kBlock / kChunkColumns];
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kBlock / kChunkColumns; ++i) {
+      words[i] = __builtin_bit_cast(BitsVec, Loops::read(key, column + i * kChunkColumns));
+    }
+    const float* const queries = packed + kLanes + column * kRows / 2;
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      IntVec dots = int16_dots(load_as<BitsVec>(queries + row * kLanes), words[0]);
+      SPLITCORE_UNROLL
+      for (int i = 1; i < kBlock / kChunkColumns; ++i) {
+        kAddInt16Dots(dots, load_as<BitsVec>(queries + (i * kRows + row) * kLanes), words[i]);
+      }
+      add_product(sums[row], to_floats(dots), splat(scale));
+    }
+  }
+
+  SPLITCORE_INLINE static void score_blocks(const float* packed, const DecodeRows& keys,
+                                            const Lookahead& ahead, bool add, float* scores) {
+    const int64_t blocks = keys.width / kBlock;
+    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
+      prefetcher.advance();
+      const std::byte* rows[kGroupKeys];
+      find_rows(keys, first, rows);
+      const float* const scales = keys.block_scales + first * blocks;
+      Vec sums[kGroupKeys * kRows] = {};
+      for (int64_t block = 0; block < blocks; ++block) {
+        SPLITCORE_UNROLL
+        for (int key = 0; key < kGroupKeys; ++key) {
+          score_block(sums + key * kRows, packed, rows[key], block * kBlock,
+                      scales[key * blocks + block]);
+        }
+      }
+      Loops::store_scores(sums, packed, add, scores);
+    }
+  }
+
+  static void score(const float* packed, const DecodeRows& keys, const Lookahead& ahead, bool add,
+                    float* scores) noexcept {
+    if (packed[0] == kInfinity) {
+      Floats::score(packed + kLanes, keys, ahead, add, scores);
+    } else if constexpr (kBlockScaled) {
+      score_blocks(packed, keys, ahead, add, scores);
+    } else {
+      Loops::score(packed, keys, ahead, add, scores);
+    }
+  }
+
+  // Accumulates the columns [column, end) with these weights, which it pads.
+  SPLITCORE_INLINE static void accumulate_columns(float* weights, const ValueRows& rows, int column,
+                                                  int end, Prefetcher& prefetcher,
+                                                  const PanelSoftmax& state, float* accumulator) {
+    PairedWeights::pad(weights, rows.count);
+    const FixedPoint fixed = fixed_point<kRows>(weights, rows.count);
+    const Vec inverse = 1 / fixed.unit;
+    PairedWeights paired;
+    paired.fill(weights, rows.count, [&](Vec first, Vec second) {
+      return round_to_int16(first * inverse, second * inverse);
+    });
+    paired.unit = fixed.unit * Words::kFactor;
+    paired.rescale = load(state.rescale);
+    for (bool is_last = !any(fixed.is_peaked);; is_last = true) {
+      Loops::sweep_from(paired, rows, column, end, prefetcher, accumulator);
+      if (is_last) return;
+
+      // Accumulate again with the rounding errors of the peaked rows' weights, which gives those
+      // weights 15 more bits. The other rows add zeros, so their results do not depend on the
+      // peaked rows beside them.
+      const auto remainder = [&](Vec weight) {
+        const Vec units = weight * inverse;
+        return fixed.is_peaked ? (units - to_floats(round_to_int32(units))) * 32768 : Vec{};
+      };
+      paired.fill(weights, rows.count, [&](Vec first, Vec second) {
+        return round_to_int16(remainder(first), remainder(second));
+      });
+      paired.unit /= 32768;
+      paired.rescale = splat(1);
+    }
+  }
+
+  // Sets `scaled` to `weights`, [key][kRows], times each key's scale for one block.
+  SPLITCORE_INLINE static void scale_weights(const float* weights, const float* scales,
+                                             int64_t blocks, int keys, float* scaled) {
+    using Layout = ScoreLayout<kRows>;
+    for (int key = 0; key < keys; key += Layout::kKeys) {
+      Vec of_lanes = splat(scales[key * blocks]);
+      SPLITCORE_UNROLL
+      for (int i = 1; i < Layout::kKeys; ++i) {
+        of_lanes = Layout::lane_keys() == i ? splat(scales[(key + i) * blocks]) : of_lanes;
+      }
+      store(scaled + key * kRows, load(weights + key * kRows) * of_lanes);
+    }
+  }
+
+  static void accumulate(float* weights, const DecodeRows& values, const Lookahead& ahead,
+                         const PanelSoftmax& state, float* accumulator) noexcept {
+    const ValueRows rows(values);
+    if constexpr (kBlockScaled) {
+      const int blocks = values.width / kBlock;
+      Prefetcher prefetcher(ahead, blocks * Loops::count_prefetches(kBlock, rows.count));
+      for (int block = 0; block < blocks; ++block) {
+        alignas(64) float scaled[(kMaxStripKeys + kScoreSlackKeys) * kRows];
+        scale_weights(weights, values.block_scales + block, blocks, rows.count, scaled);
+        accumulate_columns(scaled, rows, block * kBlock, (block + 1) * kBlock, prefetcher, state,
+                           accumulator);
+      }
+    } else {
+      Prefetcher prefetcher(ahead, Loops::count_prefetches(values.width, rows.count));
+      accumulate_columns(weights, rows, 0, values.width, prefetcher, state, accumulator);
+    }
+  }
+};
+
+template <auto kAddInt16Dots>
+constexpr DecodeTable make_integer_decode() {
+  DecodeTable table{.least_width = kChunkColumns, .plain = {}, .block_scaled = {}};
+  const auto add = [&]<class Words, bool kBlockScaled>(DecodeProducts* products) {
+    fill_sizes(products, []<int kRows> {
+      return IntegerProducts<kRows, Words, kBlockScaled, kAddInt16Dots>{};
+    });
+  };
+  add.template operator()<Int8Words, false>(table.plain[kInt8Row]);
+  add.template operator()<Int4Words, false>(table.plain[kInt4PairRow]);
+  add.template operator()<Float4E2M1Words, true>(table.block_scaled[kFloat4PairRow]);
+  return table;
+}
+
+}  // namespace
+}  // namespace splitcore

@@ -1,0 +1,47 @@
+// The two matrix products of decode panels, as the decode driver calls them. They have the columns
+// in the vector lanes, read K and V where they are stored, and convert them in registers.
+//
+// This header is compiled with each instruction set's flags, so it must not define a function that
+// the linker could see: see simd/simd.h.
+#pragma once
+
+#include "attention/kernels/kernel_table.h"
+
+namespace splitcore {
+
+// Dense rows of K or V. A kernel's result depends only on their values, and never on whether they
+// have a stride or a list of offsets. Batch invariance relies on that.
+struct DecodeRows : RowList {
+  // For MX codes, the scales as [row][block], with room for kRowListSlack more rows.
+  const float* block_scales = nullptr;
+};
+
+// The products for one encoding and one size of panel.
+struct DecodeProducts {
+  PackQueries pack_queries;  // Each encoding has its own packing.
+  // scores = queries . keys, or with `add`, scores += queries . keys
+  void (*score)(const float* packed, const DecodeRows& keys, const Lookahead& ahead, bool add,
+                float* scores);
+  // accumulator = accumulator * state.rescale + weights . values
+  // The accumulator has one layout for all encodings. The kernel may write after the last weight.
+  void (*accumulate)(float* weights, const DecodeRows& values, const Lookahead& ahead,
+                     const PanelSoftmax& state, float* accumulator);
+};
+
+// The products in one kind of arithmetic. An encoding that it does not take has null entries.
+struct DecodeTable {
+  // The kernels load a row's last columns so that the load ends with the row. So rows must be at
+  // least this wide, or be padded with zeros to this width.
+  int least_width;
+  // For floats and for codes. The driver applies any scale of a whole key.
+  DecodeProducts plain[kEncodings][kDecodePanels];
+  // For MX codes whose rows are whole blocks.
+  DecodeProducts block_scaled[kEncodings][kDecodePanels];
+};
+
+// The tables that instruction-set extensions add to `AttentionKernels`.
+extern const DecodeTable kAvx512VnniDecode;
+extern const DecodeTable kAvx512BFloat16Decode;
+extern const DecodeTable kNeonBFloat16Decode;
+
+}  // namespace splitcore
