@@ -1,11 +1,12 @@
 find_package(benchmark REQUIRED)
 
 add_executable(fit_costs fit_costs.cpp)
+add_executable(plan_overhead plan_overhead.cpp)
 file(GLOB sources CONFIGURE_DEPENDS kernels/*.cpp)
 add_executable(kernel_bench ${sources})
 target_link_libraries(kernel_bench PRIVATE benchmark::benchmark)
 
-foreach(program IN ITEMS fit_costs kernel_bench)
+foreach(program IN ITEMS fit_costs kernel_bench plan_overhead)
   target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${program} PRIVATE splitcore::splitcore)
 endforeach()

@@ -111,7 +111,7 @@ size_t AttentionPlan::own_bytes() const {
     if (const auto* values = std::get_if<std::vector<int64_t>>(field)) total += bytes_of(*values);
   }
   for (const Schedule* pass : {&passes_.cascade, &passes_.main}) {
-    total += bytes_of(pass->items, pass->merges, pass->slices);
+    total += bytes_of(pass->items, pass->merges);
   }
   if (const auto* gpu = std::get_if<cuda::GpuPlan>(&device_plan_)) {
     for (const cuda::PassTasks* pass : {&gpu->cascade, &gpu->main}) {

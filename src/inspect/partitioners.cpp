@@ -45,14 +45,14 @@ Schedule schedule_line(const Line& line, Partitioner partitioner, int workers,
   if (partitioner == kAscend) {
     std::vector<Cut> cuts = ascend::ascend_partition(line, workers);
     cuts.back() = line.end();  // Rows that see no key must still be written.
-    return schedule_cuts(line, cuts, model);
+    return schedule_cuts(line, cuts);
   }
   ScheduleBuilder builder(line);
   for (const std::vector<int64_t>& blocks : deal_blocks(line, workers, partitioner == kFolded)) {
     builder.add_worker();
     for (const int64_t block : blocks) builder.add_work({block, 0}, {block + 1, 0});
   }
-  return std::move(builder).finish(model);
+  return std::move(builder).finish();
 }
 
 }  // namespace splitcore::inspect

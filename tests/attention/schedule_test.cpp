@@ -143,7 +143,7 @@ TEST(Partition, MatchesTheBruteForceOptimum) {
     const TileLine line(problem.workload, problem.model);
     const std::vector<Cut> cuts = partition(line, problem.model.workers);
     ASSERT_LE(std::ssize(cuts) - 1, problem.model.workers);
-    const Schedule schedule = schedule_cuts(line, cuts, problem.model);
+    const Schedule schedule = schedule_cuts(line, cuts);
     int64_t largest = 0;
     for (const int64_t cost : schedule.worker_costs) largest = std::max(largest, cost);
     ASSERT_EQ(largest, least_largest_share(line, problem.model));
@@ -152,25 +152,25 @@ TEST(Partition, MatchesTheBruteForceOptimum) {
   EXPECT_GT(with_splits, 300);
 }
 
-TEST(Schedule, MergesEverySplitRowOnceInEvenShares) {
+TEST(Schedule, ListsThePartsOfEachSplitBlockInKeyOrder) {
   for (int seed = 0; seed < 1500; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem problem(seed);
     const Schedule schedule = make_schedule(problem.workload, problem.model);
-    std::vector<int64_t> next_row(schedule.merges.size());
-    const int64_t mergers = std::ssize(schedule.merger_slices);
-    for (const Range share : schedule.merger_slices) {
-      int64_t work = 0;
-      for (int64_t index = share.begin; index < share.end; ++index) {
-        const auto [merge, rows] = schedule.slices[index];
-        ASSERT_EQ(rows.begin, std::exchange(next_row[merge], rows.end));
-        work += rows.size() * schedule.merges[merge].parts;
+    std::vector<Item> parts = schedule.items;
+    std::erase_if(parts,
+                  [](const Item& item) { return item.first_partial_row == Item::kWholeBlock; });
+    ASSERT_EQ(std::ssize(parts), schedule.parts());
+    for (const Merge& merge : schedule.merges) {
+      ASSERT_GT(merge.parts, 1);
+      int64_t next_tile = 0;
+      for (int64_t part = 0; part < merge.parts; ++part) {
+        const Item& item = parts[merge.first_part + part];
+        ASSERT_EQ(item.block, merge.block);
+        ASSERT_EQ(item.first_partial_row,
+                  merge.first_partial_row + part * merge.block.total_rows());
+        ASSERT_EQ(item.tiles.begin, std::exchange(next_tile, item.tiles.end));
       }
-      ASSERT_LE(work, ceil_div(schedule.partial_rows, mergers) + problem.model.workers);
-    }
-    for (size_t merge = 0; merge < next_row.size(); ++merge) {
-      ASSERT_GT(schedule.merges[merge].parts, 1);
-      ASSERT_EQ(next_row[merge], schedule.merges[merge].block.total_rows());
     }
   }
 }

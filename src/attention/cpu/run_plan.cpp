@@ -7,17 +7,17 @@
 #include <optional>
 
 #include "attention/cpu/item_runner.h"
+#include "attention/cpu/merge_tree.h"
 #include "attention/cpu/output.h"
 #include "runtime/executor.h"
 #include "runtime/thread_buffer.h"
+#include "runtime/work_queues.h"
 
 namespace splitcore {
 namespace {
 
-// The index of a worker's next item. Each has a cache line to itself.
-struct alignas(kCacheLineBytes) NextItem {
-  std::atomic<int64_t> index;
-};
+// The size of a page of memory. Linux places a page near the core that first writes to it.
+constexpr int64_t kPageBytes = 4096;
 
 // The most workers that either pass has. The result is at least 1, because a call without items
 // still needs a task to write its padding.
@@ -31,14 +31,22 @@ PartialRows take_rows(Arena& arena, const Tiling& tiling, int64_t rows) {
   return {arena.take<RowState>(rows), arena.take<float>(rows * pitch), pitch};
 }
 
+// Takes `bytes` that start at a page boundary.
+std::byte* take_pages(Arena& arena, int64_t bytes) {
+  auto* const memory = arena.take<std::byte>(bytes + kPageBytes);
+  return memory + (-reinterpret_cast<uintptr_t>(memory) & (kPageBytes - 1));
+}
+
 // The memory common to all of a call's tasks, and the scratch memory of the first
 // `tasks_with_scratch`. Any other tasks use their own threads' buffers, so that what the calling
-// thread keeps between calls does not grow with the thread count.
+// thread keeps between calls does not grow with the thread count. Either way, nothing but
+// a task writes to the pages of its scratch memory, so that they lie near the task's core.
 struct Workspace {
   Workspace(Arena& arena, const CpuPlan& plan, const Passes& passes, int64_t batch,
             int tasks_with_scratch)
       : sequences(arena.take<Sequence>(batch)),
-        next_items(arena.take<NextItem>(most_workers(passes))),
+        queues(arena, most_workers(passes)),
+        merges(arena, std::max(passes.cascade.parts(), passes.main.parts())),
         parts(take_rows(arena, plan.tiling,
                         std::max(passes.cascade.partial_rows, passes.main.partial_rows))),
         cascade_rows(take_rows(arena, plan.tiling,
@@ -47,7 +55,7 @@ struct Workspace {
         merged_rows(plan.merged_rows),
         tasks_with_scratch(tasks_with_scratch),
         scratch_bytes(plan.scratch_bytes),
-        scratch_memory(arena.take<std::byte>(tasks_with_scratch * scratch_bytes)) {}
+        scratch_memory(take_pages(arena, tasks_with_scratch * scratch_bytes)) {}
 
   static size_t bytes(const CpuPlan& plan, const Passes& passes, int64_t batch,
                       int tasks_with_scratch) {
@@ -68,7 +76,8 @@ struct Workspace {
   }
 
   Sequence* sequences;
-  NextItem* next_items;  // One for each worker.
+  WorkQueues queues;
+  MergeTree merges;
   PartialRows parts;
   PartialRows cascade_rows;
   int merged_rows;
@@ -90,31 +99,30 @@ void prefetch_call(const AttentionCall& call) {
 // which task runs it.
 void run_items(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
                int task, int tasks, StopCheck& stop) {
+  if (!workspace.queues.may_hold_items()) return;
   std::optional<ThreadBuffer> own_memory;
   std::byte* const memory = workspace.scratch_for(task, own_memory);
   if (memory == nullptr) return;  // The first task always has memory, and takes over these items.
   Arena scratch(memory);
   ItemRunner runner(scratch, run.tiling, workspace.merged_rows);
-  const int64_t workers = std::ssize(schedule.worker_items);
-  const int64_t first_worker = even_piece(workers, tasks, task).begin;
-  for (int64_t turn = 0; turn < workers; ++turn) {
-    const int64_t worker = (first_worker + turn) % workers;
-    const int64_t end = schedule.worker_items[worker].end;
-    std::atomic<int64_t>& next = workspace.next_items[worker].index;
-    while (next.load(std::memory_order_relaxed) < end && !stop.stopped()) {
-      const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
-      if (item < end) runner.run(run, schedule.items[item], schedule.cut_rule, stop);
+  const auto run_each = [&](const auto& take_item) {
+    while (!stop.stopped()) {
+      const std::optional<int64_t> index = take_item();
+      if (!index) return;
+      const Item& item = schedule.items[*index];
+      runner.run(run, item, schedule.cut_rule, stop);
+      // An item that was stopped may have stored no result.
+      if (item.first_partial_row != Item::kWholeBlock && !stop.stopped()) {
+        workspace.merges.deliver(run, item);
+      }
     }
+  };
+  const Range own = even_piece(std::ssize(schedule.worker_items), tasks, task);
+  const auto first_worker = static_cast<int>(own.begin);
+  for (int worker = first_worker; worker < own.end; ++worker) {
+    run_each([&] { return workspace.queues.take_first(worker); });
   }
-}
-
-void run_merges(const RunContext& run, const Schedule& schedule, int task, int tasks) {
-  const Range mergers = even_piece(std::ssize(schedule.merger_slices), tasks, task);
-  const int64_t end = schedule.merger_slices[mergers.end - 1].end;
-  for (int64_t slice = schedule.merger_slices[mergers.begin].begin; slice < end; ++slice) {
-    merge_and_finish(run, schedule.merges[schedule.slices[slice].merge],
-                     schedule.slices[slice].rows);
-  }
+  run_each([&] { return workspace.queues.steal_before(first_worker); });
 }
 
 // Whether a share is so long that Ctrl-C would be delayed if the calling thread finished first and
@@ -124,32 +132,37 @@ bool is_long_pass(const Schedule& schedule) {
   return std::ranges::any_of(schedule.worker_costs, [](int64_t ns) { return ns > kLongShareNs; });
 }
 
-// Runs all of a pass's items in one parallel region, and then its merges in a second.
-void run_pass(const RunContext& run, const Schedule& schedule, const Workspace& workspace,
+// Whether the pass must write rows of the output that no sequence uses. Finding that out takes a
+// look at every sequence, so it is done once and not by each task.
+bool has_padding(const RunContext& run) {
+  const auto is_short = [&](const Sequence& sequence) {
+    return sequence.band.queries() < run.call.out.tokens;
+  };
+  return !run.is_cascade() && !run.call.varlen && std::ranges::any_of(run.sequences, is_short);
+}
+
+// Runs all of a pass's items and merges in one parallel region.
+void run_pass(const RunContext& run, const Schedule& schedule, Workspace& workspace,
               Executor& executor) {
-  const int64_t workers = std::ssize(schedule.worker_items);
-  for (int64_t worker = 0; worker < workers; ++worker) {
-    std::construct_at(workspace.next_items + worker)
-        ->index.store(schedule.worker_items[worker].begin, std::memory_order_relaxed);
-  }
-  const int tasks = task_count(executor, std::max<int64_t>(workers, 1));
+  workspace.queues.fill(schedule.worker_items);
+  workspace.merges.start(schedule);
+  const int tasks = task_count(executor, std::max<int64_t>(std::ssize(schedule.worker_items), 1));
   // Every task reads `stopped` at every span, so this struct has a cache line to itself.
   struct alignas(kCacheLineBytes) {
     std::atomic<bool> stopped = false;
     std::atomic<int> tasks_at_work = 0;  // Counted only in a long pass.
   } status;
   const bool is_long = is_long_pass(schedule);
-  run_tasks(executor, tasks, [run, workspace, tasks, is_long, &schedule, &status](int task) {
+  const bool pads = has_padding(run);
+  run_tasks(executor, tasks, [run, workspace, tasks, is_long, pads, &schedule, &status](int task) {
     prefetch_call(run.call);
-    if (!run.is_cascade()) write_padding(run, task, tasks);
+    if (pads) write_padding(run, task, tasks);
     StopCheck stop(status.stopped);
     if (is_long) ++status.tasks_at_work;
     run_items(run, schedule, workspace, task, tasks, stop);
     if (is_long && --status.tasks_at_work > 0) stop.poll_while(status.tasks_at_work);
   });
   if (status.stopped) throw Interrupted();
-  const int merge_tasks = task_count(executor, std::ssize(schedule.merger_slices));
-  run_tasks(executor, merge_tasks, [&](int task) { run_merges(run, schedule, task, merge_tasks); });
 }
 
 }  // namespace
@@ -162,7 +175,7 @@ CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, int64_t batch) : ti
   }
   Arena counter;
   const ItemRunner measured(counter, tiling, merged_rows);
-  scratch_bytes = static_cast<int64_t>(counter.buffer_bytes());
+  scratch_bytes = round_up(static_cast<int64_t>(counter.buffer_bytes()), kPageBytes);
   workspace_bytes = Workspace::bytes(*this, passes, batch, most_workers(passes));
   own_workspace_bytes = Workspace::bytes(*this, passes, batch, 1);
 }
@@ -172,7 +185,7 @@ void run_on_cpu(const CpuPlan& plan, const Passes& passes, const AttentionCall& 
   std::optional<ThreadBuffer> own_memory;
   if (memory.empty()) own_memory.emplace(plan.own_workspace_bytes);
   Arena arena(own_memory ? own_memory->data() : memory.data());
-  const Workspace workspace(arena, plan, passes, call.batch, own_memory ? 1 : most_workers(passes));
+  Workspace workspace(arena, plan, passes, call.batch, own_memory ? 1 : most_workers(passes));
   place_sequences(call, passes, [&](int64_t index, const Sequence& sequence) {
     std::construct_at(workspace.sequences + index, sequence);
   });

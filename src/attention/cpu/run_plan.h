@@ -15,7 +15,7 @@ struct CpuPlan {
 
   Tiling tiling;
   int merged_rows = 0;        // See `ItemRunner`.
-  int64_t scratch_bytes = 0;  // One task's scratch memory.
+  int64_t scratch_bytes = 0;  // One task's scratch memory, in whole pages.
   // The size of a workspace that the caller provides, which has scratch memory for every worker.
   size_t workspace_bytes = 0;
   // The size of the workspace that the calling thread keeps, which has scratch memory for one task.

@@ -8,33 +8,6 @@
 #include "attention/plan/tile_line.h"
 
 namespace splitcore {
-namespace {
-
-// Fills in the schedule's slices. Merging a row costs in proportion to its parts, so the mergers
-// get about equal numbers of partial results. All the parts of one row go to the same merger.
-void divide_merges(const MachineModel& model, Schedule& schedule) {
-  const int64_t total = schedule.partial_rows;
-  const int mergers = workers_worth_waking(static_cast<double>(total) * model.merge_row_ns, model);
-  int64_t merge = 0;
-  int64_t row = 0;
-  for (int merger = 0; merger < mergers; ++merger) {
-    const int64_t share_end = even_piece(total, mergers, merger).end;
-    const int64_t first_slice = std::ssize(schedule.slices);
-    while (merge < std::ssize(schedule.merges)) {
-      const auto& [block, first_partial_row, parts] = schedule.merges[merge];
-      const int64_t end_row =
-          std::min<int64_t>((share_end - first_partial_row) / parts, block.total_rows());
-      if (end_row <= row) break;
-      schedule.slices.push_back({merge, {row, end_row}});
-      row = end_row % block.total_rows();
-      if (row == 0) ++merge;
-    }
-    const Range slices{first_slice, std::ssize(schedule.slices)};
-    if (!slices.empty()) schedule.merger_slices.push_back(slices);
-  }
-}
-
-}  // namespace
 
 ScheduleBuilder::ScheduleBuilder(const Line& line) : line_(line) {
   schedule_.items.reserve(line.end().block);
@@ -72,18 +45,16 @@ void ScheduleBuilder::add_item(int64_t block, Range units) {
       Item{line_.block(block), line_.tiles_of(block, units), line_.size_of(block)});
   if (units == all) return;
   item.first_partial_row = schedule_.partial_rows;
-  if (units.begin == 0) schedule_.merges.push_back({item.block, item.first_partial_row, 0});
+  if (units.begin == 0) {
+    schedule_.merges.push_back({item.block, item.first_partial_row, 0, schedule_.parts()});
+  }
   ++schedule_.merges.back().parts;
   schedule_.partial_rows += item.block.total_rows();
 }
 
-Schedule ScheduleBuilder::finish(const MachineModel& model) && {
-  divide_merges(model, schedule_);
-  return std::move(schedule_);
-}
+Schedule ScheduleBuilder::finish() && { return std::move(schedule_); }
 
-Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model,
-                       int spare_rows) {
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, int spare_rows) {
   ScheduleBuilder builder(line);
   for (size_t share = 1; share < cuts.size(); ++share) {
     builder.add_worker();
@@ -93,13 +64,13 @@ Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const Mac
     }
     builder.add_work(from, cuts[share]);
   }
-  return std::move(builder).finish(model);
+  return std::move(builder).finish();
 }
 
 Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model) {
   const std::vector<Cut> cuts = partition(line, workers);
   // A single worker has nobody to take over its items.
-  return schedule_cuts(line, cuts, model, cuts.size() > 2 ? model.spare_partial_rows : 0);
+  return schedule_cuts(line, cuts, cuts.size() > 2 ? model.spare_partial_rows : 0);
 }
 
 int workers_worth_waking(double work_ns, const MachineModel& model) {

@@ -29,16 +29,10 @@ struct Merge {
   RowBlock block;
   int64_t first_partial_row = 0;
   int parts = 0;
+  int64_t first_part = 0;  // How many parts the schedule's earlier merges have.
 };
 
-// Some rows of `merges[merge]`.
-struct MergeSlice {
-  int64_t merge = 0;
-  Range rows;
-};
-
-// The work of one pass. First the workers run their items. Then the merges are done, by workers
-// that are called mergers here. Each merger takes some `MergeSlice`s.
+// The work of one pass: the workers' items, and the merges that join the parts of split blocks.
 struct Schedule {
   std::vector<Item> items;
   std::vector<Range> worker_items;    // For each worker, its range of `items`.
@@ -46,9 +40,12 @@ struct Schedule {
   CutRule cut_rule = CutRule::kProportional;
 
   std::vector<Merge> merges;
-  std::vector<MergeSlice> slices;
-  std::vector<Range> merger_slices;  // For each merger, its range of `slices`.
-  int64_t partial_rows = 0;          // The workspace rows of all partial results.
+  int64_t partial_rows = 0;  // The workspace rows of all partial results.
+
+  // The parts of all merges.
+  int64_t parts() const {
+    return merges.empty() ? 0 : merges.back().first_part + merges.back().parts;
+  }
 };
 
 // Builds a schedule from the pieces of a line that each worker takes. The pieces of a split block
@@ -60,8 +57,7 @@ class ScheduleBuilder {
   void add_worker();
   // Gives the line between two cuts to the last worker, as one item for each row block in it.
   void add_work(Cut from, Cut to);
-  // Divides the merges between the model's workers, and returns the schedule.
-  Schedule finish(const MachineModel& model) &&;
+  Schedule finish() &&;
 
  private:
   void add_item(int64_t block, Range units);
@@ -72,8 +68,7 @@ class ScheduleBuilder {
 
 // The schedule in which worker i takes the line from cut i to cut i + 1.
 // With `spare_rows`, each share is cut further by `subdivide_share`.
-Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, const MachineModel& model,
-                       int spare_rows = 0);
+Schedule schedule_cuts(const Line& line, const std::vector<Cut>& cuts, int spare_rows = 0);
 
 // The library's own schedule of a line: the cuts of `partition`, then those of `subdivide_share`.
 Schedule schedule_evenly(const Line& line, int workers, const MachineModel& model);
