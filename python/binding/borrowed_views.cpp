@@ -2,34 +2,11 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <array>
+#include "exchange_api.h"
+#include "torch_tensors.h"
 
 namespace splitcore::binding {
-
-// The first fields of DLPack 1.x's C exchange API, a table of functions that an array type may
-// offer. Viewing a PyTorch tensor through it takes a quarter of the time that a DLPack capsule
-// takes.
-struct ExchangeApi {
-  uint32_t major_version;
-  uint32_t minor_version;
-  const void* previous_api;
-  std::array<void (*)(), 3> owning_functions;
-  int (*view)(void* object, nb::dlpack::dltensor* tensor);
-};
-
 namespace {
-
-// Returns the exchange API of the exporter's type, or null if it has no usable one.
-const ExchangeApi* exchange_api_of(nb::handle exporter) {
-  // Skip objects with the buffer protocol, such as NumPy arrays. They have no such table, and a
-  // failed attribute lookup is slow.
-  if (PyObject_CheckBuffer(exporter.ptr()) != 0) return nullptr;
-  static const nb::handle kName = nb::str("__dlpack_c_exchange_api__").release();
-  const nb::object capsule = nb::getattr(exporter.type(), kName, nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
-  return api->major_version == 1 && api->view != nullptr ? api : nullptr;
-}
 
 [[noreturn]] void refuse_export(std::string_view name) {
   fail<TypeError>(name, " does not export its memory; expected a dense array of numbers");
@@ -54,28 +31,34 @@ Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name) {
   fail(name, " is on a device of DLPack type ", type, "; expected the CPU or an NVIDIA GPU");
 }
 
+MutableTensorView tensor_view_of(const nb::dlpack::dltensor& tensor, DType dtype,
+                                 std::string_view name) {
+  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype,
+          Dims(std::span(tensor.shape, tensor.ndim)), Dims(std::span(tensor.strides, tensor.ndim)),
+          device_of(tensor, name)};
+}
+
 nb::dlpack::dltensor BorrowedViews::borrow(nb::handle exporter, std::string_view name) {
-  nb::dlpack::dltensor tensor;
   if (!exporter.type().is(last_type_)) {
     last_type_ = exporter.type();
-    last_api_ = exchange_api_of(exporter);
+    // Skip objects with the buffer protocol, such as NumPy arrays. They have no exchange API, and a
+    // failed attribute lookup is slow.
+    last_api_ = PyObject_CheckBuffer(exporter.ptr()) != 0 ? nullptr : exchange_api_of(last_type_);
   }
   if (last_api_ != nullptr) {
-    if (last_api_->view(exporter.ptr(), &tensor) != 0) {
-      PyErr_Clear();
-      refuse_export(name);
-    }
+    const std::optional<nb::dlpack::dltensor> tensor = last_api_->try_view(exporter);
+    if (!tensor) refuse_export(name);
     held_.push_back({nb::borrow(exporter), {}});
-    return tensor;
+    return *tensor;
   }
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(exporter, array, /*convert=*/false)) refuse_export(name);
-  tensor = {.data = const_cast<void*>(array.data()),
-            .device = {array.device_type(), array.device_id()},
-            .ndim = static_cast<int32_t>(array.ndim()),
-            .dtype = array.dtype(),
-            .shape = const_cast<int64_t*>(array.shape_ptr()),
-            .strides = const_cast<int64_t*>(array.stride_ptr())};
+  const nb::dlpack::dltensor tensor{.data = const_cast<void*>(array.data()),
+                                    .device = {array.device_type(), array.device_id()},
+                                    .ndim = static_cast<int32_t>(array.ndim()),
+                                    .dtype = array.dtype(),
+                                    .shape = const_cast<int64_t*>(array.shape_ptr()),
+                                    .strides = const_cast<int64_t*>(array.stride_ptr())};
   held_.push_back({{}, std::move(array)});
   return tensor;
 }
@@ -90,9 +73,7 @@ MutableTensorView BorrowedViews::mutable_view(nb::handle array, std::string_view
   }
   const DType dtype = renamed != nullptr ? dtype_named(renamed->dtype.c_str(), name)
                                          : dtype_from_dlpack(tensor.dtype, name);
-  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype,
-          Dims(std::span(tensor.shape, tensor.ndim)), Dims(std::span(tensor.strides, tensor.ndim)),
-          device_of(tensor, name)};
+  return tensor_view_of(tensor, dtype, name);
 }
 
 std::optional<TensorView> BorrowedViews::optional_view(nb::handle array, std::string_view name) {
@@ -124,8 +105,17 @@ MutableOperand BorrowedViews::mutable_operand(nb::handle operand, std::string_vi
 
 Results::Result Results::make(const Dims& shape, std::optional<DType> dtype,
                               std::string_view name) const {
+  nb::handle allocate = allocate_;
+  if (nb::isinstance<TorchTensors>(allocate)) {
+    const TorchTensors& torch = *nb::inst_ptr<TorchTensors>(allocate);
+    if (!dtype) {
+      const nb::object tensor = torch.allocate(like_, shape);
+      return {tensor, views_.mutable_view(tensor, name)};
+    }
+    allocate = torch.allocator();
+  }
   const nb::object dtype_name = dtype ? nb::cast(traits(*dtype).name) : nb::none();
-  const auto made = nb::cast<nb::tuple>(allocate_(like_, to_tuple(shape), dtype_name));
+  const auto made = nb::cast<nb::tuple>(allocate(like_, to_tuple(shape), dtype_name));
   return {made[0], views_.mutable_view(made[1], name)};
 }
 

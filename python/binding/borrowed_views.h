@@ -69,7 +69,7 @@ class BorrowedViews {
 
 // Allocates a call's results through Python, so that they have the array library and device of the
 // array `like`. `allocate(like, shape, dtype)` is `ArrayKind.allocate` in
-// python/splitcore/_arrays.py.
+// python/splitcore/_arrays.py. It may instead be a `TorchTensors`, which is quicker.
 class Results {
  public:
   struct Result {
@@ -93,6 +93,10 @@ nb::tuple to_tuple(std::span<const int64_t> values);
 
 // Returns the tensor's device. Throws for any device other than the CPU and a CUDA GPU.
 Device device_of(const nb::dlpack::dltensor& tensor, std::string_view name);
+
+// Converts DLPack's description of a tensor, which has at most `Dims::kMaxRank` axes.
+MutableTensorView tensor_view_of(const nb::dlpack::dltensor& tensor, DType dtype,
+                                 std::string_view name);
 
 // Converts a stream handle from PyTorch, which is a `cudaStream_t` as an integer.
 inline CudaStream as_stream(uintptr_t handle) {

@@ -55,8 +55,10 @@ NB_MODULE(_native, module) {
   module.def("use_isa", nb::overload_cast<std::string_view>(&use_set), "name"_a);
 
   bind_arrays(module);
+  bind_torch_tensors(module);
   bind_attention_options(module);
   bind_attention(module);
+  bind_sdpa(module);
   bind_bands(module);
   bind_caches(module);
   bind_split(module);

@@ -29,27 +29,6 @@ const NumPyArray* as_numpy(nb::handle object) {
   return reinterpret_cast<const NumPyArray*>(object.ptr());
 }
 
-// Returns true if a PyTorch tensor is not lazily negated or conjugated, and needs no gradients.
-// Such a tensor can be written without `TorchOutputs::check`.
-bool is_plain_tensor(nb::handle tensor, nb::dlpack::dtype dtype) {
-  static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
-  static const nb::handle kIsConj = PyUnicode_InternFromString("is_conj");
-  static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-  const bool is_complex = dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex);
-  return tensor.attr(kIsNeg)().is(Py_False) && nb::getattr(tensor, kRequiresGrad).is(Py_False) &&
-         (!is_complex || tensor.attr(kIsConj)().is(Py_False));
-}
-
-// Returns true if a PyTorch tensor is a view into storage that has been freed. That storage has a
-// null pointer, so the tensor's address equals its offset in bytes. Asking for the offset is slow,
-// and is skipped for addresses higher than any offset can be, as most real addresses are.
-bool views_freed_storage(nb::handle tensor, const MutableRawView& view) {
-  constexpr uint64_t kMaxOffsetBytes = uint64_t{1} << 40;
-  const auto address = reinterpret_cast<uintptr_t>(view.data);
-  return address != 0 && address < kMaxOffsetBytes &&
-         address == nb::cast<uint64_t>(tensor.attr("storage_offset")()) * view.element_bytes;
-}
-
 }  // namespace
 
 std::span<const int64_t> RawViews::copy_dims(const auto* values, int count, int64_t factor) {
@@ -84,13 +63,19 @@ RawViews::RawViews(nb::handle x) {
               copy_dims(array->shape, array->rank), copy_dims(array->strides_bytes, array->rank)};
     return;
   }
-  const nb::dlpack::dltensor tensor = views_.borrow(x, "x");
-  const MutableRawView view = view_of(tensor, [] { return "x"; });
-  dlpack_dtype_ = tensor.dtype;
+  set_dlpack_input(views_.borrow(x, "x"));
+}
+
+// NOLINTNEXTLINE(*-member-init)
+RawViews::RawViews(const nb::dlpack::dltensor& x) { set_dlpack_input(x); }
+
+void RawViews::set_dlpack_input(const nb::dlpack::dltensor& x) {
+  const MutableRawView view = view_of(x, [] { return "x"; });
+  dlpack_dtype_ = x.dtype;
   input_ = {view.data, view.element_bytes, view.shape, view.strides_bytes, view.device};
 }
 
-void RawViews::add_outputs(const nb::tuple& out, const TorchOutputs* torch) {
+void RawViews::add_outputs(const nb::tuple& out, const TorchTensors* torch) {
   outputs_.reserve(out.size());
   if (!numpy_dtype_.is_valid()) views_.reserve(out.size() + 1);
   for (const nb::handle piece : out) {
@@ -115,15 +100,14 @@ MutableRawView RawViews::numpy_output(nb::handle piece) {
           copy_dims(array->strides_bytes, array->rank)};
 }
 
-MutableRawView RawViews::dlpack_output(nb::handle piece, const TorchOutputs* torch) {
+MutableRawView RawViews::dlpack_output(nb::handle piece, const TorchTensors* torch) {
   const auto name = [this] { return next_output_name(); };
   if (torch != nullptr) {
-    auto* const tensor_type = reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr());
-    if (PyObject_TypeCheck(piece.ptr(), tensor_type) == 0) {
+    if (!torch->is_tensor(piece)) {
       fail<TypeError>(name(), " is a ", nb::inst_name(piece).c_str(),
                       "; expected a tensor, as x is");
     }
-    if (!is_plain_tensor(piece, dlpack_dtype_)) torch->check(piece, name().c_str());
+    if (!has_plain_flags(piece, is_complex(dlpack_dtype_))) torch->check_output(piece, name());
   }
   const nb::dlpack::dltensor tensor = views_.borrow(piece, "an entry of out");
   if (tensor.dtype != dlpack_dtype_) {
@@ -131,7 +115,10 @@ MutableRawView RawViews::dlpack_output(nb::handle piece, const TorchOutputs* tor
                     dlpack_name(dlpack_dtype_));
   }
   const MutableRawView view = view_of(tensor, name);
-  if (torch != nullptr && views_freed_storage(piece, view)) torch->check(piece, name().c_str());
+  // A null address is left to the library, which accepts it for an empty piece.
+  if (torch != nullptr && view.data != nullptr && !has_storage(piece, tensor)) {
+    torch->check_output(piece, name());
+  }
   return view;
 }
 

@@ -5,17 +5,9 @@
 #include <memory_resource>
 
 #include "borrowed_views.h"
+#include "torch_tensors.h"
 
 namespace splitcore::binding {
-
-// The Python objects needed to check PyTorch tensors as outputs. DLPack does not carry all of a
-// tensor's state, such as whether it requires gradients.
-struct TorchOutputs {
-  nb::object tensor_type;  // torch.Tensor
-  // check(tensor, name) raises an error if the tensor cannot be written. It takes longer than
-  // copying a narrow piece does, so it is called only for tensors that fail a quicker test.
-  nb::object check;
-};
 
 // Views of a split's input and outputs. Shapes and strides are copied, because another thread may
 // change them in the array itself. The caller keeps the arrays alive.
@@ -23,17 +15,20 @@ class RawViews {
  public:
   // `x` is a NumPy array or an exporter of DLPack.
   explicit RawViews(nb::handle x);
+  // The same for an exporter whose view the caller has already.
+  explicit RawViews(const nb::dlpack::dltensor& x);
 
   // Checks and views the outputs, which must have x's array library and dtype. `torch` is null
   // unless they are PyTorch tensors that have yet to be checked.
-  void add_outputs(const nb::tuple& out, const TorchOutputs* torch);
+  void add_outputs(const nb::tuple& out, const TorchTensors* torch);
 
   const RawView& input() const { return input_; }
   std::span<const MutableRawView> outputs() const { return outputs_; }
 
  private:
+  void set_dlpack_input(const nb::dlpack::dltensor& x);
   MutableRawView numpy_output(nb::handle piece);
-  MutableRawView dlpack_output(nb::handle piece, const TorchOutputs* torch);
+  MutableRawView dlpack_output(nb::handle piece, const TorchTensors* torch);
   // Converts DLPack's description to a raw view. `name()` returns the argument's name. It is called
   // only when needed, because building a name takes longer than copying a narrow piece does.
   MutableRawView view_of(const nb::dlpack::dltensor& tensor, const auto& name);

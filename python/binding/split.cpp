@@ -78,30 +78,74 @@ int host_thread_count() {
   return get_num_threads();
 }
 
-// Splits x by `plan`, or if that is null by `sizes`, `pieces` and `axis`. If `out` is None, the
-// outputs are the tuple that `allocate(x, shapes)` returns. Returns the outputs.
-nb::tuple split(nb::handle x, const ShapedPlan* plan, const nb::tuple& sizes, nb::handle pieces,
-                nb::handle axis, nb::handle out, nb::handle allocate, const TorchOutputs* torch,
-                uintptr_t stream) {
-  RawViews views(x);
+// Where to cut: by `plan`, or if that is null by the other three.
+struct GivenCuts {
+  const ShapedPlan* plan;
+  const nb::tuple& sizes;
+  nb::handle pieces;
+  nb::handle axis;
+};
+
+// Splits the input of `views`, and returns the outputs. If `out` is None, they are the tuple that
+// `allocate(plan)` returns.
+nb::tuple split_views(RawViews& views, const GivenCuts& cuts, nb::handle out, const auto& allocate,
+                      const TorchTensors* torch, uintptr_t stream) {
   const RawView& input = views.input();
   const bool tiny = is_tiny(input);
   std::optional<ShapedPlan> own_plan;
-  if (plan == nullptr) {
+  if (cuts.plan == nullptr) {
     // A tiny split gets one worker without asking PyTorch for its thread count, which would be a
     // large part of the split's time.
     const int workers = tiny ? 1 : host_thread_count();
-    plan = &own_plan.emplace(make_plan({input.shape.begin(), input.shape.end()},
-                                       input.element_bytes, sizes, pieces, axis, workers));
+    own_plan.emplace(make_plan({input.shape.begin(), input.shape.end()}, input.element_bytes,
+                               cuts.sizes, cuts.pieces, cuts.axis, workers));
   }
-  auto outputs =
-      nb::cast<nb::tuple>(out.is_none() ? allocate(x, plan->piece_shapes()) : nb::borrow(out));
+  const ShapedPlan& plan = own_plan ? *own_plan : *cuts.plan;
+  auto outputs = nb::cast<nb::tuple>(out.is_none() ? nb::object(allocate(plan)) : nb::borrow(out));
   views.add_outputs(outputs, out.is_none() ? nullptr : torch);
   {
     std::optional<NativeCall> native;
     if (!tiny) native.emplace();
-    plan->plan.run(input, views.outputs(), nullptr, as_stream(stream));
+    plan.plan.run(input, views.outputs(), nullptr, as_stream(stream));
   }
+  return outputs;
+}
+
+// Splits an array that Python has checked. If `out` is None, the outputs are the tuple that
+// `allocate(x, shapes)` returns.
+nb::tuple split(nb::handle x, const ShapedPlan* plan, const nb::tuple& sizes, nb::handle pieces,
+                nb::handle axis, nb::handle out, nb::handle allocate, const TorchTensors* torch,
+                uintptr_t stream) {
+  RawViews views(x);
+  const auto allocate_pieces = [&](const ShapedPlan& shaped) {
+    return allocate(x, shaped.piece_shapes());
+  };
+  return split_views(views, {plan, sizes, pieces, axis}, out, allocate_pieces, torch, stream);
+}
+
+nb::tuple allocate_tensors(const TorchTensors& torch, nb::handle x, const ShapedPlan& shaped) {
+  std::vector<int64_t> shape = shaped.shape;
+  nb::list tensors;
+  for (const int64_t size : shaped.plan.sizes()) {
+    shape[shaped.plan.axis()] = size;
+    tensors.append(torch.allocate(x, shape));
+  }
+  return nb::tuple(tensors);
+}
+
+// Splits x if it is a plain tensor on the CPU. Otherwise returns None, and leaves x to Python's
+// checks.
+nb::object split_if_plain(const TorchTensors& torch, nb::handle x, const ShapedPlan* plan,
+                          const nb::tuple& sizes, nb::handle pieces, nb::handle axis,
+                          nb::handle out) {
+  const auto view = torch.is_eager() ? torch.view_if_plain(x) : std::nullopt;
+  if (!view || view->device.device_type != nb::device::cpu::value) return nb::none();
+  RawViews views(*view);
+  const auto allocate = [&](const ShapedPlan& shaped) {
+    return allocate_tensors(torch, x, shaped);
+  };
+  nb::tuple outputs = split_views(views, {plan, sizes, pieces, axis}, out, allocate, &torch, 0);
+  if (!out.is_none()) torch.mark_modified(outputs);
   return outputs;
 }
 
@@ -127,12 +171,12 @@ void bind_split(nb::module_& module) {
   nb::class_<ShapedPlan>(module, "SplitPlan")
       .def("piece_shapes", &ShapedPlan::piece_shapes)
       .def("to_string", [](const ShapedPlan& shaped) { return shaped.plan.to_string(); });
-  nb::class_<TorchOutputs>(module, "TorchOutputs")
-      .def(nb::init<nb::object, nb::object>(), "tensor_type"_a, "check"_a);
   module.def("plan_split", &plan_split, "shape"_a, "element_bytes"_a, "sizes"_a, "pieces"_a.none(),
              "axis"_a.none(), "workers"_a);
   module.def("split", &split, "x"_a, "plan"_a.none(), "sizes"_a, "pieces"_a.none(), "axis"_a.none(),
              "out"_a.none(), "allocate"_a, "torch"_a.none(), "stream"_a);
+  module.def("split_if_plain", &split_if_plain, "torch"_a, "x"_a, "plan"_a.none(), "sizes"_a,
+             "pieces"_a.none(), "axis"_a.none(), "out"_a.none());
   module.def("describe_dlpack", &describe_dlpack, "x"_a);
   module.def("export_like", &export_like, "data"_a, "shape"_a, "like"_a);
 }

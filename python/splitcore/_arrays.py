@@ -5,7 +5,7 @@ array is to check it and return it in a form whose memory C++ can view.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar, cast
 
@@ -36,9 +36,8 @@ _AMBIGUOUS_NAMES = frozenset(("f8", "f16", "i4", "i8", "u4", "u8", "float", "int
 class ArrayKind:
     """How to handle the arrays of one library. This base class serves any exporter of DLPack."""
 
-    def __init__(self) -> None:
-        # Borrows a call's second and later arrays. It may skip checks that a call needs only once.
-        self.borrow_next: Callable[[Array, str], object] = self.borrow
+    # For PyTorch, the native shortcuts that check and allocate the usual tensors.
+    shortcuts: _native.TorchTensors | None = None
 
     def borrow(self, array: Array, name: str) -> object:
         """Checks an input and returns it in a form that C++ can view. `name` is for errors."""
@@ -135,13 +134,15 @@ class MaskedKind(NumPyKind):
 
 
 class TorchKind(ArrayKind):
+    shortcuts: _native.TorchTensors
+
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         # Marks tensors as modified. The public wrapper, torch.autograd.graph.increment_version,
         # would take twice as long.
         self.increment_versions = torch._C._increment_version
         self.borrow = tensor_checker()  # type: ignore[method-assign, assignment]
-        self.borrow_next = tensor_checker(looks_for_tracers=False)
+        self.shortcuts = _native.TorchTensors(torch, borrow_output, self.allocate)
 
     def borrow_output(self, array: Array, name: str) -> object:
         if array.is_neg():
@@ -198,7 +199,6 @@ class OlderTorchKind(TorchKind):
         super().__init__(torch)
         checked = tensor_checker()
         self.borrow = lambda array, name: self._as_exporter(checked(array, name))  # type: ignore[method-assign]
-        self.borrow_next = self.borrow
 
     def allocate(
         self, like: Array, shape: Sequence[int], dtype: str | None

@@ -121,13 +121,16 @@ def attend(
     workspace: object = None,
 ) -> Any:
     """Makes the native call, with or without a plan, and returns results of q's kind."""
-    like = data_of(q)
+    like: Array = q
     kind = kind_of(like.__class__)
-    # A shortcut for the usual case, in which q, k and v are unquantised arrays of one type.
-    if like.__class__ is q.__class__ is k.__class__ is v.__class__:
-        q, k, v = kind.borrow(q, "q"), kind.borrow_next(k, "k"), kind.borrow_next(v, "v")
-    else:
-        q, k, v = borrow_operand(q, "q"), borrow_operand(k, "k"), borrow_operand(v, "v")
+    shortcuts = kind.shortcuts
+    if shortcuts is None or not shortcuts.are_plain(q, k, v):
+        like, shortcuts = data_of(q), None
+        kind = kind_of(like.__class__)
+        if like.__class__ is q.__class__ is k.__class__ is v.__class__:
+            q, k, v = kind.borrow(q, "q"), kind.borrow(k, "k"), kind.borrow(v, "v")
+        else:
+            q, k, v = borrow_operand(q, "q"), borrow_operand(k, "k"), borrow_operand(v, "v")
     # The arguments are positional, because matching this many keywords would slow a small call.
     new_out, lse = _native.attention(
         q,
@@ -142,7 +145,7 @@ def attend(
         None if out is None else borrow_output(out, "out"),
         None if out_dtype is None else dtype_name(out_dtype, "out_dtype"),
         bool(return_lse),
-        kind.allocate,
+        shortcuts or kind.allocate,
         like,
         kind.stream(like),
     )

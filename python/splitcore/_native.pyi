@@ -39,6 +39,12 @@ class Codes:
         width: int | None,
     ) -> None: ...
 
+class TorchTensors:
+    def __init__(
+        self, torch: Any, check_output: Callable[[Any, str], object], allocate: _Allocate
+    ) -> None: ...
+    def are_plain(self, q: Any, k: Any, v: Any) -> bool: ...
+
 def describe(array: object, name: str) -> tuple[_Shape, str]: ...
 def export_result(array: object) -> object: ...
 def is_writable(array: object) -> bool: ...
@@ -101,10 +107,21 @@ def attention(
     out: object,
     out_dtype: str | None,
     return_lse: bool,
-    allocate: _Allocate,
+    allocate: _Allocate | TorchTensors,
     like: Any,
     stream: int,
 ) -> tuple[Any, Any]: ...
+def sdpa_if_plain(
+    torch: TorchTensors,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    allocate: Callable[[Any, Any, Any, Any, _Shape], Any],
+) -> Any: ...
 def plan(
     q_lens: Sequence[int],
     kv_lens: Sequence[int],
@@ -150,9 +167,6 @@ class SplitPlan:
     def piece_shapes(self) -> list[_Shape]: ...
     def to_string(self) -> str: ...
 
-class TorchOutputs:
-    def __init__(self, tensor_type: type, check: Callable[[Any, str], object]) -> None: ...
-
 def split(
     x: object,
     plan: SplitPlan | None,
@@ -161,9 +175,18 @@ def split(
     axis: object,
     out: tuple[Any, ...] | None,
     allocate: Callable[[Any, list[_Shape]], tuple[Any, ...]],
-    torch: TorchOutputs | None,
+    torch: TorchTensors | None,
     stream: int,
 ) -> tuple[Any, ...]: ...
+def split_if_plain(
+    torch: TorchTensors,
+    x: Any,
+    plan: SplitPlan | None,
+    sizes: tuple[object, ...],
+    pieces: object,
+    axis: object,
+    out: tuple[Any, ...] | None,
+) -> tuple[Any, ...] | None: ...
 def plan_split(
     shape: tuple[object, ...],
     element_bytes: int,

@@ -102,7 +102,7 @@ class TorchSplitter(Splitter):
         super().__init__(kind)
         self._checked = tensor_checker()
         self._torch = torch
-        self._outputs = _native.TorchOutputs(torch.Tensor, borrow_output)
+        self._shortcuts = kind.shortcuts
         self._increment_versions = kind.increment_versions
         self._stand_in = cache(self._find_stand_in)
 
@@ -115,6 +115,10 @@ class TorchSplitter(Splitter):
         return x.dtype
 
     def split(self, x: Array, cuts: Cuts, out: Pieces | None) -> Pieces:
+        plan, sizes, count, axis = cuts  # A call with `*cuts` would take longer.
+        pieces = _native.split_if_plain(self._shortcuts, x, plan, sizes, count, axis, out)
+        if pieces is not None:
+            return pieces
         if x.is_nested:
             _refuse_nested()
         dtype = x.dtype
@@ -122,7 +126,7 @@ class TorchSplitter(Splitter):
         if (stand_in := self._stand_in(dtype)) is not None:
             return self._split_as(stand_in, x, cuts, out)
         stream = self._kind.stream(x) if x.is_cuda else 0
-        pieces = _native.split(x, *cuts, out, self._allocate, self._outputs, stream)
+        pieces = _native.split(x, *cuts, out, self._allocate, self._shortcuts, stream)
         if out is not None:
             # Mark the outputs as modified, so that autograd notices if it had saved their contents.
             self._increment_versions(out)

@@ -4,6 +4,9 @@ The kernels read and write memory directly, so PyTorch sees nothing of a call. A
 the gradients. A tracer would record only the allocation of the output. A fake or meta tensor has no
 memory to read.
 
+A small call cannot afford these checks, so `_native.TorchTensors` recognises the usual tensors that
+would pass them. A check that is added here must be added there too.
+
 Nothing here imports PyTorch: no tensor can exist unless the user has imported it.
 """
 
@@ -22,12 +25,11 @@ _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
 
 
 @cache
-def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Tensor]:
+def tensor_checker() -> Callable[[Tensor, str], Tensor]:
     """Returns the function that checks each tensor of a call.
 
     Every attribute lookup slows a small call. So PyTorch's functions are looked up once, here, and
-    a cheap test guards each full check. A call needs to look for tracers only once, so its later
-    tensors can use the checker with `looks_for_tracers=False`.
+    a cheap test guards each full check.
 
     Do not give the checker a subclass with its own `__torch_dispatch__` (see `is_wrapper`).
     """
@@ -39,9 +41,7 @@ def tensor_checker(looks_for_tracers: bool = True) -> Callable[[Tensor, str], Te
         """Returns the tensor, or an equal one, whose memory holds its values. Raises otherwise."""
         # Look for a dispatch mode in two ways, because neither is enough alone. The stack of modes
         # omits pre-dispatch modes, and another thread may clear `_is_in_torch_dispatch_mode`.
-        if looks_for_tracers and (
-            dispatch._is_in_torch_dispatch_mode or count_modes() or is_jit_tracing()
-        ):
+        if dispatch._is_in_torch_dispatch_mode or count_modes() or is_jit_tracing():
             refuse_tracing(name)
         if tensor.requires_grad or forward_ad._current_level >= 0:
             refuse_gradients(tensor, name)

@@ -46,7 +46,7 @@ void split(const TensorView& x, const Cuts& cuts, std::span<const MutableTensorV
 SplitPlan::SplitPlan(std::vector<int64_t> shape, int64_t element_bytes, Cuts cuts,
                      std::optional<int64_t> workers) {
   SplitProblem problem = check_split_problem(std::move(shape), element_bytes, std::move(cuts));
-  const int64_t max_workers = workers.value_or(get_num_threads());
+  const int64_t max_workers = workers ? *workers : get_num_threads();
   check_between("workers", max_workers, 1, kMaxWorkers);
   SplitSchedule schedule = schedule_split(problem, max_workers);
   state_ = std::make_shared<const detail::SplitState>(

@@ -105,7 +105,7 @@ def attend(
     q, result = _expand(q, *batch, heads), _expand(out, *batch, heads)
     k, v = [_expand(_with_heads(x, kv_heads), *batch, kv_heads) for x in (k, v)]
     if len(batch) == 1:
-        attend_4d(q, k, v, mask, causal, scale, result)
+        _attend_4d(q, k, v, mask, causal, scale, result)
         return out
 
     # Flattening the batch axes into one would copy the operands that broadcast. Instead, each call
@@ -116,7 +116,7 @@ def attend(
     masks = None if mask is None else _expand(torch.atleast_2d(mask), *batch, heads)
     for at in itertools.product(*indices):
         mask = None if masks is None else masks[at]
-        attend_4d(q[at], k[at], v[at], mask, causal, scale, result[at])
+        _attend_4d(q[at], k[at], v[at], mask, causal, scale, result[at])
     return out
 
 
@@ -134,18 +134,17 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // x.shape[-3], -3)
 
 
-def attend_4d(
+def _attend_4d(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
     causal: bool,
     scale: float | None,
-    out: Tensor | None,
-) -> Tensor:
+    out: Tensor,
+) -> None:
     """Calls `attention` on [batch, heads, tokens, width], with PyTorch's conventions for masks."""
     visible, bias = _CAUSAL if causal else None, mask
     if mask is not None and mask.dtype is torch.bool:
         visible, bias = Mask(keep=mask), None
-    result: Tensor = attention(q, k, v, scale=scale, mask=visible, bias=bias, out=out)
-    return result
+    attention(q, k, v, scale=scale, mask=visible, bias=bias, out=out)

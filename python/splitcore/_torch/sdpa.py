@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from splitcore._native import MAX_HEADS, MAX_WIDTH
+from splitcore._arrays import TorchKind
+from splitcore._graphs import outside_graphs
+from splitcore._native import MAX_HEADS, MAX_WIDTH, sdpa_if_plain
 from splitcore._refusals import is_refusal
-from splitcore._torch.broadcast import Shape, allocate_result, attend, attend_4d, leading_shape
+from splitcore._torch.broadcast import Shape, allocate_result, attend, leading_shape
 from splitcore._torch.context import unfit_context
 from splitcore._torch.ops import define
 from splitcore._torch.stats import count_call
@@ -20,6 +22,7 @@ _is_fused_kernel_enabled = torch._C._get_flash_sdp_enabled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_SCALE = torch.finfo(torch.float32).max
+_SHORTCUTS = TorchKind(torch).shortcuts
 
 
 def scaled_dot_product_attention(
@@ -43,6 +46,7 @@ def scaled_dot_product_attention(
     if reason is None and not is_dynamo_compiling():
         out = _try_fast_path(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
+            count_call(None)
             return _for_chosen_back_end(out)
 
     q, k, v, mask = query, key, value, attn_mask
@@ -72,34 +76,26 @@ def scaled_dot_product_attention(
     return out
 
 
+@outside_graphs
 def _try_fast_path(
     q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, grouped: bool
 ) -> Tensor | None:
     """Serves a plain 4-D call with few checks in Python, or returns None if it cannot.
 
-    The remaining checks are left to the library, where they take less time. If the library refuses
-    the call, the general path either broadcasts the operands or finds the reason to pass it on.
+    The remaining checks are left to C++, where they take less time. If C++ declines or refuses the
+    call, the general path either broadcasts the operands or finds the reason to pass it on.
     """
-    if not (
-        type(q) is type(k) is type(v) is Tensor
-        and q.is_cpu
-        and q.dtype in _DTYPES
-        and q.ndim == k.ndim == v.ndim == 4
-        and not (q.requires_grad or torch.is_autocast_enabled("cpu"))
-        and (mask is None or (type(mask) is Tensor and _is_mask_dtype(mask, q)))
-    ):
+    if type(q) is not Tensor or not q.is_cpu or torch.is_autocast_enabled("cpu"):
         return None
     try:
-        if not grouped and q.shape[1] != k.shape[1]:
-            return None
-        out = None if q.is_contiguous() else allocate_result(q, k, v, mask, tuple(q.shape)[:2])
-        out = attend_4d(q, k, v, mask, causal, scale, out)
+        out: Tensor | None = sdpa_if_plain(
+            _SHORTCUTS, q, k, v, mask, causal, scale, grouped, allocate_result
+        )
     # Sparse and nested tensors raise RuntimeError.
     except (ValueError, TypeError, RuntimeError) as error:
         if not is_refusal(error):
             raise
         return None
-    count_call(None)
     return out
 
 
@@ -136,11 +132,7 @@ def _unfit_dtypes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str |
     dtype = q.dtype
     if dtype not in _DTYPES or k.dtype is not dtype or v.dtype is not dtype:
         return "dtype"
-    return None if mask is None or _is_mask_dtype(mask, q) else "dtype"
-
-
-def _is_mask_dtype(mask: Tensor, q: Tensor) -> bool:
-    return mask.dtype in (torch.bool, torch.float32, q.dtype)
+    return None if mask is None or mask.dtype in (torch.bool, torch.float32, dtype) else "dtype"
 
 
 def _unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
