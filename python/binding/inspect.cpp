@@ -54,6 +54,7 @@ void bind_inspect(nb::module_& module) {
   module.def("split_grid", &split_grid, "fields"_a);
   const nb::call_guard<ShortCall> reads_thread_count;
   module.def("run_multiply_adds", &run_multiply_adds, reads_thread_count);
+  module.def("run_bfloat16_dots", &run_bfloat16_dots, reads_thread_count);
   module.def("read_memory", &read_array, "memory"_a, reads_thread_count);
 }
 

@@ -1,4 +1,4 @@
-// The loops of ProbeKernels. Each file in sets/ compiles them for one instruction set.
+// The loops of ProbeKernels and DotProbe. Each file in sets/ compiles them for one instruction set.
 #pragma once
 
 #include "inspect/probe_table.h"
@@ -24,6 +24,23 @@ inline double multiply_adds(int64_t rounds) noexcept {
   SPLITCORE_UNROLL
   for (const Vec chain : chains) keep(chain);
   return 2.0 * kChains * kLanes * static_cast<double>(rounds);
+}
+
+// The same with a dot product that adds two products of bfloat16 numbers to each lane.
+template <auto kAddDots>
+double bfloat16_dots(int64_t rounds) noexcept {
+  constexpr int kChains = kRegisters * 3 / 4;
+  const BitsVec pairs = BitsVec{} + 0x3C013C01;  // Both numbers are about 2^-7.
+  Vec chains[kChains];
+  SPLITCORE_UNROLL
+  for (int i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(rounds + i));
+  for (int64_t round = 0; round < rounds; ++round) {
+    SPLITCORE_UNROLL
+    for (Vec& chain : chains) kAddDots(chain, pairs, pairs);
+  }
+  SPLITCORE_UNROLL
+  for (const Vec chain : chains) keep(chain);
+  return 4.0 * kChains * kLanes * static_cast<double>(rounds);
 }
 
 // Loads one vector from every 64 bytes. It reads several streams at once, because one core gets

@@ -19,4 +19,13 @@ extern const ProbeKernels kAvx2Probes;
 extern const ProbeKernels kAvx512Probes;
 extern const ProbeKernels kNeonProbes;
 
+// An extension's loop for measuring the peak rate of its bfloat16 dot product.
+struct DotProbe {
+  // Runs independent dot products on registers. Returns the floating-point operations done.
+  double (*bfloat16_dots)(int64_t rounds);
+};
+
+extern const DotProbe kAvx512BFloat16Probe;
+extern const DotProbe kNeonBFloat16Probe;
+
 }  // namespace splitcore

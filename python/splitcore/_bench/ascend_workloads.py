@@ -84,7 +84,7 @@ def _against_direct(shape: Shape, translate: Callable[[Shape], Form]) -> Race:
     runs = {name: rotating(form, tensors) for name, form in forms.items()}
     for name, run in runs.items():
         shape.check(name, data[0], to_arrays(run()))
-    return Race(runs, ("direct",), 1, shape.operations(), shape.cold_bytes())
+    return Race(runs, ("direct",), 1, shape.operations(), shape.cold_bytes(), dtype=shape.dtype)
 
 
 def _workloads(prefix: str, translate: Callable[[Shape], Form], *names: str) -> list[Workload]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import splitcore as sc
+from splitcore._bench import peers
 from splitcore._bench.shapes import Qkv, Shape, rotating
 from splitcore._bench.timing import Run
 from splitcore._bench.workload import OURS, Race, Workload
@@ -108,52 +109,23 @@ def _race(shape: Shape, runs: dict[str, Run], baselines: tuple[str, ...], work: 
         shape.cold_bytes(),
         scratch_bytes,
         predicted_seconds=max(plan.worker_costs) / 1e9,
+        dtype=shape.dtype,
     )
 
 
-def _on_tensors(shape: Shape, data: list[Qkv], forms: dict[str, Any]) -> dict[str, Run]:
-    """Returns a run of each function on PyTorch tensors, after checking its result."""
-    from splitcore._bench import torch_peer
-
-    tensors = [[torch_peer.to_tensor(array) for array in arrays] for arrays in data]
-    runs = {name: rotating(form, tensors) for name, form in forms.items()}
-    for name, run in runs.items():
-        shape.check(name, data[0], torch_peer.to_arrays(run()))
-    return runs
-
-
-def _torch_runs(shape: Shape, data: list[Qkv]) -> dict[str, Run]:
-    if not installed("torch"):
-        return {}
-    from splitcore._bench import torch_peer
-
-    return _on_tensors(shape, data, torch_peer.forms(shape))
-
-
-def _peer_runs(shape: Shape, data: list[Qkv]) -> dict[str, Run]:
-    runs = _torch_runs(shape, data)
-    if installed("onnx", "onnxruntime"):
-        from splitcore._bench import onnx_peer
-
-        if onnx_peer.supports(shape):
-            run = runs["ONNX Runtime"] = onnx_peer.attention(shape, data[0])
-            shape.check("ONNX Runtime", data[0], onnx_peer.to_arrays(shape, run()))
-    return runs
-
-
-def _against(peer_runs: Callable[[Shape, list[Qkv]], dict[str, Run]], shape: Shape) -> Race:
+def against(peer_runs: Callable[[Shape, list[Qkv]], dict[str, Run]], shape: Shape) -> Race:
+    """Times a shape against the fastest of the checked runs that `peer_runs` returns."""
     data = shape.make_data()
     if installed("torch"):
         # Give splitcore tensors too, so that both sides pay for PyTorch's allocator.
-        runs = _on_tensors(shape, data, {OURS: partial(sc.attention, **shape.options())})
+        runs = peers.on_tensors(shape, data, {OURS: partial(sc.attention, **shape.options())})
     else:
         runs = {OURS: checked_run(shape, data)}
-    race = _race(shape, runs, ("PyTorch", "PyTorch tuned", "ONNX Runtime"))
-    return replace(race, prepare_peers=partial(peer_runs, shape, data))
+    return replace(_race(shape, runs, ()), prepare_peers=partial(peer_runs, shape, data))
 
 
-against_torch = partial(_against, _torch_runs)
-_against_peers = partial(_against, _peer_runs)
+against_torch = partial(against, peers.torch_runs)
+_against_peers = partial(against, peers.installed_runs)
 
 
 def _against_exact(shape: Shape) -> Race:
@@ -170,7 +142,7 @@ def _patched(shape: Shape) -> Race:
 
     data = shape.make_data()
     ours = torch_peer.plain(shape, splitcore.torch.scaled_dot_product_attention)
-    runs = _on_tensors(shape, data, {OURS: ours, **torch_peer.forms(shape)})
+    runs = peers.on_tensors(shape, data, {OURS: ours, **torch_peer.forms(shape)})
     return _race(shape, runs, ("PyTorch",))
 
 

@@ -20,7 +20,8 @@ _MASK_BLOCK = 128
 
 
 def _race(run: Run, base_name: str, base: Run, shape: Shape, cold_bytes: int = 0) -> Race:
-    return Race({OURS: run, base_name: base}, (base_name,), 1, shape.operations(), cold_bytes)
+    runs = {OURS: run, base_name: base}
+    return Race(runs, (base_name,), 1, shape.operations(), cold_bytes, dtype=shape.dtype)
 
 
 def _pool(array: Array, page_size: int, order: Array) -> Array:
@@ -81,7 +82,7 @@ def _shared_prefix() -> Race:
     whole = replace(tail, q_lens=[1], kv_lens=[prefix + own])
     for name, run in runs.items():
         whole.check(name, last, np.asarray(run())[-1:])  # type: ignore[arg-type]
-    return Race(runs, ("shared pages",), 1, requests * whole.operations())
+    return Race(runs, ("shared pages",), 1, requests * whole.operations(), dtype=whole.dtype)
 
 
 def _dense(make_keep: Callable[[int], Array], as_bias: bool = False) -> Race:

@@ -43,13 +43,7 @@ def session(node: Any, feed: dict[str, Array], outputs: list[str]) -> Any:
 
 def attention(shape: Shape, data: Qkv) -> Callable[[], list[Array]]:
     """Returns a run of ONNX Runtime's attention. A ragged batch runs one sequence at a time."""
-    q, k, v = data
-    if shape.ragged:
-        lens = enumerate(zip(shape.q_lens, shape.kv_lens, strict=True))
-        parts = [(q[[b], :, :n], k[[b], :, :m], v[[b], :, :m]) for b, (n, m) in lens]
-    else:
-        parts = [data]
-    feeds = [_feed(shape, *part) for part in parts]
+    feeds = [_feed(shape, *part) for part in shape.unpadded(data)]
     if shape.causal:
         node = helper.make_node(
             "GroupQueryAttention",

@@ -129,6 +129,14 @@ class Shape:
             sets.append((random(self.q_lens, self.q_heads), k, v))
         return sets
 
+    def unpadded(self, data: Qkv) -> list[Qkv]:
+        """Returns a ragged batch as one batch for each sequence, and any other batch whole."""
+        if not self.ragged:
+            return [data]
+        q, k, v = data
+        lens = enumerate(zip(self.q_lens, self.kv_lens, strict=True))
+        return [(q[[b], :, :n], k[[b], :, :m], v[[b], :, :m]) for b, (n, m) in lens]
+
     def error(self, data: Qkv, result: Array, adjust: Adjust | None = None) -> float:
         """Returns the largest relative error against float64 in a sample of the result.
 

@@ -59,25 +59,37 @@ def time_interleaved(
 
 
 class Limits:
-    """The best multiply-add rate and memory bandwidth seen so far, on all threads."""
+    """The best arithmetic rates and memory bandwidth seen so far, on all threads."""
 
     def __init__(self) -> None:
-        self.operations_per_second = 0.0
         self.bytes_per_second = 0.0
+        self._multiply_add_rate = 0.0
+        self._bfloat16_dot_rate = 0.0
         self._memory = np.ones(2 * COLD_BYTES, np.uint8)
 
     def probe(self) -> None:
-        """Measures both limits once more, and keeps the best of each."""
+        """Measures the limits once more, and keeps the best of each."""
         _native.run_multiply_adds()  # Wakes the threads.
-        start = time.perf_counter()
-        rate = _native.run_multiply_adds() / (time.perf_counter() - start)
-        self.operations_per_second = max(self.operations_per_second, rate)
+        self._multiply_add_rate = max(self._multiply_add_rate, _rate(_native.run_multiply_adds))
+        self._bfloat16_dot_rate = max(self._bfloat16_dot_rate, _rate(_native.run_bfloat16_dots))
         seconds = seconds_per_call(lambda: _native.read_memory(self._memory), 1)
         self.bytes_per_second = max(self.bytes_per_second, self._memory.nbytes / seconds)
 
-    def least_seconds(self, operations: float, cold_bytes: float) -> tuple[float, str]:
-        """Returns the least time that the two limits allow, and which limit sets that time."""
+    def operations_per_second(self, dtype: str) -> float:
+        """Returns the rate of the fastest instruction that multiplies this dtype exactly.
+
+        That is the float32 multiply-add, unless the CPU has a faster dot product for the dtype.
+        """
+        return max(self._multiply_add_rate, self._bfloat16_dot_rate if dtype == "bfloat16" else 0)
+
+    def least_seconds(self, operations: float, dtype: str, cold_bytes: float) -> tuple[float, str]:
+        """Returns the least time that the limits allow, and which limit sets that time."""
         return max(
-            (operations / self.operations_per_second, "compute"),
+            (operations / self.operations_per_second(dtype), "compute"),
             (cold_bytes / self.bytes_per_second, "memory"),
         )
+
+
+def _rate(count_operations: Callable[[], float]) -> float:
+    start = time.perf_counter()
+    return count_operations() / (time.perf_counter() - start)

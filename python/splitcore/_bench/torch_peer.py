@@ -14,6 +14,7 @@ from splitcore._arrays import Array
 from splitcore._bench.shapes import Shape
 
 Form = Callable[[Tensor, Tensor, Tensor], Any]
+Sdpa = Callable[..., Tensor]  # `scaled_dot_product_attention`, or a stand-in for it.
 
 _CHUNK_QUERIES = 256
 
@@ -32,19 +33,23 @@ def to_arrays(result: Any) -> list[Array]:
 def forms(shape: Shape) -> dict[str, Form]:
     """Returns PyTorch's plain call for a shape, and its tuned form if there is one, by name."""
     torch.set_num_threads(sc.get_num_threads())
-    tuned: Form | None = None
+    best = tuned(shape)
+    return {"PyTorch": plain(shape)} | ({} if best is None else {"PyTorch tuned": best})
+
+
+def tuned(shape: Shape, function: Sdpa = sdpa) -> Form | None:
+    """Returns a faster way than `plain` to use the function on this shape, if one is known."""
+    form: Form | None = None
     if shape.q_heads > shape.kv_heads and not shape.causal:
-        tuned = _folded
+        form = partial(_folded, function, None)
     elif shape.q_heads > shape.kv_heads and shape.draft:
-        tuned = partial(_folded, bias=to_tensor(shape.folded_bias()))
+        form = partial(_folded, function, to_tensor(shape.folded_bias()))
     if shape.ragged:
-        tuned = _looped(shape, tuned or sdpa)
-    elif shape.left is not None:
-        tuned = _chunked(shape)
-    return {"PyTorch": plain(shape)} | ({} if tuned is None else {"PyTorch tuned": tuned})
+        return _looped(shape, form or function)
+    return form if shape.left is None else _chunked(shape, function)
 
 
-def plain(shape: Shape, function: Callable[..., Tensor] = sdpa) -> Form:
+def plain(shape: Shape, function: Sdpa = sdpa) -> Form:
     """Returns the call that users write, of `scaled_dot_product_attention` or a stand-in."""
     options: dict[str, Any] = {"enable_gqa": True} if shape.q_heads > shape.kv_heads else {}
     if shape.ragged:
@@ -57,14 +62,14 @@ def plain(shape: Shape, function: Callable[..., Tensor] = sdpa) -> Form:
     return partial(function, **options)
 
 
-def _folded(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+def _folded(function: Sdpa, bias: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Runs the query heads of each KV head as further queries of one head.
 
     PyTorch's fused kernel needs K and V of equal width. So where V is the start of K, as in MLA,
     all of K is passed as V, and the result is cut to V's width.
     """
     batch, heads, queries, width = q.shape
-    out = sdpa(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k, bias)
+    out = function(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k, bias)
     return out.reshape(batch, heads, queries, width)[..., : v.shape[-1]]
 
 
@@ -77,7 +82,7 @@ def _looped(shape: Shape, form: Form) -> Form:
     ]
 
 
-def _chunked(shape: Shape) -> Form:
+def _chunked(shape: Shape, function: Sdpa) -> Form:
     """Runs a sliding window in chunks of queries, each over only the keys that it can see."""
     chunks = []
     for first in range(0, shape.q_lens[0], _CHUNK_QUERIES):
@@ -88,5 +93,9 @@ def _chunked(shape: Shape) -> Form:
         bias = np.where(visible[:, keys], 0, -np.inf).astype(shape.dtype)
         chunks.append((slice(first, queries[-1] + 1), keys, to_tensor(bias)))
     return lambda q, k, v: torch.cat(
-        [sdpa(q[:, :, rows], k[:, :, keys], v[:, :, keys], bias) for rows, keys, bias in chunks], 2
+        [
+            function(q[:, :, rows], k[:, :, keys], v[:, :, keys], bias)
+            for rows, keys, bias in chunks
+        ],
+        2,
     )

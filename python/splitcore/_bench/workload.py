@@ -21,8 +21,9 @@ class Race:
     cold_bytes: float = 0  # The bytes that our call must read from memory.
     scratch_bytes: float | None = None  # The plan's workspace, for each worker.
     predicted_seconds: float | None = None  # The planner's cost for the largest share.
-    # Returns further checked contenders. They are slow to prepare, and not every caller needs them.
+    # Returns further checked baselines. They are slow to prepare, and not every caller needs them.
     prepare_peers: Callable[[], dict[str, Run]] = dict
+    dtype: str = "float32"  # The inputs' dtype, which decides the limit on `operations`.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Result:
     baseline: str | None
     ratio: float | None
     operations: float
+    dtype: str
     cold_bytes: float
     scratch_bytes: float | None
     predicted_seconds: float | None
@@ -51,7 +53,7 @@ class Result:
         """Returns our speed as a fraction of the machine's limit, and which limit that is."""
         if not self.operations and not self.cold_bytes:
             return None
-        seconds, limit = limits.least_seconds(self.operations, self.cold_bytes)
+        seconds, limit = limits.least_seconds(self.operations, self.dtype, self.cold_bytes)
         return seconds / self.timings[OURS].minimum, limit
 
 
@@ -65,8 +67,9 @@ def measure(
         limits.probe()
         advance()
 
-    timings = time_interleaved(race.runs | race.prepare_peers(), rounds, after_round)
-    present = [name for name in race.baselines if name in timings]
+    peers = race.prepare_peers()
+    timings = time_interleaved(race.runs | peers, rounds, after_round)
+    present = [name for name in (*race.baselines, *peers) if name in timings]
     baseline = min(present, key=lambda name: timings[name].minimum, default=None)
     ratio = None
     if baseline is not None:
@@ -77,6 +80,7 @@ def measure(
         baseline,
         ratio,
         race.operations,
+        race.dtype,
         race.cold_bytes,
         race.scratch_bytes,
         race.predicted_seconds,

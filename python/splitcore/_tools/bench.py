@@ -12,7 +12,7 @@ from rich.table import Table
 import splitcore as sc
 from splitcore._bench.catalog import GROUPS, ON_REQUEST, select_workloads
 from splitcore._bench.timing import Limits
-from splitcore._bench.workload import OURS, Result, measure
+from splitcore._bench.workload import OURS, Result, Workload, measure
 from splitcore._extras import require
 from splitcore._tools.values import whole_number
 
@@ -47,38 +47,48 @@ def run(arguments: argparse.Namespace) -> None:
     workloads = select_workloads(names)
     if arguments.plot and not any(workload in GROUPS["sweep"] for workload in workloads):
         raise ValueError("--plot draws the sweep; expected no NAME, or one from the sweep")
+    rows = measure_and_print(workloads, arguments.rounds, arguments.json)
+    if arguments.plot:
+        from splitcore._bench.sweep_picture import draw
+
+        facts = sc.info()
+        ratios = {row["name"]: row["ratio"] for row in rows}
+        draw(ratios, f"{facts['isa']}, {facts['threads']} threads", arguments.plot)
+
+
+def measure_and_print(
+    workloads: list[Workload], rounds: int, as_json: bool
+) -> list[dict[str, Any]]:
+    """Measures the workloads and the limits, prints the results, and returns a row for each."""
     facts, limits, results = sc.info(), Limits(), []
     errors = Console(stderr=True)
     # Refresh the bar only between rounds: a refresh thread would compete with what is being timed.
     with Progress(
         console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
     ) as progress:
-        task = progress.add_task("", total=len(workloads) * arguments.rounds)
+        task = progress.add_task("", total=len(workloads) * rounds)
 
         def advance() -> None:
             progress.update(task, advance=1, refresh=True)
 
         for workload in workloads:
             progress.update(task, description=workload.name, refresh=True)
-            results.append(measure(workload, limits, arguments.rounds, advance))
+            results.append(measure(workload, limits, rounds, advance))
 
     machine = {
         **facts,
-        "gflop_per_second": limits.operations_per_second / 1e9,
+        "gflop_per_second": limits.operations_per_second("float32") / 1e9,
+        "bfloat16_gflop_per_second": limits.operations_per_second("bfloat16") / 1e9,
         "gbyte_per_second": limits.bytes_per_second / 1e9,
     }
     rows = [_as_dict(result, limits) for result in results]
-    if arguments.json:
+    if as_json:
         print(json.dumps({"version": 1, "machine": machine, "workloads": rows}, indent=2))
     else:
         console = Console()
         console.width = console.width if console.is_terminal else 200
         console.print(_table(machine, rows))
-    if arguments.plot:
-        from splitcore._bench.sweep_picture import draw
-
-        ratios = {row["name"]: row["ratio"] for row in rows}
-        draw(ratios, f"{facts['isa']}, {facts['threads']} threads", arguments.plot)
+    return rows
 
 
 def _check_plot(path: Path) -> None:
@@ -109,7 +119,9 @@ def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
 def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
     table = Table(
         title=f"{machine['isa']}, {machine['threads']} threads; limits "
-        f"{machine['gflop_per_second']:.0f} GFLOP/s and {machine['gbyte_per_second']:.1f} GB/s",
+        f"{machine['gflop_per_second']:.0f} GFLOP/s in float32, "
+        f"{machine['bfloat16_gflop_per_second']:.0f} in bfloat16, "
+        f"and {machine['gbyte_per_second']:.1f} GB/s",
         caption="Milliseconds: minimum (median). MiB is each worker's scratch memory. "
         "The ratio is our speed over that of the * entry.",
         box=None,

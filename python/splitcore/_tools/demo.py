@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     limits = Limits()
     runs = {"run": lambda: plan.run(q, k, v, layout="thd", out=out)}
     seconds = time_interleaved(runs, 7, limits.probe)["run"].minimum
-    least, limit = limits.least_seconds(shape.operations(), k.nbytes + v.nbytes)
+    least, limit = limits.least_seconds(shape.operations(), shape.dtype, k.nbytes + v.nbytes)
     error = _error(q, k, v, out)
     if not error < _TOLERANCE:
         raise RuntimeError(f"the result is wrong: its error against float64 is {error:.2g}")
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     console.print(
         f"Speed: {seconds * 1e3:.1f} ms, {shape.operations() / seconds / 1e9:.0f} GFLOP/s, "
         f"[bold]{least / seconds:.0%}[/] of this machine's {limit} limit "
-        f"({limits.operations_per_second / 1e9:.0f} GFLOP/s, "
+        f"({limits.operations_per_second(shape.dtype) / 1e9:.0f} GFLOP/s, "
         f"{limits.bytes_per_second / 1e9:.0f} GB/s)"
     )
 

@@ -36,7 +36,8 @@ def test_demo_needs_no_torch():
 def test_bench_checks_and_times_every_peer(capsys):
     assert main(["bench", "tiny", "ragged-encoder", "--rounds", "1", "--json"]) == 0
     tiny, ragged = json.loads(capsys.readouterr().out)["workloads"]
-    assert list(ragged["milliseconds"]) == ["splitcore", "PyTorch", "PyTorch tuned", "ONNX Runtime"]
+    contenders = [name for name in ragged["milliseconds"] if not name.startswith("OpenVINO")]
+    assert contenders == ["splitcore", "PyTorch", "PyTorch tuned", "ONNX Runtime"]
     times = {name: time["minimum"] for name, time in tiny["milliseconds"].items()}
     ours = times.pop("splitcore")
     assert tiny["baseline"] == min(times, key=times.get)
