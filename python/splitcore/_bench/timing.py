@@ -41,19 +41,17 @@ def time_interleaved(
     runs: Mapping[str, Run], rounds: int, after_round: Callable[[], object] = lambda: None
 ) -> dict[str, Timing]:
     """Times the runs in turn, so that all of them meet the same noise."""
-    calls = {}
-    for name, run in runs.items():
-        seconds = seconds_per_call(run, 1)
-        if seconds < SAMPLE_SECONDS:  # A first call is often slow, so time a quick run again.
-            seconds = seconds_per_call(run, 3)
-        calls[name] = math.ceil(SAMPLE_SECONDS / seconds)
+    # The seconds of each run's latest call, which set the length of its next sample. A first call
+    # is often slow, and a sample of too few calls would mostly time the waking of threads.
+    latest = {name: seconds_per_call(run, 1) for name, run in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         end = time.perf_counter() + ROUND_SECONDS
         while time.perf_counter() < end:
             for name, run in runs.items():
                 time.sleep(SETTLE_SECONDS)
-                samples[name].append(seconds_per_call(run, calls[name]))
+                latest[name] = seconds_per_call(run, math.ceil(SAMPLE_SECONDS / latest[name]))
+                samples[name].append(latest[name])
         after_round()
     return {name: Timing(min(each), statistics.median(each)) for name, each in samples.items()}
 
