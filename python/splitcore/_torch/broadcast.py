@@ -75,16 +75,18 @@ def allocate_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, leadin
     PyTorch's fused kernel gives a result with q's order of axes in memory. Its unfused path gives a
     contiguous result.
     """
-    shape = (*leading, q.shape[-2], v.shape[-1])
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape  # Each look-up makes a new object.
+    shape = (*leading, q_shape[-2], v_shape[-1])
+    axes = len(q_shape)
     is_fused = (
         not q.is_contiguous()
-        and _FEWEST_FUSED_AXES <= q.ndim == k.ndim == v.ndim <= 4
-        and q.shape == shape
-        and (q.ndim == 3 or q.shape[0] == k.shape[0])
-        and (_FUSES_GROUPED_HEADS or q.shape[-3] == k.shape[-3])
-        and k.shape == v.shape
+        and _FEWEST_FUSED_AXES <= axes == len(k_shape) <= 4
+        and q_shape == shape
+        and (axes == 3 or q_shape[0] == k_shape[0])
+        and (_FUSES_GROUPED_HEADS or q_shape[-3] == k_shape[-3])
+        and k_shape == v_shape
         and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
-        and (mask is None or mask.ndim != 3 or q.ndim == 3)
+        and (mask is None or mask.ndim != 3 or axes == 3)
     )
     return torch.empty_like(q) if is_fused else q.new_empty(size=shape)
 
