@@ -171,22 +171,19 @@ PackedStrip make_packed_strip(int width) {
 void add_dot_kernels(const InstructionSet& set, const std::string& kind, const DotKernels& dots,
                      int width) {
   const std::string name = kind + "/width:" + std::to_string(width);
-  const Buffers strip(1, kPrefillKeys, width);
   const PackedStrip keys = make_packed_strip(width);
   const PackedStrip values = make_packed_strip(width);
-  const Work packing{.bytes = 1.5 * kFloatBytes * kPrefillKeys * width};
-  const auto pack_keys = [=, &dots] { dots.pack_keys(strip.staged, strip.pitch, keys); };
-  const auto pack_values = [=, &dots] { dots.pack_values(strip.staged, strip.pitch, values); };
-  pack_keys();
-  pack_values();
-  add(set, name + "/pack_keys", packing, pack_keys);
-  add(set, name + "/pack_values", packing, pack_values);
-  const RowList stored = make_rows(kBFloat16Row, kPrefillKeys, width);
-  for (const auto& [stage, pack] : {std::pair{"/pack_stored_keys", dots.pack_stored_keys},
-                                    {"/pack_stored_values", dots.pack_stored_values}}) {
-    if (pack == nullptr) continue;
-    add(set, name + stage, {.bytes = 2 * bytes_of(stored)},
-        [stored, pack = pack, strip = make_packed_strip(width)] { pack(stored, strip); });
+  for (int index = 0; index < kEncodings; ++index) {
+    const auto encoding = static_cast<Encoding>(index);
+    const RowList rows = make_rows(encoding, kPrefillKeys, width);
+    const auto add_packing = [&](const char* stage, PackStrip pack, const PackedStrip& packed) {
+      if (pack == nullptr) return;
+      pack(rows, packed);
+      add(set, name + stage + name_of(encoding),
+          {.bytes = bytes_of(rows) + 2.0 * kPrefillKeys * width}, [=] { pack(rows, packed); });
+    };
+    add_packing("/pack_keys/", dots.pack_keys[encoding], keys);
+    add_packing("/pack_values/", dots.pack_values[encoding], values);
   }
 
   for (int size = 0; size < kPrefillPanels; ++size) {

@@ -89,8 +89,7 @@ SPLITCORE_INLINE BitsVec load_four_times(const std::byte* from) {
 // Replaces each byte of `indices`, which must be below 16, by that entry of `table`.
 SPLITCORE_INLINE BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
   const __m256i twice = _mm256_broadcastsi128_si256(__builtin_bit_cast(__m128i, table));
-  return __builtin_bit_cast(BitsVec,
-                            _mm256_shuffle_epi8(twice, __builtin_bit_cast(__m256i, indices)));
+  return __builtin_bit_cast(BitsVec, _mm256_shuffle_epi8(twice, raw(indices)));
 }
 
 // Rounds to nearest, with ties to even. A NaN, or a value out of range, gives INT32_MIN.

@@ -18,8 +18,6 @@
 namespace splitcore {
 namespace {
 
-SPLITCORE_INLINE __m512i raw(auto vector) { return __builtin_bit_cast(__m512i, vector); }
-
 SPLITCORE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 SPLITCORE_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }

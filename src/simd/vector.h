@@ -49,13 +49,6 @@ SPLITCORE_INLINE constexpr int rounded_up(int count, int multiple) {
   return (count + multiple - 1) / multiple * multiple;
 }
 
-// Promises that a loop of `count` iterations runs at least once. Otherwise g++ 12 keeps a second
-// copy of the loop's sums for when it does not, and updates that copy on the stack in each
-// iteration.
-SPLITCORE_INLINE void assume_positive(int64_t count) {
-  if (count <= 0) __builtin_unreachable();
-}
-
 SPLITCORE_INLINE Vec splat(float value) { return value - Vec{}; }
 SPLITCORE_INLINE Vec load(const float* from) {
   return *reinterpret_cast<const UnalignedVec*>(from);

@@ -1,8 +1,9 @@
 // The operations that are written the same way for AVX2 and AVX-512.
 //
-// Those that add to a sum are inline assembly, which keeps each sum in its own register. With
-// intrinsics, g++ 12 moves the sums of an unrolled loop between registers, or reorders the
-// additions into a tree and spills it.
+// Most of those that add to a sum are inline assembly, which keeps each sum in its own register.
+// With intrinsics, g++ 12 moves the sums of an unrolled loop between registers, or reorders the
+// additions into a tree and spills it. The assembly works on a copy of the sum, because g++ 12
+// keeps a whole array of sums on the stack if one of its elements is an operand.
 #pragma once
 
 #include <immintrin.h>
@@ -12,15 +13,26 @@
 namespace splitcore {
 namespace {
 
+// A vector as the type that the integer intrinsics take.
+#if SPLITCORE_LANES == 16
+SPLITCORE_INLINE __m512i raw(auto vector) { return __builtin_bit_cast(__m512i, vector); }
+#else
+SPLITCORE_INLINE __m256i raw(auto vector) { return __builtin_bit_cast(__m256i, vector); }
+#endif
+
 SPLITCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  auto copy = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(copy) : "v"(a), "v"(b));
+  sum = copy;
 }
 
 // Each lane of a and b holds two signed 16-bit integers. Returns their dot products.
 SPLITCORE_INLINE IntVec int16_dots(BitsVec a, BitsVec b) {
-  IntVec dots;
-  asm("vpmaddwd %1, %2, %0" : "=v"(dots) : "vm"(a), "v"(b));
-  return dots;
+#if SPLITCORE_LANES == 16
+  return __builtin_bit_cast(IntVec, _mm512_madd_epi16(raw(a), raw(b)));
+#else
+  return __builtin_bit_cast(IntVec, _mm256_madd_epi16(raw(a), raw(b)));
+#endif
 }
 
 // In the add_*_dots functions, each 32-bit lane of a and b holds two or four elements. Their dot
@@ -28,12 +40,14 @@ SPLITCORE_INLINE IntVec int16_dots(BitsVec a, BitsVec b) {
 
 // Each lane holds two signed 16-bit integers.
 SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
+  auto copy = sums;
 #ifdef __AVX512VNNI__
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  asm("vpdpwssd %2, %1, %0" : "+v"(copy) : "v"(a), "v"(b));
 #else
   IntVec dots;
-  asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+v"(sums), "=v"(dots) : "vm"(a), "v"(b));
+  asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+v"(copy), "=v"(dots) : "v"(a), "v"(b));
 #endif
+  sums = copy;
 }
 
 // Each lane holds four signed bytes in a, and four unsigned bytes in b. Without VNNI, neighbouring
@@ -41,25 +55,24 @@ SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
 #ifdef __AVX512VNNI__
 constexpr bool kByteDotsSaturate = false;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
-  // With this instruction it is the assembly that g++ 12 spills, and not the intrinsic.
-  sums = __builtin_bit_cast(
-      IntVec, _mm512_dpbusd_epi32(__builtin_bit_cast(__m512i, sums), __builtin_bit_cast(__m512i, b),
-                                  __builtin_bit_cast(__m512i, a)));
+  sums = __builtin_bit_cast(IntVec, _mm512_dpbusd_epi32(raw(sums), raw(b), raw(a)));
 }
 #else
 constexpr bool kByteDotsSaturate = true;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
   IntVec dots;
+  auto copy = sums;
   asm("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-      : "+v"(sums), "=&v"(dots)
+      : "+v"(copy), "=&v"(dots)
       : "vm"(a), "v"(b), "v"(TwoBits16Vec{} + 1));
+  sums = copy;
 }
 #endif
 
 #ifdef __AVX512BF16__
 // Each lane holds two bfloat16 values. Subnormals count as zero.
 SPLITCORE_INLINE void add_bfloat16_dots(Vec& sums, BitsVec a, BitsVec b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  sums = _mm512_dpbf16_ps(sums, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
 }
 #endif
 

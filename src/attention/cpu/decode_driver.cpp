@@ -89,7 +89,7 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   if (visibility == Visibility::kEmpty) return;
   score(panel, keys);
   scratch_.finish_scores(run_, panel, keys, visibility);
-  scratch_.scores_to_weights(run_, panel, keys, pass);
+  scratch_.scores_to_weights(run_, panel, keys, run_.rounds_weights, pass);
   const OperandStrip::View v = scratch_.values.view(keys);
   if (values_.scales_keys) panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
   values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales},

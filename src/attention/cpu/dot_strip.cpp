@@ -30,19 +30,12 @@ void DotStrip::pack(OperandStrip& keys, OperandStrip& values, bool copies_keys) 
   keys_.keys = values_.keys = static_cast<int>(strip_.size());
   keys_.width = keys.width();
   values_.width = values.width();
-  keys_.stored = {};
-  if (!keys.is_read_in_place()) {
-    kernels_->pack_keys(keys.staged(), keys.pitch(), keys_);
-  } else if (kernels_->reads_stored_keys && keys.width() % 2 == 0 && !copies_keys) {
-    keys_.stored = keys.view(strip_).rows;
-  } else {
-    kernels_->pack_stored_keys(keys.view(strip_).rows, keys_);
-  }
-  if (values.is_read_in_place()) {
-    kernels_->pack_stored_values(values.view(strip_).rows, values_);
-  } else {
-    kernels_->pack_values(values.staged(), values.pitch(), values_);
-  }
+  const RowList key_rows = keys.view(strip_).rows;
+  const bool stay_in_place = kernels_->reads_stored_keys && keys.encoding() == kBFloat16Row &&
+                             keys.width() % 4 == 0 && !copies_keys;
+  keys_.stored = stay_in_place ? key_rows : RowList{};
+  if (!stay_in_place) kernels_->pack_keys[keys.encoding()](key_rows, keys_);
+  kernels_->pack_values[values.encoding()](values.view(strip_).rows, values_);
 }
 
 }  // namespace splitcore

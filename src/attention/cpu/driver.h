@@ -64,10 +64,10 @@ struct DriverScratch {
 
   // Runs the softmax, which replaces the finished scores by their weights.
   template <class Pass>
-  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, Pass& pass) {
+  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, bool rounds_weights,
+                         Pass& pass) {
     pass.note_scores(panel, panel_keys, scores);
-    const auto softmax =
-        run.rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
+    const auto softmax = rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
     softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
     if (run.hooks_adjust_weights) offer_weights_to_hooks(run, panel, panel_keys);
     pass.adjust_weights(panel, panel_keys, scores);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "attention/cpu/kv_cursor.h"
+#include "rows/encoding.h"
 #include "rows/row_reader.h"
 
 namespace splitcore {
@@ -68,7 +69,10 @@ class OperandStrip {
     return {scales_, static_cast<size_t>(keys_.size() * reading_.scales_apart)};
   }
 
-  bool is_read_in_place() const { return reading_.in_place; }
+  // The encoding of the rows that `view` returns.
+  Encoding encoding() const {
+    return reading_.in_place ? encoding_of(source_->data.dtype) : kFloat32Row;
+  }
   Range keys() const { return keys_; }
   int width() const { return width_; }
   int pitch() const { return pitch_; }

@@ -52,18 +52,6 @@ void finish_row(const RunContext& run, QueryRow row, RowResult result) {
   write_row(run, run.index_of(row), result.state.unrounded(), result.values, result.factor);
 }
 
-void merge_and_finish(const RunContext& run, const Merge& merge, Range rows) {
-  std::array<double, kMaxWidth> sums;
-  for (auto row = static_cast<int>(rows.begin); row < rows.end; ++row) {
-    const int64_t first = merge.first_partial_row + row;
-    MergedRow merged(run.kernels.vectors, sums.data(), run.parts.pitch);
-    for (int64_t part = 0; part < merge.parts; ++part) {
-      merged.add(run.parts.at(first + part * merge.block.total_rows()));
-    }
-    finish_row(run, run.row_of(merge.block, row), merged.result(run.parts.at(first).values));
-  }
-}
-
 void write_padding(const RunContext& run, int task, int tasks) {
   static constexpr std::array<float, kMaxWidth> kZeros{};
   const AttentionCall& call = run.call;

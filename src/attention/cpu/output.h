@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/cpu/run_context.h"
-#include "attention/plan/schedule.h"
 
 namespace splitcore {
 
@@ -10,9 +9,6 @@ namespace splitcore {
 // the result in the workspace. In the main pass, it merges in the row's cascade result and its
 // sink, if it has them, and writes the output.
 void finish_row(const RunContext& run, QueryRow row, RowResult result);
-
-// Merges the parts of these rows of a split block, in key order, and calls `finish_row` for each.
-void merge_and_finish(const RunContext& run, const Merge& merge, Range rows);
 
 // Writes zeros, with an lse of minus infinity, to the query slots that no sequence uses. The work
 // is divided between `tasks` tasks, and `task` is the index of the calling one.

@@ -36,8 +36,9 @@ void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_call
 }
 
 void PrefetchList::add_operand(const StoredRows& rows, const KvSpan& span) {
-  add_array(rows.data, span);
+  // The scales go first, because all of them are read before the first row is.
   if (has_per_token_scales(rows)) add_array(*rows.scale, span);
+  add_array(rows.data, span);
 }
 
 void PrefetchList::add_array(const RowArray& array, const KvSpan& span) {

@@ -25,11 +25,6 @@ bool is_contiguous_float32(const RowArray& data) {
   return data.dtype == DType::kFloat32 && is_contiguous(data);
 }
 
-// True if `pack_stored_keys` and `pack_stored_values` can take these bfloat16 rows.
-bool can_be_packed(const RunContext& run, const RowArray& data) {
-  return data.has_dense_rows() && data.width >= 2 * run.kernels.lanes;
-}
-
 }  // namespace
 
 PrefillDriver::PrefillDriver(const RunContext& run, const RowBlock& block, DriverScratch& scratch,
@@ -38,22 +33,34 @@ PrefillDriver::PrefillDriver(const RunContext& run, const RowBlock& block, Drive
       block_(block),
       scratch_(scratch),
       dot_strip_(dot_strip),
-      dot_kernels_(choose_dot_kernels(run, block)) {
+      dot_kernels_(choose_dot_kernels(run, block)),
+      rounds_weights_(run.rounds_weights && !takes_int8()) {
   scratch.panels.lay_out(run, block, run.kernels.prefill);
 }
 
-// Decides whether the kernels, or the functions that pack for them, read K where it is stored.
-bool PrefillDriver::reads_stored_keys(const RowArray& keys) const {
-  if (dot_kernels_ == nullptr) return is_contiguous_float32(keys);
-  return dot_kernels_->pack_stored_keys != nullptr && can_be_packed(run_, keys);
+bool PrefillDriver::takes_int8() const {
+  return dot_kernels_ != nullptr && dot_kernels_ == run_.kernels.int8;
 }
 
-// The same for V, whose rows the float32 kernels need evenly spaced and in whole vectors.
+// True if one of `packers` can take these rows where they are stored. Keys that no row sees are
+// blanked in a staged copy.
+bool PrefillDriver::packs_as_stored(const RowArray& data,
+                                    std::span<const PackStrip> packers) const {
+  return packers[encoding_of(data.dtype)] != nullptr && data.has_dense_rows() &&
+         data.width >= 2 * run_.kernels.lanes &&
+         data.width % dot_kernels_->stored_width_multiple == 0 &&
+         !(takes_int8() && may_have_unseen_keys(run_));
+}
+
+bool PrefillDriver::reads_stored_keys(const RowArray& keys) const {
+  return dot_kernels_ != nullptr ? packs_as_stored(keys, dot_kernels_->pack_keys)
+                                 : is_contiguous_float32(keys);
+}
+
+// The float32 kernels need V's rows evenly spaced, and in whole vectors.
 bool PrefillDriver::reads_stored_values(const KvSpan& strip) const {
   const RowArray& values = strip.source->v.data;
-  if (dot_kernels_ != nullptr) {
-    return dot_kernels_->pack_stored_values != nullptr && can_be_packed(run_, values);
-  }
+  if (dot_kernels_ != nullptr) return packs_as_stored(values, dot_kernels_->pack_values);
   return run_.tiling.profile->blocks.prefills_from_stored_values && is_contiguous_float32(values) &&
          values.width % run_.kernels.lanes == 0 && strip.slots.is_one_run();
 }
@@ -88,7 +95,7 @@ void PrefillDriver::attend_panel_in_floats(Panel& panel, Range keys, Pass& pass)
                  scratch_.scores);
   add_extra_products(panel, keys);
   scratch_.finish_scores(run_, panel, keys, visibility);
-  scratch_.scores_to_weights(run_, panel, keys, pass);
+  scratch_.scores_to_weights(run_, panel, keys, rounds_weights_, pass);
   products.accumulate(scratch_.scores, scratch_.values.view(keys).rows, scratch_.prefetch.take(),
                       panel.softmax, panel.accumulator);
 }
@@ -104,9 +111,8 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
   const auto count = static_cast<int>(keys.size());
   BlockPanels& panels = scratch_.panels;
   const PackQueries pack_exact = run_.kernels.float_prefill[panel.size].pack_queries;
-  const float* const exact = dot_kernels_ == run_.kernels.int8
-                                 ? panels.packed(run_, panel, panel.queries, pack_exact)
-                                 : nullptr;
+  const float* const exact =
+      takes_int8() ? panels.packed(run_, panel, panel.queries, pack_exact) : nullptr;
   kernels.score(panels.packed(run_, panel, panel.dot_queries, kernels.pack_queries), exact,
                 dot_strip_.keys(), first, count, scratch_.prefetch.take(), scratch_.scores);
   add_extra_products(panel, keys);
@@ -116,7 +122,7 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
                                  scratch_.prefetch.take(), panel.softmax, panel.accumulator);
     return;
   }
-  scratch_.scores_to_weights(run_, panel, keys, pass);
+  scratch_.scores_to_weights(run_, panel, keys, rounds_weights_, pass);
   kernels.accumulate(scratch_.scores, dot_strip_.values(), first, count, scratch_.prefetch.take(),
                      panel.softmax, panel.accumulator);
 }
@@ -128,7 +134,7 @@ void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   scratch_.select_head(block_.first_head);
 
   StripProducts products = dot_kernels_ != nullptr ? StripProducts::kDots : StripProducts::kFloats;
-  if (dot_kernels_ != nullptr && dot_kernels_ == run_.kernels.int8 && may_have_unseen_keys(run_)) {
+  if (takes_int8() && may_have_unseen_keys(run_)) {
     products = blank_unseen_keys(run_, scratch_);
   }
   if (products == StripProducts::kNone) return;

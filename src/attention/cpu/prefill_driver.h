@@ -30,6 +30,8 @@ class PrefillDriver final : public Driver {
   void attend_panel_in_dots(Panel& panel, Range keys, Pass& pass);
   void add_extra_products(Panel& panel, Range keys);
 
+  bool takes_int8() const;
+  bool packs_as_stored(const RowArray& data, std::span<const PackStrip> packers) const;
   bool reads_stored_keys(const RowArray& keys) const;
   bool reads_stored_values(const KvSpan& strip) const;
   void set_sources(const KvSpan& strip, bool cleans_values);
@@ -39,6 +41,7 @@ class PrefillDriver final : public Driver {
   DriverScratch& scratch_;
   DotStrip& dot_strip_;
   const DotKernels* dot_kernels_;  // Null if the block's products are taken in float32.
+  bool rounds_weights_;            // To bfloat16. The int8 kernels round them in their own way.
   bool copies_keys_ = false;       // See `DotStrip::pack`.
 };
 

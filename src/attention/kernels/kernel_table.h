@@ -109,7 +109,7 @@ struct PrefillProducts {
 
 // A strip of K or V, packed for dot-product instructions into 32-bit words of two or four elements.
 struct PackedStrip {
-  // K is [key][word of columns]. V is [word of keys][column], or on AMX [column][word of keys].
+  // K is [key][word of columns]. V is [word of keys][column], or else [column][word of keys].
   // Kernels may read both axes up to the next multiple of kMaxLanes, and V's columns one further.
   uint32_t* words;
   float* units;  // For each key of K or column of V, the value that a code of 1 stands for.
@@ -118,6 +118,8 @@ struct PackedStrip {
   int width;
   RowList stored{};  // If this is set, K is not packed: see `DotKernels::reads_stored_keys`.
 };
+
+using PackStrip = void (*)(const RowList& rows, const PackedStrip& packed);
 
 // Replacements for the score and accumulate kernels of prefill panels, which use int8 or bfloat16
 // dot-product instructions. Scores and the accumulator keep their layouts.
@@ -137,14 +139,14 @@ struct DotKernels {
 
   // A panel's keys must begin at a multiple of this, and end at one or at the end of the strip.
   int key_multiple;
-  // True if `score` can read dense bfloat16 keys of an even width where they are stored.
+  // True if `score` can read dense bfloat16 keys where they are stored, if their width is a
+  // multiple of 4.
   bool reads_stored_keys;
-  // `staged` is float32 [keys][pitch], padded with zeros to a whole vector.
-  void (*pack_keys)(const float* staged, int pitch, const PackedStrip& packed);
-  void (*pack_values)(const float* staged, int pitch, const PackedStrip& packed);
-  // Null, or the same for dense bfloat16 rows that are at least two vectors wide.
-  void (*pack_stored_keys)(const RowList& keys, const PackedStrip& packed);
-  void (*pack_stored_values)(const RowList& values, const PackedStrip& packed);
+  // The packers take staged rows as kFloat32Row. They take stored rows that are dense, at least two
+  // vectors wide, and a multiple of this wide.
+  int stored_width_multiple;
+  PackStrip pack_keys[kEncodings];
+  PackStrip pack_values[kEncodings];
   Panel prefill[kPrefillPanels];
   // A thread calls these before and after it uses the products. AMX sets up its tiles in them.
   void (*enter)();

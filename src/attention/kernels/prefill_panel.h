@@ -52,7 +52,6 @@ struct PrefillPanel {
   // Does the work of `score` for one run of columns. Each score is a single chain of additions.
   SPLITCORE_INLINE static void score_run(const float* packed, const RowList& keys,
                                          const Lookahead& ahead, bool add, float* scores) {
-    assume_positive(keys.width);
     Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       prefetcher.advance();
@@ -95,7 +94,6 @@ struct PrefillPanel {
   // [key][kRows]. The values must be evenly spaced float32 rows, padded to a whole vector.
   static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* accumulator) noexcept {
-    assume_positive(values.count);
     Prefetcher prefetcher(ahead, (values.width + kGroupColumns - 1) / kGroupColumns);
     for (int64_t column = 0; column < values.width;
          column += kGroupColumns, accumulator += kGroupColumns * kRows) {

@@ -155,7 +155,6 @@ struct FloatProducts {
   SPLITCORE_INLINE static void sweep(const Strip& strip, int column, Prefetcher& prefetcher) {
     const int64_t first = kVectors == 1 ? moved_back(column, strip.width) : column;
     Vec sums[kRows][kVectors] = {};
-    assume_positive(strip.rows.count);
     const auto add_key = [&](int64_t key) __attribute__((always_inline)) {
       Vec vectors[kVectors];
       if constexpr (kVectors == 1) {

@@ -147,7 +147,6 @@ struct PairLoops {
                                      int64_t column, Prefetcher& prefetcher, float* accumulator) {
     constexpr int kVectors = 2 * kChunks;
     Sums sums[kRows][kVectors] = {};
-    assume_positive(rows.count);
     for (int64_t first = 0; first < rows.count; first += kUnrolledKeys) {
       prefetcher.advance();
       const uint32_t* const pairs = weights.pairs + first / 2 * kRows;

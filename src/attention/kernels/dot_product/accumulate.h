@@ -5,6 +5,7 @@
 
 #include "attention/kernels/dot_product/product.h"
 #include "attention/kernels/softmax.h"
+#include "rows/kernels/elements.h"
 
 namespace splitcore {
 namespace {
@@ -16,7 +17,9 @@ struct DotAccumulate {
   static constexpr int kWordKeys = kPerWord<ValueFormat>;
   static constexpr int kKeyMultiple = kWordKeys * Product::kDepthMultiple;
   static constexpr int kMostDepth = kMaxStripKeys / kWordKeys;
-  static constexpr bool kTransposes = !Product::kTakesAnyRows;
+  // Transposed V is read in order, which suits AVX2's small register tiles. It takes longer to
+  // pack, which matters only to bfloat16, whose kernels also serve blocks of one panel.
+  static constexpr bool kTransposes = !Product::kTakesAnyRows || ValueFormat::kHasUnit;
 
   // The words that hold this many keys, with their padding.
   SPLITCORE_INLINE static int depth_for(int keys) {
@@ -42,40 +45,46 @@ struct DotAccumulate {
     }
   }
 
-  // Packs the first kLanes columns of `from`, float32 [keys][pitch], into `to`, words
-  // [depth][to_pitch]. Keys past the last count as zero. Returns each column's unit.
-  template <class Format>
-  SPLITCORE_INLINE static Vec pack_lanes(const float* from, int pitch, int keys, int depth,
-                                         uint32_t* to, int to_pitch) {
+  // Packs one vector of each key into `to`, words [depth][to_pitch], and returns each lane's unit.
+  // vector_of(key) reads that vector. Keys past the last count as zero.
+  template <class Format, class VectorOf>
+  SPLITCORE_INLINE static Vec pack_lanes(const VectorOf& vector_of, int keys, int depth,
+                                         uint32_t* to, int64_t to_pitch) {
     Vec unit = splat(1);
     if constexpr (Format::kHasUnit) {
       Peak peak;
 #pragma GCC unroll 4
-      for (int key = 0; key < keys; ++key) peak.add(magnitude(load(from + key * pitch)));
+      for (int64_t key = 0; key < keys; ++key) peak.add(magnitude(vector_of(key)));
       unit = Format::unit_for(peak.in_each_lane());
     }
     const Vec inverse_unit = 1 / unit;
-    int word = 0;
-    for (; word < keys / kWordKeys; ++word, from += kWordKeys * pitch) {
-      store_as(to + word * to_pitch,
-               pack_across<Format>(inverse_unit, [&](int i) { return load(from + i * pitch); }));
+    int64_t word = 0;
+    for (; word < keys / kWordKeys; ++word) {
+      const auto element = [&](int i) { return vector_of(word * kWordKeys + i); };
+      store_as(to + word * to_pitch, pack_across<Format>(inverse_unit, element));
     }
     for (int left = keys % kWordKeys; word < depth; ++word, left = 0) {
-      store_as(to + word * to_pitch, pack_across<Format>(inverse_unit, [&](int i) {
-                 return i < left ? load(from + i * pitch) : Vec{};
-               }));
+      const auto element = [&](int i) {
+        return i < left ? vector_of(word * kWordKeys + i) : Vec{};
+      };
+      store_as(to + word * to_pitch, pack_across<Format>(inverse_unit, element));
     }
     return unit;
   }
 
-  // Packs `staged`, float32 [keys][pitch], and sets each column's unit. The staged rows must be
-  // padded to a whole vector.
-  static void pack_values(const float* staged, int pitch, const PackedStrip& packed) noexcept {
+  // Packs V, and sets each column's unit. It reads whole vectors of each row.
+  template <class Elements>
+  static void pack_values(const RowList& values, const PackedStrip& packed) noexcept {
     const int to_pitch = pitch_of(packed);
+    const std::byte* rows[kMaxStripKeys];
+    for (int key = 0; key < values.count; ++key) rows[key] = values.row(key);
     for (int column = 0; column < packed.width; column += kLanes) {
+      const auto vector_of = [&](int64_t key) {
+        return Elements::read(rows[key] + bytes_before<Elements>(column));
+      };
       const auto pack = [&](int depth, uint32_t* words, int words_pitch) {
-        store(packed.units + column, pack_lanes<ValueFormat>(staged + column, pitch, packed.keys,
-                                                             depth, words, words_pitch));
+        store(packed.units + column,
+              pack_lanes<ValueFormat>(vector_of, values.count, depth, words, words_pitch));
       };
       if constexpr (kTransposes) {
         uint32_t words[kMostDepth][kLanes];
@@ -96,15 +105,15 @@ struct DotAccumulate {
     }
   }
 
-  // Packs dense bfloat16 values that are at least two vectors wide, by interleaving pairs of keys.
-  static void pack_stored_values(const RowList& list, const PackedStrip& packed) noexcept {
+  // Packs bfloat16 V by interleaving pairs of keys. Its rows must be at least two vectors wide.
+  static void interleave_values(const RowList& list, const PackedStrip& packed) noexcept {
     const RowList values = list;  // A local copy, which no store can alias.
     const int pitch = pitch_of(packed);
     const int64_t last = values.width - 2 * kLanes;
     uint32_t* to = packed.words;
-    for (int key = 0; key < values.count; key += 2, to += pitch) {
-      const std::byte* const first = values.row(key);
-      // An odd last key is paired with itself, and the second copy gets a weight of zero.
+    for (int key = 0; key < 2 * depth_for(values.count); key += 2, to += pitch) {
+      // The last key repeats to fill the padding, whose weights are zero.
+      const std::byte* const first = values.row(smaller(key, values.count - 1));
       const std::byte* const second = values.row(smaller(key + 1, values.count - 1));
       const auto pack_from = [&](int64_t column) {
         const auto a = load_as<TwoBits16Vec>(first + column * sizeof(uint16_t));
@@ -147,8 +156,9 @@ struct DotAccumulate {
     alignas(64) uint32_t words[kMostDepth * kRows];
     Vec row_units[kVectors];
     for (int v = 0; v < kVectors; ++v) {
-      row_units[v] = pack_lanes<WeightFormat>(weights + v * kLanes, kRows, count, depth_for(count),
-                                              words + v * kLanes, kRows);
+      const auto vector_of = [&](int64_t key) { return load(weights + key * kRows + v * kLanes); };
+      row_units[v] =
+          pack_lanes<WeightFormat>(vector_of, count, depth_for(count), words + v * kLanes, kRows);
     }
     add_products<kVectors>(words, row_units, values, first, count, ahead, state, accumulator);
   }

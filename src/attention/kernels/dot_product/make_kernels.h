@@ -4,6 +4,7 @@
 
 #include "attention/kernels/dot_product/accumulate.h"
 #include "attention/kernels/dot_product/scores.h"
+#include "rows/kernels/encodings.h"
 
 namespace splitcore {
 namespace {
@@ -24,17 +25,23 @@ constexpr DotKernels make_dot_kernels() {
   };
   DotKernels kernels{.key_multiple = Accumulate::kKeyMultiple,
                      .reads_stored_keys = kIsBFloat16 && ScoreProduct::kTakesAnyRows,
-                     .pack_keys = Scores::pack_keys,
-                     .pack_values = Accumulate::pack_values,
-                     .pack_stored_keys = nullptr,
-                     .pack_stored_values = nullptr,
+                     .stored_width_multiple = kIsBFloat16 ? 1 : kLanes,
+                     .pack_keys = {},
+                     .pack_values = {},
                      .prefill = {panel.template operator()<1>(), panel.template operator()<2>(),
                                  panel.template operator()<3>()},
                      .enter = ScoreProduct::enter,
                      .leave = ScoreProduct::leave};
+  const auto add_packers = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
+    kernels.pack_keys[encoding] = Scores::template pack_keys<Elements>;
+    kernels.pack_values[encoding] = Accumulate::template pack_values<Elements>;
+  };
   if constexpr (kIsBFloat16) {
-    kernels.pack_stored_keys = Scores::pack_stored_keys;
-    if (!Accumulate::kTransposes) kernels.pack_stored_values = Accumulate::pack_stored_values;
+    add_packers(kFloat32Row, Float32Elements{});
+    kernels.pack_keys[kBFloat16Row] = Scores::copy_keys;
+    if (!Accumulate::kTransposes) kernels.pack_values[kBFloat16Row] = Accumulate::interleave_values;
+  } else {
+    for_each_float(add_packers);
   }
   return kernels;
 }

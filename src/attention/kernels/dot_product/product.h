@@ -58,7 +58,7 @@ struct VectorProduct {
   using RowFormat = Rows;
   using PanelFormat = Panel;
   static constexpr bool kTakesAnyRows = true;
-  static constexpr int kDepthMultiple = 1;
+  static constexpr int kDepthMultiple = Rows::kHasUnit ? 1 : 2;  // See kChains.
 
   static void enter() noexcept {}
   static void leave() noexcept {}
@@ -89,7 +89,6 @@ struct VectorProduct {
         add_word(zeros, word, Rows::kZero * 0x01010101U);
     }
 
-    assume_positive(rows.width);
     Prefetcher prefetcher(ahead, (rows.count + kGroupRows - 1) / kGroupRows);
     for (int64_t first = 0; first < rows.count; first += kGroupRows) {
       prefetcher.advance();
@@ -100,21 +99,14 @@ struct VectorProduct {
         SPLITCORE_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[v] -= zeros[v];
       }
-      const auto add_to_chain = [&](int chain, int64_t word) __attribute__((always_inline)) {
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kGroupRows; ++i) add_word(group_sums[chain][i], word, word_of(i, word));
-      };
-      if constexpr (kChains == 1) {
 #pragma GCC unroll 4
-        for (int64_t word = 0; word < rows.width; ++word) add_to_chain(0, word);
-      } else {
-        // The first one or two words go before the loop, which then takes whole pairs.
-        add_to_chain(0, 0);
-        if (rows.width % 2 == 0) add_to_chain(1, 1);
-#pragma GCC unroll 2
-        for (int64_t word = 3 - rows.width % 2; word < rows.width; word += 2) {
-          add_to_chain(0, word - 1);
-          add_to_chain(1, word);
+      for (int64_t word = 0; word < rows.width; word += kChains) {
+        SPLITCORE_UNROLL
+        for (int chain = 0; chain < kChains; ++chain) {
+          SPLITCORE_UNROLL
+          for (int i = 0; i < kGroupRows; ++i) {
+            add_word(group_sums[chain][i], word + chain, word_of(i, word + chain));
+          }
         }
       }
       SPLITCORE_UNROLL

@@ -8,6 +8,7 @@
 
 #include "attention/kernels/dot_product/product.h"
 #include "core/stated_limits.h"
+#include "rows/kernels/elements.h"
 
 namespace splitcore {
 namespace {
@@ -22,42 +23,45 @@ struct DotScores {
     return rounded_up(rounded_up(width, kLanes) / kPerWord<KeyFormat>, Product::kDepthMultiple);
   }
 
-  // Sets packed.mean to the mean of the staged keys. A column whose mean is not finite gets 0, so
-  // that one key's NaN or infinity does not spread to the other keys.
-  SPLITCORE_INLINE static void find_mean(const float* staged, int pitch,
-                                         const PackedStrip& packed) {
-    const int keys = packed.keys;
-    for (int column = 0; column < packed.width; column += kLanes) {
+  // Sets `mean` to the mean of the keys. A column whose mean is not finite gets 0, so that one
+  // key's NaN or infinity does not spread to the other keys.
+  template <class Elements>
+  SPLITCORE_INLINE static void find_mean(const RowList& keys, float* mean) {
+    for (int column = 0; column < keys.width; column += kLanes) {
+      const auto vector_of = [&](int key) {
+        return Elements::read(keys.row(key) + bytes_before<Elements>(column));
+      };
       Vec sums[2] = {};
-      for (int key = 0; key + 1 < keys; key += 2) {
-        sums[0] += load(staged + key * pitch + column);
-        sums[1] += load(staged + (key + 1) * pitch + column);
+      for (int key = 0; key + 1 < keys.count; key += 2) {
+        sums[0] += vector_of(key);
+        sums[1] += vector_of(key + 1);
       }
-      if (keys % 2 != 0) sums[0] += load(staged + (keys - 1) * pitch + column);
-      const Vec mean = (sums[0] + sums[1]) / static_cast<float>(keys);
-      store(packed.mean + column, magnitude(mean) < kInfinity ? mean : Vec{});
+      if (keys.count % 2 != 0) sums[0] += vector_of(keys.count - 1);
+      const Vec means = (sums[0] + sums[1]) / static_cast<float>(keys.count);
+      store(mean + column, magnitude(means) < kInfinity ? means : Vec{});
     }
   }
 
-  // Packs `staged`, float32 [keys][pitch], into words [keys][depth], and sets each key's unit. The
-  // staged rows must be padded with zeros to a whole vector.
-  static void pack_keys(const float* staged, int pitch, const PackedStrip& strip) noexcept {
-    const PackedStrip packed = strip;  // A local copy, which no store of bytes can alias.
-    if constexpr (KeyFormat::kHasUnit) find_mean(staged, pitch, packed);
-    const int depth = depth_for(packed.width);
-    for (int key = 0; key < packed.keys; ++key, staged += pitch) {
-      const auto vector_at = [&](int column) {
-        const Vec values = load(staged + column);
+  // Packs K into words [keys][depth], and sets each key's unit. It reads whole vectors of each row.
+  template <class Elements>
+  static void pack_keys(const RowList& list, const PackedStrip& strip) noexcept {
+    const RowList keys = list;  // Local copies, which no store of bytes can alias.
+    const PackedStrip packed = strip;
+    if constexpr (KeyFormat::kHasUnit) find_mean<Elements>(keys, packed.mean);
+    const int depth = depth_for(keys.width);
+    for (int key = 0; key < keys.count; ++key) {
+      const auto vector_at = [&, row = keys.row(key)](int column) {
+        const Vec values = Elements::read(row + bytes_before<Elements>(column));
         return KeyFormat::kHasUnit ? values - load(packed.mean + column) : values;
       };
       packed.units[key] =
-          pack_along<KeyFormat>(packed.width, vector_at, packed.words + key * depth, depth);
+          pack_along<KeyFormat>(keys.width, vector_at, packed.words + key * depth, depth);
     }
   }
 
-  // Packs dense bfloat16 keys that are at least two vectors wide. Two neighbouring columns are a
-  // word already, so this is a copy.
-  static void pack_stored_keys(const RowList& list, const PackedStrip& packed) noexcept {
+  // Packs bfloat16 K, whose neighbouring columns are words already. Its rows must be at least two
+  // vectors wide.
+  static void copy_keys(const RowList& list, const PackedStrip& packed) noexcept {
     const RowList keys = list;  // A local copy, which no store can alias.
     const int64_t pitch_bytes = depth_for(keys.width) * int64_t{sizeof(uint32_t)};
     const int64_t last = keys.width * int64_t{sizeof(uint16_t)} - int64_t{sizeof(Vec)};
@@ -102,7 +106,6 @@ struct DotScores {
                                                 Vec (&products)[kVectors]) {
     constexpr int kChains = 4;  // Independent sums, which hide the latency of a multiply-add.
     Vec sums[kChains][kVectors] = {};
-    assume_positive(keys.width);
     for (int64_t column = 0; column < keys.width; column += kChains) {
       SPLITCORE_UNROLL
       for (int i = 0; i < kChains; ++i) {
