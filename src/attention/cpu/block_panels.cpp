@@ -87,10 +87,13 @@ void BlockPanels::pack_queries(const RunContext& run, const Panel& panel, Packed
 void BlockPanels::reset() {
   std::fill_n(accumulators_, accumulator_floats_, 0.0F);
   for (Panel& panel : panels_) {
-    std::ranges::fill(panel.softmax.max, kMinusInfinity);
-    std::ranges::fill(panel.softmax.sum, 0.0F);
-    std::ranges::fill(panel.softmax.residue, 0.0F);
-    std::ranges::fill(panel.softmax.log2_top_weight, 0.0F);
+    PanelSoftmax& state = panel.softmax;
+    for (int first = 0; first < panel.kernels->rows; first += kMaxLanes) {
+      std::fill_n(state.max + first, kMaxLanes, kMinusInfinity);
+      for (float* zeros : {state.sum, state.residue, state.log2_top_weight}) {
+        std::fill_n(zeros + first, kMaxLanes, 0.0F);
+      }
+    }
   }
 }
 

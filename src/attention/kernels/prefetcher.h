@@ -6,21 +6,23 @@
 namespace splitcore {
 namespace {
 
-// Spreads the prefetches of a `Lookahead` evenly over the iterations of a kernel's loop. In one
-// burst they would fill the cache's miss buffers, and the arithmetic would wait for memory.
+// Spreads the prefetches of a `Lookahead` evenly over a kernel's work.
+//
+// A burst of prefetches fills the cache's miss buffers, and the rest of the burst is then lost. On
+// Zen 5, a loop that prefetches 64 lines at a time reads a third slower than one that prefetches 8.
 class Prefetcher {
  public:
-  // `advance` must be called at most `iterations` times.
-  Prefetcher(const Lookahead& ahead, int iterations)
+  // `work` may be in any unit. The kernel must report no more than this much in all.
+  Prefetcher(const Lookahead& ahead, int64_t work)
       : next_(ahead.addresses),
         after_(ahead.other_addresses),
         chunks_(ahead.chunks),
-        iterations_(iterations),
+        work_(work),
         into_l1_(ahead.into_l1) {}
 
-  // Prefetches one iteration's chunks: on average, chunks_ / iterations_ of them.
-  SPLITCORE_INLINE void advance() {
-    for (credit_ += chunks_; credit_ >= iterations_; credit_ -= iterations_) {
+  // Prefetches the share of the chunks that goes with this much work.
+  SPLITCORE_INLINE void advance(int64_t work = 1) {
+    for (credit_ += work * chunks_; credit_ >= work_; credit_ -= work_) {
       if (into_l1_) {
         prefetch_chunk<kIntoL1>();
       } else {
@@ -32,7 +34,16 @@ class Prefetcher {
     }
   }
 
+  // For a kernel whose work is the bytes that it reads. An unrolled loop of kSteps steps, which
+  // read kStepBytes each, calls this in each step. Both numbers must be powers of two.
+  template <int kSteps, int kStepBytes>
+  SPLITCORE_INLINE void before_step(int step) {
+    constexpr int kBurstSteps = smaller(kSteps, larger(kBurstBytes / kStepBytes, 1));
+    if (step % kBurstSteps == 0) advance(kBurstSteps * kStepBytes);
+  }
+
  private:
+  static constexpr int kBurstBytes = 512;
   // The localities that __builtin_prefetch takes.
   static constexpr int kIntoL1 = 3;
   static constexpr int kIntoL2 = 2;
@@ -49,10 +60,50 @@ class Prefetcher {
   // The two lists of addresses, which swap places after each chunk.
   const int64_t* next_;
   const int64_t* after_;
-  int chunks_;
-  int iterations_;
+  int64_t chunks_;
+  int64_t work_;
   bool into_l1_;
-  int credit_ = 0;
+  int64_t credit_ = 0;
+};
+
+// The inner loop of a prefill kernel, which runs once for each register tile, with its prefetches.
+//
+// A small panel is usually its block's only one, and has a whole strip to prefetch. So it
+// prefetches within the loop. The largest panel does so only before the loop, which then needs
+// fewer registers.
+template <int kVectors>
+class TileLoop {
+ public:
+  TileLoop(const Lookahead& ahead, int tiles, int count)
+      : prefetcher_(ahead,
+                    kPrefetchesWithin ? tiles * int64_t{(count + kBlock - 1) / kBlock} : tiles),
+        count_(count) {}
+
+  // Calls body(i) for i = 0, kStride, 2 * kStride and so on below `count`.
+  template <int kStride = 1, class Body>
+  SPLITCORE_INLINE void run(const Body& body) {
+    if constexpr (kPrefetchesWithin) {
+      int64_t first = 0;
+      for (; first + kBlock <= count_; first += kBlock) {
+        prefetcher_.advance();
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kBlock; i += kStride) body(first + i);
+      }
+      if (first < count_) prefetcher_.advance();
+      for (; first < count_; first += kStride) body(first);
+    } else {
+      prefetcher_.advance();
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count_; i += kStride) body(i);
+    }
+  }
+
+ private:
+  static constexpr bool kPrefetchesWithin = kVectors < kPrefillPanels;
+  static constexpr int kBlock = 8;
+
+  Prefetcher prefetcher_;
+  int64_t count_;
 };
 
 }  // namespace

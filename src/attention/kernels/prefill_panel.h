@@ -52,17 +52,15 @@ struct PrefillPanel {
   // Does the work of `score` for one run of columns. Each score is a single chain of additions.
   SPLITCORE_INLINE static void score_run(const float* packed, const RowList& keys,
                                          const Lookahead& ahead, bool add, float* scores) {
-    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    TileLoop<kVectors> loop(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys, keys.width);
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
-      prefetcher.advance();
       const std::byte* key[kGroupKeys];
       find_rows(keys, first, key);
       Vec sums[kGroupKeys][kVectors] = {};
-#pragma GCC unroll 4
-      for (int64_t column = 0; column < keys.width; ++column) {
+      loop.run([&](int64_t column) __attribute__((always_inline)) {
         add_outer_product(sums, packed + column * kRows,
                           [&](int i) { return reinterpret_cast<const float*>(key[i])[column]; });
-      }
+      });
       SPLITCORE_UNROLL
       for (int i = 0; i < kGroupKeys; ++i) {
         SPLITCORE_UNROLL
@@ -94,17 +92,16 @@ struct PrefillPanel {
   // [key][kRows]. The values must be evenly spaced float32 rows, padded to a whole vector.
   static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* accumulator) noexcept {
-    Prefetcher prefetcher(ahead, (values.width + kGroupColumns - 1) / kGroupColumns);
+    TileLoop<kVectors> loop(ahead, (values.width + kGroupColumns - 1) / kGroupColumns,
+                            values.count);
     for (int64_t column = 0; column < values.width;
          column += kGroupColumns, accumulator += kGroupColumns * kRows) {
-      prefetcher.advance();
       const std::byte* const first = values.base + column * int64_t{sizeof(float)};
       Vec sums[kGroupColumns][kVectors] = {};
-#pragma GCC unroll 4
-      for (int64_t key = 0; key < values.count; ++key) {
+      loop.run([&](int64_t key) __attribute__((always_inline)) {
         const auto* value = reinterpret_cast<const float*>(first + key * values.stride_bytes);
         add_outer_product(sums, weights + key * kRows, [&](int i) { return value[i]; });
-      }
+      });
       SPLITCORE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Vec rescale = load(state.rescale + v * kLanes);

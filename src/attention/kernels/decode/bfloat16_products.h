@@ -54,7 +54,7 @@ struct BFloat16Products {
     paired.fill(weights, rows.count, top_halves);
     paired.unit = splat(1);
     paired.rescale = load(state.rescale);
-    Prefetcher prefetcher(ahead, Loops::count_prefetches(values.width, rows.count));
+    Prefetcher prefetcher(ahead, Loops::bytes_to_sweep(values.width, rows.count));
     Loops::sweep_from(paired, rows, 0, values.width, prefetcher, accumulator);
   }
 };

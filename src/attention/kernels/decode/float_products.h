@@ -41,8 +41,8 @@ struct FloatProducts {
   // The keys that `score` takes together. Their scores fill whole vectors, and give the 8 or more
   // independent sums that two FMA units with a latency of 4 cycles need to stay busy.
   static constexpr int kGroupKeys = larger(8, kLanes) / kRows;
-  // `score` unrolls this many columns, and prefetches once for them.
-  static constexpr int kUnrolledColumns = smaller(8 * kLanes, 64);
+  static constexpr int kUnrolledChunks = smaller(4, 64 / kChunkColumns);  // In `score`.
+  static constexpr int kVectorBytes = kLanes * Elements::kBits / 8;
   // The most vectors of columns that `accumulate` sums in one sweep over the keys.
   static constexpr int kSweepVectors = smaller(kRegisters / 2 / kRows, 8);
 
@@ -67,11 +67,16 @@ struct FloatProducts {
   };
 
   // Adds the products of one chunk to `sums`, [key][row], lane by lane. It converts only two keys
-  // at a time, so that 16 registers are enough.
+  // at a time, so that 16 registers are enough. It is chunk `index` of the kChunks that the caller
+  // unrolls.
+  template <int kChunks>
   SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kGroupKeys * kRows], const float* packed,
-                                           const KeyGroup& group, int64_t column) {
+                                           const KeyGroup& group, int64_t column, int index,
+                                           Prefetcher& prefetcher) {
     SPLITCORE_UNROLL
     for (int key = 0; key < kGroupKeys; key += 2) {
+      prefetcher.before_step<kChunks * kGroupKeys / 2, 4 * kVectorBytes>(
+          (index * kGroupKeys + key) / 2);
       Vec chunks[2][2];
       SPLITCORE_UNROLL
       for (int i = 0; i < 2; ++i) {
@@ -107,28 +112,27 @@ struct FloatProducts {
   static void score(const float* packed, const DecodeRows& keys, const Lookahead& ahead, bool add,
                     float* scores) noexcept {
     const int width = keys.width;
-    const int prefetches_per_group = (width + kUnrolledColumns - 1) / kUnrolledColumns;
-    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys * prefetches_per_group);
+    Prefetcher prefetcher(
+        ahead, int64_t{kVectorBytes} * vectors_for(width) * rounded_up(keys.count, kGroupKeys));
     KeyGroup group{{}, keys.block_scales, kBlockScaled ? width / Scaling::kBlockWidth : 0};
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       find_rows(keys, first, group.rows);
       Vec sums[kGroupKeys * kRows] = {};
       int64_t column = 0;
-      for (; column + kUnrolledColumns <= width; column += kUnrolledColumns) {
-        prefetcher.advance();
+      for (; column + kUnrolledChunks * kChunkColumns <= width;
+           column += kUnrolledChunks * kChunkColumns) {
         SPLITCORE_UNROLL
-        for (int i = 0; i < kUnrolledColumns; i += kChunkColumns) {
-          score_chunk(sums, packed, group, column + i);
+        for (int i = 0; i < kUnrolledChunks; ++i) {
+          score_chunk<kUnrolledChunks>(sums, packed, group, column + i * kChunkColumns, i,
+                                       prefetcher);
         }
       }
-      if (column < width) {
-        prefetcher.advance();
-        for (; column + kChunkColumns <= width; column += kChunkColumns) {
-          score_chunk(sums, packed, group, column);
-        }
-        for (; !kBlockScaled && column < width; column += kLanes) {
-          score_vector(sums, packed, group, static_cast<int>(column), width);
-        }
+      for (; column + kChunkColumns <= width; column += kChunkColumns) {
+        score_chunk<1>(sums, packed, group, column, 0, prefetcher);
+      }
+      for (; !kBlockScaled && column < width; column += kLanes) {
+        prefetcher.advance(kGroupKeys * kVectorBytes);
+        score_vector(sums, packed, group, static_cast<int>(column), width);
       }
       SPLITCORE_UNROLL
       for (int i = 0; i < kGroupKeys * kRows; i += kLanes) {
@@ -175,9 +179,11 @@ struct FloatProducts {
     };
     int64_t key = 0;
     for (; key + kUnrolledKeys <= strip.rows.count; key += kUnrolledKeys) {
-      prefetcher.advance();
       SPLITCORE_UNROLL
-      for (int i = 0; i < kUnrolledKeys; ++i) add_key(key + i);
+      for (int i = 0; i < kUnrolledKeys; ++i) {
+        prefetcher.before_step<kUnrolledKeys, kVectors * kVectorBytes>(i);
+        add_key(key + i);
+      }
     }
     for (; key < strip.rows.count; ++key) add_key(key);
 
@@ -211,8 +217,7 @@ struct FloatProducts {
   static void accumulate(float* weights, const DecodeRows& values, const Lookahead& ahead,
                          const PanelSoftmax& state, float* accumulator) noexcept {
     const int width = values.width;
-    const int sweeps = count_sweeps<kSweepVectors>(width / kLanes) + vectors_for(width % kLanes);
-    Prefetcher prefetcher(ahead, sweeps * (values.count / kUnrolledKeys));
+    Prefetcher prefetcher(ahead, int64_t{kVectorBytes} * vectors_for(width) * values.count);
     const ValueRows rows(values);
     const int64_t blocks = kBlockScaled ? width / Scaling::kBlockWidth : 0;
     sweep_from<kSweepVectors>(

@@ -92,9 +92,8 @@ struct IntegerProducts {
   SPLITCORE_INLINE static void score_blocks(const float* packed, const DecodeRows& keys,
                                             const Lookahead& ahead, bool add, float* scores) {
     const int64_t blocks = keys.width / kBlock;
-    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    Prefetcher prefetcher(ahead, Loops::bytes_to_score(keys));
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
-      prefetcher.advance();
       const std::byte* rows[kGroupKeys];
       find_rows(keys, first, rows);
       const float* const scales = keys.block_scales + first * blocks;
@@ -102,6 +101,7 @@ struct IntegerProducts {
       for (int64_t block = 0; block < blocks; ++block) {
         SPLITCORE_UNROLL
         for (int key = 0; key < kGroupKeys; ++key) {
+          prefetcher.before_step<kGroupKeys, kBlock * Words::kBits / 8>(key);
           score_block(sums + key * kRows, packed, rows[key], block * kBlock,
                       scales[key * blocks + block]);
         }
@@ -135,8 +135,13 @@ struct IntegerProducts {
     paired.unit = fixed.unit * Words::kFactor;
     paired.rescale = load(state.rescale);
     for (bool is_last = !any(fixed.is_peaked);; is_last = true) {
-      Loops::sweep_from(paired, rows, column, end, prefetcher, accumulator);
-      if (is_last) return;
+      // Only the last pass may count as work, or the prefetcher would run past its list.
+      Prefetcher of_pass = is_last ? prefetcher : Prefetcher({}, 1);
+      Loops::sweep_from(paired, rows, column, end, of_pass, accumulator);
+      if (is_last) {
+        prefetcher = of_pass;
+        return;
+      }
 
       // Accumulate again with the rounding errors of the peaked rows' weights, which gives those
       // weights 15 more bits. The other rows add zeros, so their results do not depend on the
@@ -172,7 +177,7 @@ struct IntegerProducts {
     const ValueRows rows(values);
     if constexpr (kBlockScaled) {
       const int blocks = values.width / kBlock;
-      Prefetcher prefetcher(ahead, blocks * Loops::count_prefetches(kBlock, rows.count));
+      Prefetcher prefetcher(ahead, blocks * Loops::bytes_to_sweep(kBlock, rows.count));
       for (int block = 0; block < blocks; ++block) {
         alignas(64) float scaled[(kMaxStripKeys + kScoreSlackKeys) * kRows];
         scale_weights(weights, values.block_scales + block, blocks, rows.count, scaled);
@@ -180,7 +185,7 @@ struct IntegerProducts {
                            accumulator);
       }
     } else {
-      Prefetcher prefetcher(ahead, Loops::count_prefetches(values.width, rows.count));
+      Prefetcher prefetcher(ahead, Loops::bytes_to_sweep(values.width, rows.count));
       accumulate_columns(weights, rows, 0, values.width, prefetcher, state, accumulator);
     }
   }

@@ -30,7 +30,7 @@ void unpack_decode_accumulator(const float* accumulator, int width, float* stage
 }
 
 // `accumulate` sums a few vectors of columns in each sweep over the keys. It unrolls this many
-// keys, and prefetches once for them.
+// keys.
 constexpr int kUnrolledKeys = 8;
 
 // The addresses of a strip's rows of V, for its many sweeps. The list is filled to a multiple of
@@ -56,13 +56,6 @@ class ValueRows {
  private:
   const std::byte* rows_[kMaxStripKeys];
 };
-
-// The number of sweeps that cover `vectors` vectors: sweeps of kMost vectors while they fit, then
-// of half as many, and so on.
-template <int kMost>
-SPLITCORE_INLINE int count_sweeps(int vectors) {
-  return vectors / kMost + __builtin_popcount(vectors % kMost);
-}
 
 // Fills `products`, [kDecodePanels], from the type that of_rows<kRows>() returns for each size.
 template <int kSize = 0, class OfRows>

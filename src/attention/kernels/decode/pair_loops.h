@@ -28,7 +28,8 @@ template <int kRows, class Sums, void (*kAddDots)(Sums&, BitsVec, BitsVec), clas
 struct PairLoops {
   // The keys that `score` takes together. Their scores fill whole vectors.
   static constexpr int kGroupKeys = larger(8, kLanes) / kRows;
-  static constexpr int kUnrolledColumns = smaller(8 * kChunkColumns, 128);
+  static constexpr int kUnrolledChunks = smaller(8, 128 / kChunkColumns);
+  static constexpr int kChunkBytes = kChunkColumns * Words::kBits / 8;
   // The most chunks that `accumulate` sums in one sweep over the keys.
   static constexpr int kSweepChunks = smaller(kRegisters / 4 / kRows, 4);
 
@@ -53,12 +54,15 @@ struct PairLoops {
   }
 
   // Adds the products of one chunk to `sums`, [key][row], lane by lane. The chunk of the queries
-  // starts at `column`, and chunk_of(key) reads that of a key.
-  template <class ChunkOf>
+  // starts at `column`, and chunk_of(key) reads that of a key. It is chunk `index` of the kChunks
+  // that the caller unrolls.
+  template <int kChunks, class ChunkOf>
   SPLITCORE_INLINE static void score_chunk(Sums (&sums)[kGroupKeys * kRows], const float* packed,
-                                           uint64_t column, const ChunkOf& chunk_of) {
+                                           uint64_t column, int index, Prefetcher& prefetcher,
+                                           const ChunkOf& chunk_of) {
     SPLITCORE_UNROLL
     for (int key = 0; key < kGroupKeys; ++key) {
+      prefetcher.before_step<kChunks * kGroupKeys, kChunkBytes>(index * kGroupKeys + key);
       const auto words = __builtin_bit_cast(BitsVec, chunk_of(key));
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {
@@ -78,6 +82,12 @@ struct PairLoops {
     }
   }
 
+  // The bytes that `score` reads, counting those that it reads twice.
+  SPLITCORE_INLINE static int64_t bytes_to_score(const RowList& keys) {
+    return rounded_up(keys.count, kGroupKeys) *
+           bytes_before<Words>(rounded_up(keys.width, kChunkColumns));
+  }
+
   // It writes scores for whole groups of keys.
   static void score(const float* packed, const DecodeRows& keys, const Lookahead& ahead, bool add,
                     float* scores) noexcept {
@@ -89,24 +99,31 @@ struct PairLoops {
         is_new[place] = Words::Order::column_at(place) >= repeated ? 0xFFFF : 0;
       }
     }
-    Prefetcher prefetcher(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys);
+    Prefetcher prefetcher(ahead, bytes_to_score(keys));
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
-      prefetcher.advance();
       const std::byte* rows[kGroupKeys];
       find_rows(keys, first, rows);
       Sums sums[kGroupKeys * kRows] = {};
-      const auto add_chunk = [&](int64_t column) __attribute__((always_inline)) {
-        score_chunk(sums, packed, column, [&](int key) { return read(rows[key], column); });
+      const auto add_chunks = [&]<int kChunks>(int64_t first_column)
+          __attribute__((always_inline)) {
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kChunks; ++i) {
+          const int64_t column = first_column + i * kChunkColumns;
+          score_chunk<kChunks>(sums, packed, column, i, prefetcher,
+                               [&](int key) { return read(rows[key], column); });
+        }
       };
       int64_t column = 0;
-      for (; column + kUnrolledColumns <= width; column += kUnrolledColumns) {
-        SPLITCORE_UNROLL
-        for (int i = 0; i < kUnrolledColumns; i += kChunkColumns) add_chunk(column + i);
+      for (; column + kUnrolledChunks * kChunkColumns <= width;
+           column += kUnrolledChunks * kChunkColumns) {
+        add_chunks.template operator()<kUnrolledChunks>(column);
       }
-      for (; column + kChunkColumns <= width; column += kChunkColumns) add_chunk(column);
+      for (; column + kChunkColumns <= width; column += kChunkColumns) {
+        add_chunks.template operator()<1>(column);
+      }
       if (column < width) {
-        score_chunk(sums, packed, column,
-                    [&](int key) { return read(rows[key], width - kChunkColumns) & is_new; });
+        score_chunk<1>(sums, packed, column, 0, prefetcher,
+                       [&](int key) { return read(rows[key], width - kChunkColumns) & is_new; });
       }
       Vec products[kGroupKeys * kRows];
       SPLITCORE_UNROLL
@@ -148,10 +165,10 @@ struct PairLoops {
     constexpr int kVectors = 2 * kChunks;
     Sums sums[kRows][kVectors] = {};
     for (int64_t first = 0; first < rows.count; first += kUnrolledKeys) {
-      prefetcher.advance();
       const uint32_t* const pairs = weights.pairs + first / 2 * kRows;
       SPLITCORE_UNROLL
       for (int key = 0; key < kUnrolledKeys; key += 2) {
+        prefetcher.before_step<kUnrolledKeys / 2, 2 * kChunks * kChunkBytes>(key / 2);
         BitsVec values[kVectors];
         SPLITCORE_UNROLL
         for (int i = 0; i < kVectors; i += 2) {
@@ -203,11 +220,10 @@ struct PairLoops {
     }
   }
 
-  // How often `sweep_from` prefetches, for this many columns and keys.
-  SPLITCORE_INLINE static int count_prefetches(int columns, int keys) {
-    const int sweeps =
-        count_sweeps<kSweepChunks>(columns / kChunkColumns) + vectors_for(columns % kChunkColumns);
-    return sweeps * rounded_up(keys, kUnrolledKeys) / kUnrolledKeys;
+  // The bytes that `sweep_from` reads for this many columns and keys, counted in the same way.
+  SPLITCORE_INLINE static int64_t bytes_to_sweep(int columns, int keys) {
+    const int64_t chunks = columns / kChunkColumns + vectors_for(columns % kChunkColumns);
+    return chunks * kChunkBytes * rounded_up(keys, kUnrolledKeys);
   }
 };
 

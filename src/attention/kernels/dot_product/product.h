@@ -89,9 +89,8 @@ struct VectorProduct {
         add_word(zeros, word, Rows::kZero * 0x01010101U);
     }
 
-    Prefetcher prefetcher(ahead, (rows.count + kGroupRows - 1) / kGroupRows);
+    TileLoop<kVectors> loop(ahead, (rows.count + kGroupRows - 1) / kGroupRows, rows.width);
     for (int64_t first = 0; first < rows.count; first += kGroupRows) {
-      prefetcher.advance();
       const auto word_of = rows.template group<kGroupRows>(static_cast<int>(first));
       Sums group_sums[kChains][kGroupRows][kVectors] = {};
       SPLITCORE_UNROLL
@@ -99,8 +98,7 @@ struct VectorProduct {
         SPLITCORE_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[v] -= zeros[v];
       }
-#pragma GCC unroll 4
-      for (int64_t word = 0; word < rows.width; word += kChains) {
+      loop.template run<kChains>([&](int64_t word) __attribute__((always_inline)) {
         SPLITCORE_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
           SPLITCORE_UNROLL
@@ -108,7 +106,7 @@ struct VectorProduct {
             add_word(group_sums[chain][i], word + chain, word_of(i, word + chain));
           }
         }
-      }
+      });
       SPLITCORE_UNROLL
       for (int i = 0; i < kGroupRows; ++i) {
         SPLITCORE_UNROLL
