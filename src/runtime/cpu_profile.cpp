@@ -25,6 +25,7 @@ constexpr CpuProfile kZen3Avx2{
                                 .one_panel_of_l1 = 5.0 / 16}},
     .prefetch = {.evidence = Evidence::kMeasured,
                  .into_l1 = false,
+                 .chunks_between_kernels = 0,
                  .decode_strips_ahead = 1,
                  .decode_tiles_per_lookup = 2},
     .costs = {.evidence = Evidence::kMeasured,
@@ -45,20 +46,46 @@ constexpr CpuProfile kZen5Avx512 = [] {
   profile.name = "Zen 5, AVX-512";
   profile.blocks.most_bfloat16_decode_rows = 12;
   profile.blocks.prefills_from_stored_values = true;
-  profile.blocks.decode_strip.few_rows_of_l1 = 1;
+  profile.blocks.decode_strip.usual_of_l1 = 3;
+  profile.blocks.decode_strip.most_few_rows = 4;
+  profile.blocks.decode_strip.few_rows_of_l1 = 1.0 / 2;
   profile.blocks.decode_strip.one_panel_of_l1 = 1.0 / 2;
   profile.prefetch.into_l1 = true;
+  profile.prefetch.chunks_between_kernels = 6;
+  profile.costs = {.evidence = Evidence::kMeasured,
+                   .prefill_multiply_add = 0.011,
+                   .prefill_score = 0.145,
+                   .decode_multiply_add = 0.0071,
+                   .decode_score = 0.311,
+                   .masked_score = 0.393,
+                   .prefill_element = 0.0767,
+                   .decode_byte = 0.0413,
+                   .item_row = 30.8,
+                   .item_element = 0.39};
   return profile;
 }();
 
 constexpr CpuProfile kZen5Avx2 = [] {
   CpuProfile profile = kZen5Avx512;
   profile.name = "Zen 5, AVX2";
+  profile.blocks.row_block_of_l2 = 5.0 / 16;
+  profile.blocks.decode_strip.usual_of_l1 = 4;
+  profile.blocks.decode_strip.few_rows_of_l1 = profile.blocks.decode_strip.one_panel_of_l1 = 1;
+  profile.costs = {.evidence = Evidence::kMeasured,
+                   .prefill_multiply_add = 0.0209,
+                   .prefill_score = 0.321,
+                   .decode_multiply_add = 0.0208,
+                   .decode_score = 0.493,
+                   .masked_score = 0.624,
+                   .prefill_element = 0.0609,
+                   .decode_byte = 0.0268,
+                   .item_row = 26,
+                   .item_element = 0.425};
   return profile;
 }();
 
 // A profile for a CPU that has not been timed. It has Zen 3's figures, except for
-// `most_decode_rows`, and except that arithmetic takes `arithmetic_time` times as long.
+// the limits on decode rows, and except that arithmetic takes `arithmetic_time` times as long.
 constexpr CpuProfile estimate(const char* name, int most_decode_rows, double arithmetic_time) {
   CpuProfile profile = kZen3Avx2;
   profile.name = name;
@@ -77,7 +104,12 @@ constexpr CpuProfile estimate(const char* name, int most_decode_rows, double ari
 // arithmetic time and `most_decode_rows` come from the `prefill` benchmark and the decode sweep,
 // run with SSE2 on Zen 3.
 constexpr CpuProfile kAnyAvx2 = estimate("any CPU, AVX2", 16, 1);
-constexpr CpuProfile kAnyAvx512 = estimate("any CPU, AVX-512", 16, 0.5);
+constexpr CpuProfile kAnyAvx512 = [] {
+  CpuProfile profile = estimate("any CPU, AVX-512", 16, 0.5);
+  // On Zen 4, a trial bfloat16 decode kernel was fastest with strips of 32 KiB, prefetched into L2.
+  profile.blocks.decode_strip.few_rows_of_l1 = profile.blocks.decode_strip.one_panel_of_l1 = 1;
+  return profile;
+}();
 constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);
 constexpr CpuProfile kAnyPortable = estimate("any CPU, portable", 4, 3.6);
 

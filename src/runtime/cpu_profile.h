@@ -50,6 +50,9 @@ struct BlockSizes {
 struct PrefetchDistances {
   Evidence evidence;
   bool into_l1;  // Whether prefetches fill L1, or only L2.
+  // The most chunks that the decode driver prefetches before and after each matrix product. Without
+  // them, the memory idles during the softmax.
+  int chunks_between_kernels;
   // How many strips ahead of the arithmetic the decode driver prefetches.
   int decode_strips_ahead;
   // How many tiles the decode driver looks up at once. Nothing is prefetched during a lookup, so

@@ -54,14 +54,17 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   const int64_t strips = ceil_div(current.slots.count, strip_keys_);
   // Each panel makes two calls for each strip: score and accumulate.
   const int64_t calls = 2 * strips * heads * std::ssize(scratch_.panels.of_head(0));
+  const PrefetchDistances& settings = run_.tiling.profile->prefetch;
   if (heads == 1) {
-    const int ahead = run_.tiling.profile->prefetch.decode_strips_ahead * strip_keys_;
-    scratch_.prefetch.fill({current.after_keys(ahead), next.first_keys(ahead)}, calls);
+    const int ahead = settings.decode_strips_ahead * strip_keys_;
+    scratch_.prefetch.fill({current.after_keys(ahead), next.first_keys(ahead)}, calls,
+                           settings.chunks_between_kernels);
   } else if (heads_adjoin(current.source->k.data)) {
     // The heads are interleaved, so the next strip of all of them is one piece of memory.
-    scratch_.prefetch.fill({next}, calls);
+    scratch_.prefetch.fill({next}, calls, settings.chunks_between_kernels);
   } else {
-    scratch_.prefetch.fill({current.after_heads(1), next.first_heads(1)}, calls);
+    scratch_.prefetch.fill({current.after_heads(1), next.first_heads(1)}, calls,
+                           settings.chunks_between_kernels);
   }
 }
 
@@ -87,14 +90,18 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   if (keys.empty()) return;
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
+  PrefetchList& prefetch = scratch_.prefetch;
+  prefetch.prefetch_now();
   score(panel, keys);
+  prefetch.prefetch_now();
   scratch_.finish_scores(run_, panel, keys, visibility);
   scratch_.scores_to_weights(run_, panel, keys, run_.rounds_weights, pass);
+  prefetch.prefetch_now();
   const OperandStrip::View v = scratch_.values.view(keys);
   if (values_.scales_keys) panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
-  values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales},
-                                          scratch_.prefetch.take(), panel.softmax,
-                                          panel.accumulator);
+  values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales}, prefetch.take(),
+                                          panel.softmax, panel.accumulator);
+  prefetch.prefetch_now();
 }
 
 template <class Pass>

@@ -21,7 +21,7 @@ PrefetchList::PrefetchList(Arena& arena, const Tiling& tiling)
       into_l1_(tiling.profile->prefetch.into_l1),
       chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
 
-void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls) {
+void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls, int chunks_now) {
   count_ = taken_ = 0;
   for (const KvSpan& span : spans) {
     if (span.empty()) continue;
@@ -32,7 +32,9 @@ void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_call
     if (!span.empty() && !values_lie_in_keys(*span.source)) add_operand(span.source->v, span);
   }
   if (count_ % 2 != 0) add_chunks(chunks_[count_ - 1], 1, 0);  // The halves need equal lengths.
-  chunks_per_call_ = ceil_div(count_, kernel_calls);
+  const int64_t share = ceil_div(count_, kernel_calls);
+  chunks_now_ = std::min<int64_t>(chunks_now, share / 6);
+  chunks_per_call_ = share - 2 * chunks_now_;
 }
 
 void PrefetchList::add_operand(const StoredRows& rows, const KvSpan& span) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "attention/cpu/kv_cursor.h"
+#include "attention/kernels/prefetch_chunk.h"
 
 namespace splitcore {
 
@@ -20,21 +21,31 @@ class PrefetchList {
   PrefetchList(Arena& arena, const Tiling& tiling);
 
   // Replaces the list with the spans' rows of K and then of V, to be divided between `kernel_calls`
-  // calls of `take`.
-  void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls);
+  // calls of `take`. With each of those goes a pair of calls of `prefetch_now`, if `chunks_now` is
+  // not 0. That is the most chunks that one such call takes.
+  void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls, int chunks_now = 0);
 
   // Returns the chunks for the next kernel call to prefetch. They come from the two halves of the
   // list in turn: see `Lookahead`.
   Lookahead take() {
     const int64_t first = std::exchange(taken_, std::min(taken_ + chunks_per_call_, count_));
-    const auto at = [this](int64_t turn) { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; };
     return {at(first), at(first + 1), static_cast<int>(taken_ - first), into_l1_};
+  }
+
+  // Prefetches a few chunks at once, to keep the memory busy between kernel calls.
+  void prefetch_now() {
+    for (const int64_t end = std::min(taken_ + chunks_now_, count_); taken_ < end; ++taken_) {
+      prefetch_chunk(*at(taken_), into_l1_);
+    }
   }
 
  private:
   // The list has room for 1 MiB, the largest L2 that a `Tiling` counts on. Rows that do not fit in
   // the list are not prefetched.
   static constexpr int64_t kCapacity = (1 << 20) / kPrefetchChunkBytes;
+
+  // The entry whose turn is `turn`, when the list's halves take turns.
+  const int64_t* at(uint64_t turn) const { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; }
 
   void add_operand(const StoredRows& rows, const KvSpan& span);
   void add_array(const RowArray& array, const KvSpan& span);
@@ -48,6 +59,7 @@ class PrefetchList {
   int64_t count_ = 0;
   int64_t taken_ = 0;
   int64_t chunks_per_call_ = 0;
+  int64_t chunks_now_ = 0;
 };
 
 }  // namespace splitcore

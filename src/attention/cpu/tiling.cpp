@@ -45,7 +45,7 @@ int rows_that_fit_scratch(int query_floats, int v_width) {
   return static_cast<int>(((4 << 20) - strip_bytes) / row_bytes);
 }
 
-// True if the shape's prefill blocks use the bfloat16 dot products, given a bfloat16 output.
+// True if the shape uses the bfloat16 dot products, given a bfloat16 output.
 bool takes_bfloat16_dots(const Tiling& tiling) {
   return tiling.kernels().bfloat16 != nullptr && tiling.shape.dtype == DType::kBFloat16 &&
          !tiling.shape.kv_format;
@@ -80,6 +80,8 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
 MachineModel Tiling::machine_model(int workers) const {
   const CostTerms& costs = profile->costs;
   const KeySize key(*this);
+  // A bfloat16 dot product does the work of two multiply-adds.
+  const int multiply_adds = takes_bfloat16_dots(*this) ? key.elements / 2 : key.elements;
   return {
       .workers = workers,
       .decode_rows = takes_bfloat16_dots(*this) ? profile->blocks.most_bfloat16_decode_rows
@@ -89,10 +91,10 @@ MachineModel Tiling::machine_model(int workers) const {
       .block_heads = block_heads,
       .prefill = {.keys = prefill_tile_keys,
                   .row_multiple = kernels().lanes,
-                  .pair_ns = key.elements * costs.prefill_multiply_add + costs.prefill_score,
+                  .pair_ns = multiply_adds * costs.prefill_multiply_add + costs.prefill_score,
                   .key_ns = key.elements * costs.prefill_element},
       .decode = {.keys = decode_tile_keys,
-                 .pair_ns = key.elements * costs.decode_multiply_add + costs.decode_score,
+                 .pair_ns = multiply_adds * costs.decode_multiply_add + costs.decode_score,
                  .key_ns = key.stored_bytes * costs.decode_byte},
       .masked_pair_ns = costs.masked_score,
       // The literal numbers below are estimates for any CPU. Those costs are too small a part of

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention/kernels/kernel_table.h"
+#include "attention/kernels/prefetch_chunk.h"
 #include "simd/simd.h"
 
 namespace splitcore {
@@ -23,11 +23,7 @@ class Prefetcher {
   // Prefetches the share of the chunks that goes with this much work.
   SPLITCORE_INLINE void advance(int64_t work = 1) {
     for (credit_ += work * chunks_; credit_ >= work_; credit_ -= work_) {
-      if (into_l1_) {
-        prefetch_chunk<kIntoL1>();
-      } else {
-        prefetch_chunk<kIntoL2>();
-      }
+      prefetch_chunk(*next_, into_l1_);
       const int64_t* const rest = next_ + 1;
       next_ = after_;
       after_ = rest;
@@ -44,18 +40,6 @@ class Prefetcher {
 
  private:
   static constexpr int kBurstBytes = 512;
-  // The localities that __builtin_prefetch takes.
-  static constexpr int kIntoL1 = 3;
-  static constexpr int kIntoL2 = 2;
-
-  template <int kLocality>
-  SPLITCORE_INLINE void prefetch_chunk() const {
-    SPLITCORE_UNROLL
-    for (int offset = 0; offset < kPrefetchChunkBytes; offset += 64) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(*next_ + offset), /*rw=*/0, kLocality);
-    }
-  }
 
   // The two lists of addresses, which swap places after each chunk.
   const int64_t* next_;
