@@ -10,30 +10,30 @@
 namespace splitcore {
 namespace {
 
-// How each row's values are rounded to int16. Lane i is for row i % kRows.
-struct FixedPoint {
-  // The value that a code of 1 stands for: the largest magnitude divided by 32767. NaN if any value
-  // is not finite.
-  Vec unit;
-  // True if the row is peaked: apart from the largest, its magnitudes have a mean below 128 units.
-  // Rounding would then leave them fewer significant bits than bfloat16 has.
-  IntVec is_peaked;
-};
-
-// Chooses the fixed point for `values`, [count][kRows], which are padded with zeros to a whole
-// vector.
+// The unit for rounding each row of `values` to int16: the row's largest magnitude divided by
+// 32767, or NaN if it has a value that is not finite. Lane i of the result is for row i % kRows.
+// `values` is [count][kRows], padded with zeros to a whole vector.
 template <int kRows>
-SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
+SPLITCORE_INLINE Vec int16_unit(const float* values, int count) {
   Vec top{};
-  Vec sum{};
+  Vec zero_or_nan{};
   for (int i = 0; i < count * kRows; i += kLanes) {
     top = maximum(magnitude(load(values + i)), top);
-    sum += magnitude(load(values + i));
+    zero_or_nan += load(values + i) * 0;
   }
   top = ScoreLayout<kRows>::across_keys(top, [](Vec a, Vec b) { return maximum(a, b); });
-  sum = ScoreLayout<kRows>::across_keys(sum, [](Vec a, Vec b) { return a + b; });
-  const Vec unit = maximum(top * (1.0F / 32767), splat(__FLT_MIN__));
-  return {unit + sum * 0, sum - top < unit * (128.0F * static_cast<float>(count - 1))};
+  return maximum(top * (1.0F / 32767), splat(__FLT_MIN__)) + ScoreLayout<kRows>::total(zero_or_nan);
+}
+
+// True if a few huge channels of a query leave the others too few bits: if over a quarter of the
+// channels that are not zero are below 256 units.
+SPLITCORE_INLINE bool has_huge_channels(const float* query, int width, Vec unit) {
+  Vec excess{};
+  for (int column = 0; column < width; column += kLanes) {
+    const Vec size = magnitude(load(query + column));
+    excess += size == 0 ? Vec{} : (size < unit * 256 ? splat(1) : Vec{}) - 0.25F;
+  }
+  return ScoreLayout<1>::total(excess)[0] > 0;
 }
 
 // The products for a panel of kRows rows. `Words` is one of the types in integer_words.h.
@@ -41,8 +41,9 @@ SPLITCORE_INLINE FixedPoint fixed_point(const float* values, int count) {
 // The sums cannot overflow. Each product is below 2^22, and a lane adds at most 1024 / kLanes of
 // them for a score, and kMaxStripKeys for a column of V.
 //
-// If any query is peaked, or its factor is not finite, the scores are taken in float32. The packed
-// queries are then one vector that starts with infinity, followed by FloatProducts' packing.
+// If any query has huge channels, or a factor that is not finite, the scores are taken in float32.
+// The packed queries are then one vector that starts with infinity, followed by FloatProducts'
+// packing.
 template <int kRows, class Words, bool kBlockScaled, auto kAddInt16Dots>
 struct IntegerProducts {
   using Loops = PairLoops<kRows, IntVec, kAddInt16Dots, Words>;
@@ -55,15 +56,15 @@ struct IntegerProducts {
                            float* packed) noexcept {
     for (int row = 0; row < kRows; ++row) {
       const float* const query = staged + row * pitch;
-      const FixedPoint fixed = fixed_point<1>(query, width);
-      const float factor = fixed.unit[0] * scale * Words::kFactor;
-      if (any(fixed.is_peaked) || __builtin_isfinite(factor) == 0) {
+      const Vec unit = int16_unit<1>(query, width);
+      const float factor = unit[0] * scale * Words::kFactor;
+      if (has_huge_channels(query, width, unit) || __builtin_isfinite(factor) == 0) {
         packed[0] = kInfinity;
         Floats::pack_queries(staged, pitch, width, scale, packed + kLanes);
         return;
       }
       const auto narrow = [&](Vec first, Vec second) {
-        return round_to_int16(first / fixed.unit, second / fixed.unit);
+        return round_to_int16(first / unit, second / unit);
       };
       Loops::pack_query(query, width, row, factor, narrow, packed);
     }
@@ -121,34 +122,59 @@ struct IntegerProducts {
     }
   }
 
+  // Lane i is true if row i % kRows of the accumulator has no sum as large as least[i % kRows] in
+  // the columns [column, end). Usually the first vector of each row settles that.
+  SPLITCORE_INLINE static IntVec has_only_sums_below(Vec least, const float* accumulator,
+                                                     int column, int end) {
+    IntVec rows{};
+    for (int row = 0; row < kRows; ++row) {
+      const auto has_large_sum = [&](int at) {
+        return any(~(magnitude(load(accumulator + at * kRows + row * kLanes)) < least[row]));
+      };
+      int at = column;
+      while (at < end && !has_large_sum(at)) at += kLanes;
+      if (at >= end) rows |= lane_indices() % kRows == row;
+    }
+    return rows;
+  }
+
   // Accumulates the columns [column, end) with these weights, which it pads.
+  //
+  // The weights' rounding errors go with the largest weight. They show if that weight adds little
+  // to the sums, as when it belongs to an attention sink whose V is near zero. So if a row's errors
+  // could reach 2^-10 of its largest sum, a second pass accumulates them too.
   SPLITCORE_INLINE static void accumulate_columns(float* weights, const ValueRows& rows, int column,
                                                   int end, Prefetcher& prefetcher,
                                                   const PanelSoftmax& state, float* accumulator) {
     PairedWeights::pad(weights, rows.count);
-    const FixedPoint fixed = fixed_point<kRows>(weights, rows.count);
-    const Vec inverse = 1 / fixed.unit;
+    const Vec unit = int16_unit<kRows>(weights, rows.count);
+    const Vec inverse = 1 / unit;
+    const auto error_of = [&](Vec weight) {
+      const Vec units = weight * inverse;
+      return units - to_floats(round_to_int32(units));
+    };
+    Vec errors{};
     PairedWeights paired;
     paired.fill(weights, rows.count, [&](Vec first, Vec second) {
+      errors += magnitude(error_of(first)) + magnitude(error_of(second));
       return round_to_int16(first * inverse, second * inverse);
     });
-    paired.unit = fixed.unit * Words::kFactor;
+    paired.unit = unit * Words::kFactor;
     paired.rescale = load(state.rescale);
-    for (bool is_last = !any(fixed.is_peaked);; is_last = true) {
-      // Only the last pass may count as work, or the prefetcher would run past its list.
-      Prefetcher of_pass = is_last ? prefetcher : Prefetcher({}, 1);
-      Loops::sweep_from(paired, rows, column, end, of_pass, accumulator);
-      if (is_last) {
-        prefetcher = of_pass;
-        return;
-      }
+    const Vec worst_error = ScoreLayout<kRows>::total(errors) * Words::kLargest * paired.unit;
 
-      // Accumulate again with the rounding errors of the peaked rows' weights, which gives those
-      // weights 15 more bits. The other rows add zeros, so their results do not depend on the
-      // peaked rows beside them.
+    // Both passes share one loop, so that the sweeps are compiled once.
+    for (bool is_second = false;; is_second = true) {
+      Prefetcher of_pass = is_second ? Prefetcher({}, 1) : prefetcher;
+      Loops::sweep_from(paired, rows, column, end, of_pass, accumulator);
+      if (is_second) return;
+      prefetcher = of_pass;
+      const IntVec is_rough = has_only_sums_below(worst_error * 1024, accumulator, column, end);
+      if (!any(is_rough)) return;
+
+      // The other rows add zeros, so that their results do not depend on the rows beside them.
       const auto remainder = [&](Vec weight) {
-        const Vec units = weight * inverse;
-        return fixed.is_peaked ? (units - to_floats(round_to_int32(units))) * 32768 : Vec{};
+        return is_rough ? error_of(weight) * 32768 : Vec{};
       };
       paired.fill(weights, rows.count, [&](Vec first, Vec second) {
         return round_to_int16(remainder(first), remainder(second));

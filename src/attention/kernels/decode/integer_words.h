@@ -2,6 +2,7 @@
 //
 //   Elements   The type that reads the same codes as floats.
 //   kFactor    The value that the integer 1 stands for.
+//   kLargest   The largest magnitude among the integers.
 #pragma once
 
 #include "attention/kernels/decode/chunk_order.h"
@@ -15,6 +16,7 @@ struct Int8Words {
   using Order = InOrder;
   static constexpr int kBits = 8;
   static constexpr float kFactor = 1;
+  static constexpr float kLargest = 128;
 
   SPLITCORE_INLINE static TwoBits16Vec read(const std::byte* from) {
     return load_two_int8_as_16(from);
@@ -33,6 +35,7 @@ struct Int4Words {
   using Order = EveryFourthOrder;
   static constexpr int kBits = 4;
   static constexpr float kFactor = 1;
+  static constexpr float kLargest = 8;
 
   SPLITCORE_INLINE static TwoBits16Vec read(const std::byte* from) {
     using Signed = int16_t __attribute__((vector_size(sizeof(TwoBits16Vec))));
@@ -47,6 +50,7 @@ struct Float4E2M1Words {
   using Order = EveryFourthOrder;
   static constexpr int kBits = 4;
   static constexpr float kFactor = 0.5;
+  static constexpr float kLargest = 12;
 
   SPLITCORE_INLINE static TwoBits16Vec read(const std::byte* from) {
     // The table holds each number plus 12. The high byte of each 16 bits looks up code 0, and so
