@@ -2,11 +2,23 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/codes.h"
 #include "rows/encoding.h"
 
 namespace splitcore {
+namespace {
+
+// Copies elements of kBytes bytes, which lie `stride` bytes apart, until `to` has `row_bytes`.
+template <int kBytes>
+void gather_row(const std::byte* from, int64_t stride, std::byte* to, int64_t row_bytes) {
+  for (int64_t i = 0; i < row_bytes / kBytes; ++i) {
+    std::memcpy(to + i * kBytes, from + i * stride, kBytes);
+  }
+}
+
+}  // namespace
 
 static_assert(Scaling::kBlockWidth == kMxBlock);
 
@@ -34,6 +46,17 @@ void RowReader::locate_factors(const SlotRuns& slots) {
                      ? scales_.locator.locate_grouped(scale, slots, kMxBlock)
                      : scales_.locator.locate(scale, slots);
   if (source_->offset) offsets_.rows = offsets_.locator.locate(*source_->offset, slots);
+}
+
+void RowReader::gather(int64_t head, std::byte* to, int64_t pitch_bytes) const {
+  const RowArray& data = source_->data;
+  const int64_t bytes = traits(data.dtype).bytes;
+  auto* gather_one = gather_row<4>;
+  if (bytes < 4) gather_one = bytes == 2 ? gather_row<2> : gather_row<1>;
+  const RowList rows = stored(head);
+  for (int64_t row = 0; row < rows.count; ++row) {
+    gather_one(rows.row(row), data.element_stride_bytes, to + row * pitch_bytes, data.row_bytes());
+  }
 }
 
 void RowReader::read_codes(int64_t head, float* staged, int pitch) const {

@@ -41,6 +41,8 @@ class RowReader {
   RowList stored(int64_t head) const {
     return rows_.shifted(head * source_->data.head_stride_bytes);
   }
+  // Copies the rows, in their own encoding, to dense rows that are `pitch_bytes` apart.
+  void gather(int64_t head, std::byte* to, int64_t pitch_bytes) const;
   // Writes the rows' values to `staged`, as [rows][pitch], with zeros up to a whole vector.
   void read_values(int64_t head, float* staged, int pitch);
   // The same, but without applying the scales and offsets.

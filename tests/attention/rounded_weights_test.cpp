@@ -1,10 +1,12 @@
-// Calls that are bfloat16 throughout, whose weights some instruction sets round to bfloat16.
+// Calls whose weights some instruction sets round: to bfloat16 if a call is bfloat16 throughout,
+// and to 8 bits with Compute::kInt8.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "support/each_set.h"
 #include "support/random.h"
@@ -139,7 +141,73 @@ TEST_P(BFloat16OnEachIsa, RoundingKeepsANanWhoseBitsAreAllSet) {
   }
 }
 
+TEST_P(BFloat16OnEachIsa, ADotProductOverflowsOnlyIfItsScoreDoes) {
+  for (const int64_t rows : {1, 100}) {
+    BiasedRows call(rows);
+    std::ranges::fill(call.q.all<uint16_t>(), truncated(0x1p62F));
+    std::fill_n(call.k.row<uint16_t>(0, 0, 7), BiasedRows::kWidth, truncated(0x1p62F));
+    std::fill_n(call.v.row<uint16_t>(0, 0, 7), BiasedRows::kWidth, truncated(3));
+    call.attend();
+    for (const uint16_t bits : call.out.all<uint16_t>()) ASSERT_EQ(widened(bits), 3);
+  }
+}
+
+TEST_P(BFloat16OnEachIsa, NeitherStridesNorAHiddenNanChangeABit) {
+  for (const int64_t queries : {2, 100}) {
+    for (const int64_t width : {34, 45, 64}) {
+      constexpr int64_t kKeys = 200;
+      Random random(width);
+      Tensor q = normal(random, {1, 1, queries, width});
+      Tensor dense = normal(random, {1, 1, kKeys, width});
+      Tensor spread(DType::kBFloat16, {1, 1, kKeys, 2 * width});
+      for (size_t i = 0; i < dense.all<uint16_t>().size(); ++i) {
+        spread.all<uint16_t>()[2 * i] = dense.all<uint16_t>()[i];
+      }
+      // Returns the outputs of all queries but the last, which alone sees the last key.
+      const auto attend = [&](const TensorView& kv) {
+        Tensor out(DType::kBFloat16, q.shape());
+        attention({q.view(), kv, kv}, {out.view()}, {.mask = {.right = 0}});
+        return std::vector(out.row<uint16_t>(0, 0, 0), out.row<uint16_t>(0, 0, queries - 1));
+      };
+      const std::vector expected = attend(dense.view());
+      EXPECT_EQ(attend({spread.view().data, DType::kBFloat16, dense.shape(), {0, 0, 2 * width, 2}}),
+                expected);
+      dense.all<uint16_t>().back() = truncated(NAN);
+      EXPECT_EQ(attend(dense.view()), expected);
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Sets, BFloat16OnEachIsa, test::OnEachSet::all(), test::OnEachSet::name);
+
+using Int8OnEachIsa = test::OnEachSet;
+
+// The scores are the bias. V is 0 for the sinks, and 1 for the other keys.
+TEST_P(Int8OnEachIsa, SmallWeightsBesideAttentionSinksAreKept) {
+  constexpr int64_t kKeys = 128;
+  for (const int sinks : {1, 4}) {
+    for (const float lead : {5.0F, 8.0F}) {
+      Tensor q(DType::kFloat32, {1, 1, 96, 16});
+      Tensor k(DType::kFloat32, {1, 1, kKeys, 16});
+      Tensor v(DType::kFloat32, {1, 1, kKeys, 1});
+      Tensor bias(DType::kFloat32, {1, 1, 1, kKeys});
+      Tensor out(DType::kFloat32, {1, 1, 96, 1});
+      Random random(sinks);
+      double others = 0;
+      for (int key = 0; key < kKeys; ++key) {
+        const float score = bias.all<float>()[key] = key < sinks ? lead : random.normal();
+        v.all<float>()[key] = key < sinks ? 0 : 1;
+        others += key < sinks ? 0 : std::exp(score);
+      }
+      attention({q.view(), k.view(), v.view()}, {out.view()},
+                {.scoring = {.bias = bias.view(), .compute = Compute::kInt8}});
+      const double expected = others / (others + sinks * std::exp(double{lead}));
+      for (const float mean : out.all<float>()) ASSERT_NEAR(mean, expected, expected / 100);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Sets, Int8OnEachIsa, test::OnEachSet::all(), test::OnEachSet::name);
 
 }  // namespace
 }  // namespace splitcore

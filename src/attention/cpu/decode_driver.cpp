@@ -35,11 +35,11 @@ KvCursor::Order DecodeDriver::walking_order() const {
   return {run_.tiling.decode_keys_per_lookup(), 1};
 }
 
-void DecodeDriver::set_sources(const KvRows& source, bool cleans_values) {
+void DecodeDriver::set_sources(const KvRows& source) {
   using enum DecodeOperand;
   keys_ = choose_decode_reading(run_, source.k, kKeysOrValues);
   scratch_.keys.set_source(source.k, keys_);
-  values_ = choose_decode_reading(run_, source.v, cleans_values ? kCleanedValues : kKeysOrValues);
+  values_ = choose_decode_reading(run_, source.v, kKeysOrValues);
   scratch_.values.set_source(source.v, values_);
   if (source.k_extra) {
     extra_keys_ = choose_decode_reading(run_, *source.k_extra, kExtraKeys);
@@ -127,7 +127,7 @@ void DecodeDriver::accumulate_spans(const KeySet& keys, StopCheck& stop, Pass& p
     if (stop.stopped()) return;
     if (cursor.current().source != source) {
       source = cursor.current().source;
-      set_sources(*source, Pass::kCleansValues);
+      set_sources(*source);
     }
     list_prefetches(cursor.current(), cursor.next());
     for (KvSpan rest = cursor.current(); !rest.empty(); rest = rest.after_keys(strip_keys_)) {

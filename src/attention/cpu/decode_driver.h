@@ -29,7 +29,7 @@ class DecodeDriver final : public Driver {
   void score(Panel& panel, Range keys);
 
   KvCursor::Order walking_order() const;
-  void set_sources(const KvRows& source, bool cleans_values);
+  void set_sources(const KvRows& source);
   void list_prefetches(const KvSpan& current, const KvSpan& next);
 
   const RunContext& run_;

@@ -13,12 +13,12 @@ bool has_whole_mx_blocks(const StoredRows& rows) {
   return rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0;
 }
 
-// Returns the table's products that read these rows in place, or null if it has none. The kernels
+// Returns the table's products for the encoding of these rows, or null if it has none. The kernels
 // load a row's last columns so that the load ends with the row, and that load must begin at a whole
 // byte.
-const DecodeProducts* products_in_place(const DecodeTable* table, const StoredRows& rows) {
+const DecodeProducts* products_for(const DecodeTable* table, const StoredRows& rows) {
   const RowArray& data = rows.data;
-  if (table == nullptr || !data.has_dense_rows() || data.width < table->least_width ||
+  if (table == nullptr || data.width < table->least_width ||
       (holds_pairs(data.dtype) && data.width % 2 != 0)) {
     return nullptr;
   }
@@ -27,20 +27,17 @@ const DecodeProducts* products_in_place(const DecodeTable* table, const StoredRo
   return products->score != nullptr ? products : nullptr;
 }
 
-// The table for the operand's floats, or for its codes once they are converted to floats.
-const DecodeTable& table_for_floats(const RunContext& run, const StoredRows& rows,
-                                    const StoredRows& queries) {
-  const DecodeTable* const dots = run.kernels.bfloat16_decode;
-  const bool takes_dots =
-      run.rounds_weights && dots != nullptr && rows.data.width >= dots->least_width &&
-      rows.data.dtype == DType::kBFloat16 && queries.data.dtype == DType::kBFloat16;
-  return takes_dots ? *dots : *run.kernels.float_decode;
-}
-
-// The integer products round queries and weights to 16 bits, which would show in a float32 output.
-// The accuracy that int8 caches guarantee allows for that.
-bool may_take_integers(const RunContext& run, const StoredRows& rows) {
-  return rows.data.dtype == DType::kInt8 || run.call.out.dtype != DType::kFloat32;
+// Returns the table of dot products that these rows may take, or null if they need float32 ones.
+const DecodeTable* dot_table_for(const RunContext& run, const StoredRows& rows,
+                                 const StoredRows& queries) {
+  if (rows.data.dtype == DType::kBFloat16) {
+    const bool is_exact = run.rounds_weights && queries.data.dtype == DType::kBFloat16;
+    return is_exact ? run.kernels.bfloat16_decode : nullptr;
+  }
+  // The integer products round queries and weights to 16 bits, which would show in a float32
+  // output. The manual allows that only for int8 caches.
+  const bool may_round = rows.data.dtype == DType::kInt8 || run.call.out.dtype != DType::kFloat32;
+  return may_round ? run.kernels.integer_decode : nullptr;
 }
 
 }  // namespace
@@ -48,23 +45,18 @@ bool may_take_integers(const RunContext& run, const StoredRows& rows) {
 DecodeReading choose_decode_reading(const RunContext& run, const StoredRows& rows,
                                     DecodeOperand operand) {
   const bool is_extra = operand == DecodeOperand::kExtraKeys;
-  const DecodeTable& floats =
-      table_for_floats(run, rows, is_extra ? *run.call.q_extra : run.call.q);
-  const DecodeProducts* const for_staged = floats.plain[kFloat32Row];
+  const DecodeProducts* const for_staged = run.kernels.float_decode->plain[kFloat32Row];
   // The products of extra keys are added to scores that already hold the main products, and so
   // cannot be scaled afterwards.
   const bool scales_keys = has_one_scale_per_key(rows) && !is_extra;
   if (rows.scale && !scales_keys && !has_whole_mx_blocks(rows)) return {{}, for_staged};
 
-  // The codes that the integer products take are always finite, so a repair pass need not stage V.
-  const DecodeProducts* products =
-      may_take_integers(run, rows) ? products_in_place(run.kernels.integer_decode, rows) : nullptr;
-  if (products == nullptr && operand != DecodeOperand::kCleanedValues) {
-    products = products_in_place(&floats, rows);
-  }
+  const StoredRows& queries = is_extra ? *run.call.q_extra : run.call.q;
+  const DecodeProducts* products = products_for(dot_table_for(run, rows, queries), rows);
+  if (products == nullptr) products = products_for(run.kernels.float_decode, rows);
   if (products == nullptr) return {{.scales_apart = scales_keys ? 1 : 0}, for_staged, scales_keys};
   const int scales = rows.scale ? static_cast<int>(rows.scale->width) : 0;
-  return {{.in_place = true, .scales_apart = scales}, products, scales_keys};
+  return {{.as_stored = true, .scales_apart = scales}, products, scales_keys};
 }
 
 }  // namespace splitcore

@@ -13,14 +13,10 @@ struct DecodeReading : Reading {
   bool scales_keys = false;
 };
 
-enum class DecodeOperand : uint8_t {
-  kKeysOrValues,
-  kExtraKeys,
-  kCleanedValues,  // V in a repair pass, which zeroes the non-finite elements of the staged copy.
-};
+enum class DecodeOperand : bool { kKeysOrValues, kExtraKeys };
 
-// The rows are read in place wherever a kernel can do so. A repair pass gets products that give the
-// same bits as those of the first pass.
+// The rows keep their stored encoding wherever a kernel takes it. The choice does not depend on the
+// strides, and is the same in a repair pass, so that neither changes a result's bits.
 DecodeReading choose_decode_reading(const RunContext& run, const StoredRows& rows,
                                     DecodeOperand operand);
 

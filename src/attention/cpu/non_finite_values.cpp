@@ -20,23 +20,31 @@ void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows 
 
 void NonFiniteValues::extract(OperandStrip& values) {
   const auto is_finite = [](float value) { return std::isfinite(value); };
+  // Every code is below 2^16.
+  const auto keeps_codes_finite = [](float scale) { return std::abs(scale) < 0x1p112F; };
   count_ = 0;
-  float* row = values.staged();
+  const float* row = values.staged();
   const std::span<float> scales = values.scales();
   const Range keys = values.keys();
   const int64_t scales_per_key = std::ssize(scales) / keys.size();
   for (int64_t key = keys.begin; key < keys.end; ++key, row += values.pitch()) {
     const std::span of_key = scales.subspan((key - keys.begin) * scales_per_key, scales_per_key);
-    if (std::ranges::all_of(of_key, is_finite) && kernels_.all_finite(row, width_)) continue;
+    if (std::ranges::all_of(of_key, keeps_codes_finite) && kernels_.all_finite(row, width_))
+      continue;
     float* const extracted = extracted_ + count_ * width_;
     for (int64_t column = 0; column < width_; ++column) {
       const int64_t block = scales_per_key > 1 ? column / kMxBlock : 0;
       const float value = of_key.empty() ? row[column] : row[column] * of_key[block];
       extracted[column] = is_finite(value) ? 0 : value;
-      if (!is_finite(value)) row[column] = 0;
     }
     std::ranges::replace_if(of_key, std::not_fn(is_finite), 0.0F);
     keys_[count_++] = key;
+  }
+  // This loop comes last, because it may overwrite the staged rows.
+  for (int64_t index = 0; index < count_; ++index) {
+    for (int64_t column = 0; column < values.width(); ++column) {
+      if (extracted_[index * width_ + column] != 0) values.zero_element(keys_[index], column);
+    }
   }
 }
 

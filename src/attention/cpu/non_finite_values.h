@@ -16,7 +16,7 @@ class NonFiniteValues {
 
   // Starts a pass over a block with this many rows.
   void reset(int block_rows);
-  // Moves the non-finite elements out of the staged strip of V, and leaves zeros in their place.
+  // Moves the non-finite elements out of a copy of the strip of V, and leaves zeros in their place.
   void extract(OperandStrip& values);
   // Adds the elements extracted from this strip to the sums of the panel's rows that see their
   // keys. A row sees a key unless its score, after the masks, is minus infinity.

@@ -10,9 +10,9 @@ namespace splitcore {
 
 // How a driver's kernels read the rows of one operand.
 struct Reading {
-  // True if the kernels read the rows where they are stored. Otherwise the rows are staged: copied
-  // to a buffer as float32.
-  bool in_place = false;
+  // True if the kernels take the rows in their stored encoding. Dense rows are then read in place,
+  // and others are gathered into a dense copy. Otherwise the rows are staged: converted to float32.
+  bool as_stored = false;
   // 0 if the kernels take values. Otherwise they take unscaled codes, and this many scales for each
   // key: one for the whole key, or one for each MX block.
   int scales_apart = 0;
@@ -31,9 +31,9 @@ class OperandStrip {
 
   OperandStrip(Arena& arena, const Tiling& tiling, int most_width);
 
-  // Makes this strip stage its rows in `other`'s buffer or, if `other` is null, in its own.
+  // Makes this strip copy its rows to `other`'s buffer or, if `other` is null, to its own.
   void share_buffer(const OperandStrip* other) {
-    staged_ = (other != nullptr ? other : this)->buffer_;
+    buffer_ = (other != nullptr ? other : this)->own_buffer_;
   }
 
   // These three choose the operand, then the strip, then the head. `source` is borrowed.
@@ -45,24 +45,24 @@ class OperandStrip {
   void select_head(int64_t head) {
     head_ = head;
     scales_ = nullptr;
-    is_staged_ = false;
+    copy_ = Copy::kNone;
   }
 
   View view(Range keys) {
     const int64_t first = keys.begin - keys_.begin;
     const float* const key_scales =
         reading_.scales_apart != 0 ? scales().data() + first * reading_.scales_apart : nullptr;
-    if (reading_.in_place) return {reader_.stored(head_).slice(first, keys.size()), key_scales};
-    const RowList rows{reinterpret_cast<const std::byte*>(staged() + first * pitch_),
-                       static_cast<int>(keys.size()), width_, pitch_ * int64_t{sizeof(float)}};
-    return {rows, key_scales};
+    return {rows().slice(first, keys.size()), key_scales};
   }
 
-  // The whole strip as float32 [keys][pitch]. The caller may change it.
+  // The whole strip as float32 [keys][pitch]. The caller may change it, unless the kernels take the
+  // rows as stored.
   float* staged() {
-    if (!is_staged_) stage();
-    return staged_;
+    if (copy_ != Copy::kStaged) stage();
+    return buffer_;
   }
+  // Makes one element zero for the kernels, in a copy of the strip. It may overwrite `staged`.
+  void zero_element(int64_t key, int64_t column);
   // The strip's scales, if they are kept apart. The caller may change them.
   std::span<float> scales() {
     if (scales_ == nullptr && reading_.scales_apart != 0) scales_ = reader_.read_scales(head_);
@@ -71,28 +71,40 @@ class OperandStrip {
 
   // The encoding of the rows that `view` returns.
   Encoding encoding() const {
-    return reading_.in_place ? encoding_of(source_->data.dtype) : kFloat32Row;
+    return reading_.as_stored ? encoding_of(source_->data.dtype) : kFloat32Row;
   }
   Range keys() const { return keys_; }
   int width() const { return width_; }
   int pitch() const { return pitch_; }
 
  private:
+  // What the buffer holds of the current strip and head.
+  enum class Copy : uint8_t { kNone, kStaged, kGathered };
+
+  // All of the strip's rows, as the kernels take them.
+  RowList rows() {
+    if (reads_in_place_ && copy_ != Copy::kGathered) return reader_.stored(head_);
+    return {copied_rows(), static_cast<int>(keys_.size()), width_, pitch_bytes()};
+  }
+  // The strip in the buffer, in the encoding that the kernels take.
+  std::byte* copied_rows();
+  int64_t pitch_bytes() const { return pitch_ * int64_t{sizeof(float)}; }
   void stage();
 
   RowReader reader_;
+  float* own_buffer_;
   float* buffer_;
-  float* staged_;
 
   const StoredRows* source_ = nullptr;
   Reading reading_;
+  bool reads_in_place_ = false;
   int width_ = 0;
   int pitch_ = 0;
 
   Range keys_;
   int64_t head_ = 0;
   float* scales_ = nullptr;
-  bool is_staged_ = false;
+  Copy copy_ = Copy::kNone;
 };
 
 }  // namespace splitcore

@@ -55,7 +55,6 @@ void finish_row(const RunContext& run, QueryRow row, RowResult result) {
 void write_padding(const RunContext& run, int task, int tasks) {
   static constexpr std::array<float, kMaxWidth> kZeros{};
   const AttentionCall& call = run.call;
-  if (call.varlen) return;
   for (int64_t index = 0; index < call.batch; ++index) {
     const Sequence& sequence = run.sequences[index];
     const int64_t used = sequence.band.queries();

@@ -68,12 +68,12 @@ bool PrefillDriver::reads_stored_values(const KvSpan& strip) const {
 // A repair pass changes V's rows, and so always stages them.
 void PrefillDriver::set_sources(const KvSpan& strip, bool cleans_values) {
   const KvRows& source = *strip.source;
-  scratch_.keys.set_source(source.k, {.in_place = reads_stored_keys(source.k.data)});
-  scratch_.values.set_source(source.v, {.in_place = !cleans_values && reads_stored_values(strip)});
+  scratch_.keys.set_source(source.k, {.as_stored = reads_stored_keys(source.k.data)});
+  scratch_.values.set_source(source.v, {.as_stored = !cleans_values && reads_stored_values(strip)});
   copies_keys_ = !is_contiguous(source.k.data) && scratch_.panels.all().size() > 2;
   if (source.k_extra) {
     scratch_.extra_keys.set_source(*source.k_extra,
-                                   {.in_place = is_contiguous_float32(source.k_extra->data)});
+                                   {.as_stored = is_contiguous_float32(source.k_extra->data)});
   }
 }
 

@@ -72,13 +72,26 @@ def test_a_hidden_key_changes_no_bit(group, poison, operand, format, hider):
 
 
 @both_kernels
-def test_a_hidden_nan_code_changes_no_bit(group):
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "mxfp8"])
+@pytest.mark.parametrize("size", [1, 1e-35])
+def test_a_hidden_nan_code_changes_no_bit(group, format, size):
     q, k, v = qkv(2, 8, width=32, heads=group, kv_heads=1)
-    v = sc.quantize(v, "fp8_e4m3")
+    v = sc.quantize(v * np.float32(size), format)
     clean = sc.attention(q, k, v, mask=sc.Mask.causal())
     v.data[0, 0, 7, 5] = np.nan
     out, _ = check(q, k, v, mask=sc.Mask.causal())
     assert_same_bits(out[:, :, 0], clean[:, :, 0])
+
+
+@both_kernels
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_hidden_scale_that_overflows_changes_no_bit(group, format, dtype):
+    q, k, v = qkv(2, 8, width=64, heads=group, kv_heads=1, dtype=dtype)
+    v = sc.quantize(v, format)
+    clean = sc.attention(q, k, v, mask=sc.Mask.causal())
+    v.scale.view(np.uint8)[0, 0, 7, 1] = 254
+    assert_same_bits(sc.attention(q, k, v, mask=sc.Mask.causal())[:, :, 0], clean[:, :, 0])
 
 
 @both_kernels
@@ -187,6 +200,21 @@ def test_strides_change_no_bit(group, dtype):
         assert_same_bits(check(*arrays)[0], sc.attention(*(x.copy() for x in arrays)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("wide_output", [False, True])
+@pytest.mark.parametrize("format", [None, *CODE_DTYPES])
+def test_a_caches_element_stride_changes_no_bit(dtype, wide_output, format):
+    def spread(x):
+        if format is None:
+            return np.repeat(x, 2, -1)[..., ::2]
+        return sc.Quantized(np.repeat(x.data, 2, -1)[..., ::2], x.scale, format=format)
+
+    q, k, v = qkv(1, 300, 64, heads=8, kv_heads=2, dtype=dtype)
+    k, v = (x if format is None else sc.quantize(x, format) for x in (k, v))
+    options = {"out_dtype": np.float32 if wide_output else dtype}
+    assert_same_bits(check(q, spread(k), spread(v), **options)[0], sc.attention(q, k, v, **options))
+
+
 def test_empty_sequences_among_others():
     q, k = normal(2, 2, 8), normal(8, 2, 8)
     check(q, k, k, layout="thd", q_lens=[0, 1, 0, 1], kv_lens=[0, 3, 0, 5])
@@ -241,23 +269,6 @@ def test_offsets_past_two_gibibytes():
     far[...] = k
     assert far.strides[0] > 2**31
     assert_same_bits(sc.attention(q, far, v), sc.attention(q, k, v))
-
-
-@pytest.mark.parametrize("group", [1, 2, 4])
-def test_int8_keeps_small_weights_beside_a_dominant_key(group):
-    q, k = np.zeros((1, group, 1, 64), np.float32), np.zeros((1, 1, 128, 64), np.float32)
-    q[..., 0], k[0, 0, 0, 0] = 8, 11.2
-    codes = np.full(k.shape, 100, np.int8)
-    codes[0, 0, 0] = 0
-    out = sc.attention(q, k, sc.Quantized(codes, 1, format="int8"))
-    assert_allclose(out, 100 * 127 / (127 + math.exp(11.2)), rtol=1e-4)
-
-
-def test_int8_keeps_a_querys_small_channels_beside_a_huge_one():
-    q, k, v = qkv(1, 200, 64, heads=4, kv_heads=1)
-    q[:, 2, :, 7], k[..., 7] = 3000, 0
-    k = sc.quantize(k, "int8")
-    assert_allclose(sc.attention(q, k, v), sc.attention(q, k.dequantize(), v), atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [576, 1024])

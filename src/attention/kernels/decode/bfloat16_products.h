@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/kernels/decode/pair_loops.h"
+#include "attention/kernels/split_scale.h"
 
 namespace splitcore {
 namespace {
@@ -13,7 +14,7 @@ SPLITCORE_INLINE TwoBits16Vec top_halves(Vec first, Vec second) {
                  [](int at) { return 2 * at + 1; });
 }
 
-// The two `Words` types: see pair_loops.h.
+// The `Words` type: see pair_loops.h.
 struct BFloat16Words {
   using Order = InOrder;
   static constexpr int kBits = 16;
@@ -22,25 +23,18 @@ struct BFloat16Words {
   }
 };
 
-// Reads bfloat16 rows that were staged as float32, so that a repair pass gives the same bits as the
-// pass that reads them in place.
-struct StagedBFloat16Words {
-  using Order = InOrder;
-  static constexpr int kBits = 32;
-  SPLITCORE_INLINE static TwoBits16Vec read(const std::byte* from) {
-    return top_halves(load_as<Vec>(from), load_as<Vec>(from + sizeof(Vec)));
-  }
-};
-
-template <int kRows, class Words, auto kAddBFloat16Dots>
+template <int kRows, auto kAddBFloat16Dots>
 struct BFloat16Products {
-  using Loops = PairLoops<kRows, Vec, kAddBFloat16Dots, Words>;
+  using Loops = PairLoops<kRows, Vec, kAddBFloat16Dots, BFloat16Words>;
 
-  // The scale multiplies the scores, because a scaled query would not fit in bfloat16.
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
+    const SplitScale factors(scale);
+    const auto narrow = [&](Vec first, Vec second) {
+      return top_halves(first * factors.of_queries, second * factors.of_queries);
+    };
     for (int row = 0; row < kRows; ++row) {
-      Loops::pack_query(staged + row * pitch, width, row, scale, top_halves, packed);
+      Loops::pack_query(staged + row * pitch, width, row, factors.of_scores, narrow, packed);
     }
   }
 
@@ -63,10 +57,7 @@ template <auto kAddBFloat16Dots>
 constexpr DecodeTable make_bfloat16_decode() {
   DecodeTable table{.least_width = kChunkColumns, .plain = {}, .block_scaled = {}};
   fill_sizes(table.plain[kBFloat16Row],
-             []<int kRows> { return BFloat16Products<kRows, BFloat16Words, kAddBFloat16Dots>{}; });
-  fill_sizes(table.plain[kFloat32Row], []<int kRows> {
-    return BFloat16Products<kRows, StagedBFloat16Words, kAddBFloat16Dots>{};
-  });
+             []<int kRows> { return BFloat16Products<kRows, kAddBFloat16Dots>{}; });
   return table;
 }
 

@@ -131,23 +131,39 @@ struct DotAccumulate {
 
   // Does the work of `accumulate`, with weights that are packed as words [depth][kRows].
   template <int kVectors>
-  SPLITCORE_INLINE static void add_products(const uint32_t* weights, const Vec* row_units,
-                                            const PackedStrip& values, int first, int count,
-                                            const Lookahead& ahead, const PanelSoftmax& state,
-                                            float* accumulator) {
+  [[gnu::noinline]] static void add_products(const uint32_t* weights, const Vec* row_units,
+                                             const PackedStrip& values, int first, int count,
+                                             const Lookahead& ahead, const float* rescale,
+                                             float* accumulator) noexcept {
     const float* const column_units = values.units;
     Product::template multiply<kVectors>(
         columns_of(values, first, count), weights,
         ahead, [&](int64_t column, int v, Vec sums) __attribute__((always_inline)) {
           float* const at = accumulator + (column * kVectors + v) * kLanes;
           if constexpr (ValueFormat::kHasUnit) sums = sums * row_units[v] * column_units[column];
-          store(at, multiply_add(load(at), load(state.rescale + v * kLanes), sums));
+          store(at, multiply_add(load(at), load(rescale + v * kLanes), sums));
         });
+  }
+
+  // True if, in some row, one of the strip's 8-bit weights is over an eighth of the sum of all the
+  // weights so far.
+  template <int kVectors>
+  SPLITCORE_INLINE static bool has_dominant_key(const Vec (&row_units)[kVectors],
+                                                const PanelSoftmax& state) {
+    IntVec is_dominant{};
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec sum = load(state.sum + v * kLanes);
+      is_dominant |= (sum > 0) & (row_units[v] * 255 > sum / 8);
+    }
+    return any(is_dominant);
   }
 
   // Computes accumulator = accumulator * state.rescale + weights . values, over the keys
   // [first, first + count) of the strip. `first` must be a multiple of kKeyMultiple. `weights` is
   // float32 [count][kRows], and is packed here. The accumulator has PrefillPanel's layout.
+  //
+  // Beside a dominant key, such as an attention sink, 8 bits would round most weights to zero. The
+  // weights below 16 units then get a pass of their own, with a finer unit.
   template <int kVectors>
   static void accumulate(const float* weights, const PackedStrip& values, int first, int count,
                          const Lookahead& ahead, const PanelSoftmax& state,
@@ -155,12 +171,36 @@ struct DotAccumulate {
     constexpr int kRows = kVectors * kLanes;
     alignas(64) uint32_t words[kMostDepth * kRows];
     Vec row_units[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      const auto vector_of = [&](int64_t key) { return load(weights + key * kRows + v * kLanes); };
-      row_units[v] =
-          pack_lanes<WeightFormat>(vector_of, count, depth_for(count), words + v * kLanes, kRows);
+    // Packs select(v, weights) in place of each vector of weights.
+    const auto pack = [&](const auto& select) {
+      for (int v = 0; v < kVectors; ++v) {
+        const auto vector_of = [&](int64_t key) {
+          return select(v, load(weights + key * kRows + v * kLanes));
+        };
+        row_units[v] =
+            pack_lanes<WeightFormat>(vector_of, count, depth_for(count), words + v * kLanes, kRows);
+      }
+    };
+    const auto add = [&](const Lookahead& to_prefetch, const float* rescale) {
+      add_products<kVectors>(words, row_units, values, first, count, to_prefetch, rescale,
+                             accumulator);
+    };
+
+    pack([](int /*v*/, Vec all) { return all; });
+    if (WeightFormat::kBits > 8 || !has_dominant_key(row_units, state)) {
+      add(ahead, state.rescale);
+      return;
     }
-    add_products<kVectors>(words, row_units, values, first, count, ahead, state, accumulator);
+    Vec least_large[kVectors];
+    float ones[kRows];
+    for (int v = 0; v < kVectors; ++v) {
+      least_large[v] = row_units[v] * 16;
+      store(ones + v * kLanes, splat(1));
+    }
+    pack([&](int v, Vec all) { return all < least_large[v] ? Vec{} : all; });
+    add(ahead, state.rescale);
+    pack([&](int v, Vec all) { return all < least_large[v] ? all : Vec{}; });
+    add({}, ones);
   }
 
   // Runs the rounding softmax and then `accumulate`, for bfloat16. The weights are packed straight
@@ -183,7 +223,7 @@ struct DotAccumulate {
       store(scores + i, Vec{});
     }
     add_products<kVectors>(reinterpret_cast<const uint32_t*>(scores), nullptr, values, first, count,
-                           ahead, state, accumulator);
+                           ahead, state.rescale, accumulator);
   }
 };
 

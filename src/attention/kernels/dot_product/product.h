@@ -85,8 +85,9 @@ struct VectorProduct {
     // a row whose codes are all kZero. `zeros` holds that excess, and the sums start from -zeros.
     Sums zeros[kVectors] = {};
     if constexpr (Rows::kZero != 0) {
-      for (int word = 0; word < rows.width; ++word)
+      for (int word = 0; word < rows.width; ++word) {
         add_word(zeros, word, Rows::kZero * 0x01010101U);
+      }
     }
 
     TileLoop<kVectors> loop(ahead, (rows.count + kGroupRows - 1) / kGroupRows, rows.width);

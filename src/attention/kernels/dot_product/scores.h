@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/kernels/dot_product/product.h"
+#include "attention/kernels/split_scale.h"
 #include "core/stated_limits.h"
 #include "rows/kernels/elements.h"
 
@@ -76,18 +77,21 @@ struct DotScores {
   }
 
   // Packs `staged`, float32 [kRows][pitch], padded with zeros to a whole vector. `packed` gets
-  // kRows floats, each a row's unit times `scale`, and then words [depth][kRows].
+  // kRows floats, each the factor for a row's scores, and then words [depth][kRows].
   template <int kRows>
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
+    const SplitScale factors(scale);
     const int depth = depth_for(width);
     for (int first = 0; first < kRows; first += kLanes) {
       alignas(64) uint32_t words[kLanes][kMaxWidth / 2 + kMaxLanes];
       for (int row = 0; row < kLanes; ++row, staged += pitch) {
-        const auto vector_at = [&](int column) { return load(staged + column); };
+        const auto vector_at = [&](int column) {
+          return load(staged + column) * factors.of_queries;
+        };
         packed[first + row] =
             pack_along<QueryFormat>(width, vector_at, words[row], rounded_up(depth, kLanes)) *
-            scale;
+            factors.of_scores;
       }
       for (int word = 0; word < depth; word += kLanes) {
         Vec square[kLanes];
