@@ -53,12 +53,10 @@ SPLITCORE_INLINE void add_int16_dots(IntVec& sums, BitsVec a, BitsVec b) {
 // Each lane holds four signed bytes in a, and four unsigned bytes in b. Without VNNI, neighbouring
 // products are first added in pairs, and each pair's sum saturates at 16 bits.
 #ifdef __AVX512VNNI__
-constexpr bool kByteDotsSaturate = false;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
   sums = __builtin_bit_cast(IntVec, _mm512_dpbusd_epi32(raw(sums), raw(b), raw(a)));
 }
 #else
-constexpr bool kByteDotsSaturate = true;
 SPLITCORE_INLINE void add_mixed_byte_dots(IntVec& sums, BitsVec a, BitsVec b) {
   IntVec dots;
   auto copy = sums;

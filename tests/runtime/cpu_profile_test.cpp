@@ -10,6 +10,7 @@ namespace {
 
 constexpr CpuModel kMilan{Vendor::kAmd, 0x19, 0x01};
 constexpr CpuModel kGenoa{Vendor::kAmd, 0x19, 0x11};
+constexpr CpuModel kTurin{Vendor::kAmd, 0x1A, 0x02};
 
 bool is_measured(const CpuProfile& profile) {
   return profile.blocks.evidence == Evidence::kMeasured ||
@@ -20,6 +21,8 @@ bool is_measured(const CpuProfile& profile) {
 TEST(CpuProfile, IsMeasuredOnlyForTheModelAndUnitThatWereTimed) {
   EXPECT_STREQ(find_profile(kMilan, VectorUnit::kAvx2).name, "Zen 3, AVX2");
   EXPECT_TRUE(is_measured(find_profile(kMilan, VectorUnit::kAvx2)));
+  EXPECT_STREQ(find_profile(kTurin, VectorUnit::kAvx512).name, "Zen 5, AVX-512");
+  EXPECT_STREQ(find_profile(kTurin, VectorUnit::kAvx2).name, "Zen 5, AVX2");
   EXPECT_FALSE(is_measured(find_profile(kMilan, VectorUnit::kPortable)));
   EXPECT_FALSE(is_measured(find_profile(kGenoa, VectorUnit::kAvx2)));
   EXPECT_FALSE(is_measured(find_profile(kGenoa, VectorUnit::kAvx512)));

@@ -111,9 +111,8 @@ void add_dots(IntVec& sums, BitsVec a, BitsVec b) {
   }
 }
 
-constexpr bool kByteDotsSaturate = true;
 constexpr auto add_int16_dots = add_dots<int16_t, int16_t>;
-constexpr auto add_mixed_byte_dots = add_dots<int8_t, uint8_t, kByteDotsSaturate>;
+constexpr auto add_mixed_byte_dots = add_dots<int8_t, uint8_t, /*kSaturates=*/true>;
 constexpr auto add_signed_byte_dots = add_dots<int8_t, int8_t>;
 constexpr auto add_unsigned_byte_dots = add_dots<uint8_t, uint8_t>;
 

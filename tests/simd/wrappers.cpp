@@ -68,8 +68,11 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
   fence_streams();
   record("stream", stored, sizeof a);
   put("add_int16_dots", plus_dots<add_int16_dots>(c, a, b));
-  put(kByteDotsSaturate ? "saturating byte dots" : "mixed byte dots",
-      plus_dots<add_mixed_byte_dots>(c, a, b));
+#ifdef __AVX512VNNI__
+  put("mixed byte dots", plus_dots<add_mixed_byte_dots>(c, a, b));
+#else
+  put("saturating byte dots", plus_dots<add_mixed_byte_dots>(c, a, b));
+#endif
 #endif
 #if defined(MODEL) || defined(__AVX512F__)
   put("fraction_of", plain(fraction_of(x)) + 0.0F);

@@ -191,8 +191,9 @@ struct FloatProducts {
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       SPLITCORE_UNROLL
-      for (int i = 0; i + 1 < kVectors; i += 2)
+      for (int i = 0; i + 1 < kVectors; i += 2) {
         restore_order<typename Chunks::Order>(sums[row] + i);
+      }
       const Vec rescale = splat(strip.state.rescale[row]);
       SPLITCORE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
