@@ -15,13 +15,12 @@ enum class Evidence : bool { kEstimated, kMeasured };
 // streams through and only V is read more than once.
 struct DecodeStripSizes {
   double usual_of_l1;
-  // With several KV heads, one head's rows of K and V may lie a power of two apart, and L1 holds
-  // few such rows. So strips are shorter if each KV head has at most this many query rows.
+  // With several KV heads, one head's rows of K and V may lie far apart, as in layout "bshd", and a
+  // long strip of such rows is slow to read. So strips are shorter if each KV head has at most this
+  // many query rows. The layout itself is not consulted, because it must not change a result's
+  // bits.
   int most_few_rows;
   double few_rows_of_l1;
-  // They are shortest for 3 or 4 rows, which are one panel: each of its sweeps over the keys reads
-  // little of a row of V, and has little arithmetic to hide a miss behind.
-  double one_panel_of_l1;
 };
 
 struct BlockSizes {

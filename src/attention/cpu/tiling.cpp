@@ -71,8 +71,7 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
   decode_strips = {keys_that_fit(l1 * sizes.decode_strip.usual_of_l1, key.stored_bytes, 32),
-                   keys_that_fit(l1 * sizes.decode_strip.few_rows_of_l1, key.stored_bytes, 16),
-                   keys_that_fit(l1 * sizes.decode_strip.one_panel_of_l1, key.stored_bytes, 16)};
+                   keys_that_fit(l1 * sizes.decode_strip.few_rows_of_l1, key.stored_bytes, 16)};
   decode_tile_keys =
       keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strips.usual);
 }

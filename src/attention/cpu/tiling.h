@@ -36,15 +36,14 @@ struct Tiling {
   int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup(), prefill_tile_keys); }
   // The keys in a strip of a decode block with this many rows for each KV head.
   int decode_strip_keys(int rows) const {
-    if (shape.kv_heads == 1 || rows > profile->blocks.decode_strip.most_few_rows) {
-      return decode_strips.usual;
-    }
-    return rows == 3 || rows == 4 ? decode_strips.one_panel : decode_strips.few_rows;
+    const bool has_few_rows =
+        shape.kv_heads > 1 && rows <= profile->blocks.decode_strip.most_few_rows;
+    return has_few_rows ? decode_strips.few_rows : decode_strips.usual;
   }
   int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
   // How many tiles make a segment.
   int segment_tiles(bool is_decode) const {
-    return is_decode ? kSegmentStrips * decode_strips.one_panel / decode_tile_keys : kSegmentStrips;
+    return is_decode ? kSegmentStrips * decode_strips.few_rows / decode_tile_keys : kSegmentStrips;
   }
   // A width, rounded up to whole vectors.
   int padded(int width) const { return round_up(width, kernels().lanes); }
@@ -69,7 +68,6 @@ struct Tiling {
   struct {
     int usual;
     int few_rows;
-    int one_panel;
   } decode_strips;
 };
 
