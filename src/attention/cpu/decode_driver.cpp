@@ -37,12 +37,12 @@ KvCursor::Order DecodeDriver::walking_order() const {
 
 void DecodeDriver::set_sources(const KvRows& source) {
   using enum DecodeOperand;
-  keys_ = choose_decode_reading(run_, source.k, kKeysOrValues);
+  keys_ = choose_decode_reading(run_, block_, source.k, kKeysOrValues);
   scratch_.keys.set_source(source.k, keys_);
-  values_ = choose_decode_reading(run_, source.v, kKeysOrValues);
+  values_ = choose_decode_reading(run_, block_, source.v, kKeysOrValues);
   scratch_.values.set_source(source.v, values_);
   if (source.k_extra) {
-    extra_keys_ = choose_decode_reading(run_, *source.k_extra, kExtraKeys);
+    extra_keys_ = choose_decode_reading(run_, block_, *source.k_extra, kExtraKeys);
     scratch_.extra_keys.set_source(*source.k_extra, extra_keys_);
   }
 }

@@ -9,8 +9,10 @@ bool has_one_scale_per_key(const StoredRows& rows) {
   return rows.scale && rows.scale->width == 1 && !rows.offset && !rows.mx_axis;
 }
 
-bool has_whole_mx_blocks(const StoredRows& rows) {
-  return rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0;
+// True if the kernels should convert these rows' MX blocks in registers. Each panel does that
+// again, so for more than two panels it is faster to stage the strip once.
+bool converts_mx_blocks(const RowBlock& block, const StoredRows& rows) {
+  return rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0 && block.rows <= 8;
 }
 
 // Returns the table's products for the encoding of these rows, or null if it has none. The kernels
@@ -42,14 +44,14 @@ const DecodeTable* dot_table_for(const RunContext& run, const StoredRows& rows,
 
 }  // namespace
 
-DecodeReading choose_decode_reading(const RunContext& run, const StoredRows& rows,
-                                    DecodeOperand operand) {
+DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block,
+                                    const StoredRows& rows, DecodeOperand operand) {
   const bool is_extra = operand == DecodeOperand::kExtraKeys;
   const DecodeProducts* const for_staged = run.kernels.float_decode->plain[kFloat32Row];
   // The products of extra keys are added to scores that already hold the main products, and so
   // cannot be scaled afterwards.
   const bool scales_keys = has_one_scale_per_key(rows) && !is_extra;
-  if (rows.scale && !scales_keys && !has_whole_mx_blocks(rows)) return {{}, for_staged};
+  if (rows.scale && !scales_keys && !converts_mx_blocks(block, rows)) return {{}, for_staged};
 
   const StoredRows& queries = is_extra ? *run.call.q_extra : run.call.q;
   const DecodeProducts* products = products_for(dot_table_for(run, rows, queries), rows);

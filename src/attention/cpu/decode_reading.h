@@ -17,7 +17,7 @@ enum class DecodeOperand : bool { kKeysOrValues, kExtraKeys };
 
 // The rows keep their stored encoding wherever a kernel takes it. The choice does not depend on the
 // strides, and is the same in a repair pass, so that neither changes a result's bits.
-DecodeReading choose_decode_reading(const RunContext& run, const StoredRows& rows,
-                                    DecodeOperand operand);
+DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block,
+                                    const StoredRows& rows, DecodeOperand operand);
 
 }  // namespace splitcore

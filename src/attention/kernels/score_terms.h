@@ -14,11 +14,15 @@ namespace {
 template <int kRows>
 void scale_keys(const float* factors, int keys, float* scores) noexcept {
   using Layout = ScoreLayout<kRows>;
-  for (int key = 0; key < keys; key += Layout::kKeys, scores += kLanes) {
-    // Past the last key the buffer holds stale factors, so zeros are stored in those lanes.
-    const Vec scaled = load(scores) * permute(load(factors + key), Layout::lane_keys());
-    store(scores, Layout::lane_keys() + key < keys ? scaled : Vec{});
-  }
+  const auto scaled = [&](int64_t key) {
+    return load(scores + key * kRows) * permute(load(factors + key), Layout::lane_keys());
+  };
+  int key = 0;
+  for (; key + Layout::kKeys <= keys; key += Layout::kKeys)
+    store(scores + key * kRows, scaled(key));
+  // Past the last key the buffer holds stale factors, so zeros are stored in those lanes.
+  if (key < keys)
+    store(scores + key * kRows, Layout::lane_keys() + key < keys ? scaled(key) : Vec{});
 }
 
 // Replaces each of `count` scores by cap * tanh(score / cap).

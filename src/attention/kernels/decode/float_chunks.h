@@ -50,9 +50,17 @@ struct FloatChunks<Float8> {
   static constexpr float kFactor = Float8::kFloat16Factor;
 
   SPLITCORE_INLINE static void read(const std::byte* from, Vec* chunk) {
-    const TwoBits16Vec halves = Float8::to_float16(load_two_int8_as_16(from));
-    chunk[0] = from_float16(half_of<0>(halves));
-    chunk[1] = from_float16(half_of<1>(halves));
+    TwoBits16Vec halves = Float8::to_float16(load_two_int8_as_16(from));
+    if constexpr (kLanes == 8) {
+      // With AVX2 on Zen 3, converting float16 from a register slows the multiply-adds down, and
+      // converting it from memory does not. The empty statement makes the compiler store it.
+      asm("" : "+m"(halves));
+      const auto* const stored = reinterpret_cast<const std::byte*>(&halves);
+      FloatChunks<Float16Elements>::read(stored, chunk);
+    } else {
+      chunk[0] = from_float16(half_of<0>(halves));
+      chunk[1] = from_float16(half_of<1>(halves));
+    }
   }
 };
 
