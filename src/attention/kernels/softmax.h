@@ -116,7 +116,7 @@ template <int kRows, class Weights, class Put>
 SPLITCORE_INLINE void make_weights(float* scores, int keys, PanelSoftmax& state, const Put& put) {
   using Layout = ScoreLayout<kRows>;
   // Each iteration takes this many of ScoreLayout's groups of keys, to hide their latency.
-  constexpr int kGroups = smaller(kRegisters / 8, kScoreSlackKeys / Layout::kKeys);
+  constexpr int kGroups = smaller(4, kScoreSlackKeys / Layout::kKeys);
   constexpr int kIterationFloats = kGroups * Layout::kFloats;
   float* const end = scores + keys * kRows;
   // Pad with hidden scores, so that the loops below need no special last iteration.
