@@ -153,6 +153,10 @@ void add_panel(const InstructionSet& set, int size, bool is_decode) {
       add_prefill_products(set, name, size, width);
       continue;
     }
+    float* const ones = make_floats(width + kMaxLanes);
+    std::fill_n(ones, width, 1.0F);
+    add(set, name + "/scale_columns", b.over_queries(),
+        [=, &panel] { panel.scale_columns(ones, width, b.accumulator); });
     for (const auto& [suffix, table] : {std::pair{"/floats", kernels.float_decode},
                                         {"/integers", kernels.integer_decode},
                                         {"/bfloat16_dots", kernels.bfloat16_decode}}) {

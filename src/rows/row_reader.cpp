@@ -99,6 +99,11 @@ float* RowReader::read_scales(int64_t head) {
   return scales_.values;
 }
 
+float* RowReader::read_column_scales(int64_t head) {
+  convert_column_factors(*source_->scale, scales_, head, 0);
+  return scales_.values;
+}
+
 void RowReader::convert_block_factors(const RowArray& array, const Factors& factors,
                                       int64_t head) const {
   const RowList rows = factors.rows.shifted(head * array.head_stride_bytes);

@@ -50,6 +50,9 @@ class RowReader {
   // Returns the scales as float32 [row][block], for a source that has one scale for each row or for
   // each MX block of a row. Spare memory for kRowListSlack more rows follows them.
   float* read_scales(int64_t head);
+  // Returns the first row's scales as float32, one for each column, with zeros up to a whole
+  // vector.
+  float* read_column_scales(int64_t head);
 
  private:
   // The scales or the offsets of the located rows.

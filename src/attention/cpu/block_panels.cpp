@@ -75,11 +75,15 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
 }
 
 void BlockPanels::pack_queries(const RunContext& run, const Panel& panel, PackedQueries& queries,
-                               PackQueries pack) {
+                               PackQueries pack, std::span<const float> column_scales) {
   const StoredRows& source = &queries == &panel.extra_queries ? *run.call.q_extra : run.call.q;
   reader_.locate(source, panel.kernels->rows,
                  [&](int index) { return run.index_of(panel.rows[index]); });
   reader_.read_values(0, staged_, pitch_);
+  for (int64_t row = 0; !column_scales.empty() && row < panel.kernels->rows; ++row) {
+    for (float* query = staged_ + row * pitch_; const float scale : column_scales)
+      *query++ *= scale;
+  }
   pack(staged_, pitch_, static_cast<int>(source.data.width), run.call.scale, queries.floats);
   queries.packed_by = pack;
 }

@@ -44,10 +44,10 @@ class BlockPanels {
   // Cuts a block into panels. `sizes` are those that the driver offers, smallest first.
   void lay_out(const RunContext& run, const RowBlock& block, std::span<const PanelKernels> sizes);
   // Returns `queries`, one of the panel's three, as `pack` packs them. They are packed only if they
-  // are not in that form yet.
+  // are not in that form yet. Each column is first multiplied by any scale in `column_scales`.
   const float* packed(const RunContext& run, const Panel& panel, PackedQueries& queries,
-                      PackQueries pack) {
-    if (queries.packed_by != pack) pack_queries(run, panel, queries, pack);
+                      PackQueries pack, std::span<const float> column_scales = {}) {
+    if (queries.packed_by != pack) pack_queries(run, panel, queries, pack, column_scales);
     return queries.floats;
   }
   // Clears the softmax states and the accumulators, as before the first key.
@@ -69,7 +69,7 @@ class BlockPanels {
 
  private:
   void pack_queries(const RunContext& run, const Panel& panel, PackedQueries& queries,
-                    PackQueries pack);
+                    PackQueries pack, std::span<const float> column_scales);
 
   RowReader reader_;
   Panel* storage_;

@@ -1,5 +1,8 @@
 #include "attention/cpu/decode_driver.h"
 
+#include <algorithm>
+#include <cmath>
+
 namespace splitcore {
 namespace {
 
@@ -68,13 +71,22 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   }
 }
 
+inline const float* DecodeDriver::packed_queries(Panel& panel) {
+  const PackQueries pack = keys_.products[panel.size].pack_queries;
+  if (keys_.driver_scales == DriverScales::kOfColumns && panel.queries.packed_by != pack) {
+    return scratch_.panels.packed(run_, panel, panel.queries, pack, scratch_.keys.column_scales());
+  }
+  return scratch_.panels.packed(run_, panel, panel.queries, pack);
+}
+
 // Sets the scores to the panel's products with K and with any extra keys.
 inline void DecodeDriver::score(Panel& panel, Range keys) {
-  const DecodeProducts& products = keys_.products[panel.size];
   const OperandStrip::View k = scratch_.keys.view(keys);
-  products.score(scratch_.panels.packed(run_, panel, panel.queries, products.pack_queries),
-                 {k.rows, k.scales}, scratch_.prefetch.take(), /*add=*/false, scratch_.scores);
-  if (keys_.scales_keys) panel.kernels->scale_keys(k.scales, k.rows.count, scratch_.scores);
+  keys_.products[panel.size].score(packed_queries(panel), {k.rows, k.scales},
+                                   scratch_.prefetch.take(), /*add=*/false, scratch_.scores);
+  if (keys_.driver_scales == DriverScales::kOfKeys) {
+    panel.kernels->scale_keys(k.scales, k.rows.count, scratch_.scores);
+  }
   if (!run_.call.q_extra) return;
 
   const DecodeProducts& extra = extra_keys_.products[panel.size];
@@ -98,7 +110,9 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   scratch_.scores_to_weights(run_, panel, keys, run_.rounds_weights, pass);
   prefetch.prefetch_now();
   const OperandStrip::View v = scratch_.values.view(keys);
-  if (values_.scales_keys) panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
+  if (values_.driver_scales == DriverScales::kOfKeys) {
+    panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
+  }
   values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales}, prefetch.take(),
                                           panel.softmax, panel.accumulator);
   prefetch.prefetch_now();
@@ -112,6 +126,22 @@ void DecodeDriver::attend_strip(const KvSpan& strip, Pass& pass) {
     pass.clean_values(scratch_.values);
     for (Panel& panel : scratch_.panels.of_head(head - block_.first_head)) {
       attend_panel(panel, pass);
+    }
+  }
+}
+
+// Turns the accumulators' sums of V's codes into sums of its values. A repair pass has set aside
+// the columns whose scales are not finite, so it scales them by zero.
+void DecodeDriver::apply_column_scales(bool cleans_values) {
+  for (int head = 0; head < block_.heads; ++head) {
+    scratch_.values.select_head(block_.first_head + head);
+    const std::span<float> scales = scratch_.values.column_scales();
+    if (cleans_values) {
+      std::ranges::replace_if(
+          scales, [](float scale) { return !std::isfinite(scale); }, 0.0F);
+    }
+    for (const Panel& panel : scratch_.panels.of_head(head)) {
+      panel.kernels->scale_columns(scales.data(), scratch_.values.width(), panel.accumulator);
     }
   }
 }
@@ -134,6 +164,7 @@ void DecodeDriver::accumulate_spans(const KeySet& keys, StopCheck& stop, Pass& p
       attend_strip(rest.first_keys(strip_keys_), pass);
     }
   }
+  if (values_.driver_scales == DriverScales::kOfColumns) apply_column_scales(Pass::kCleansValues);
 }
 
 void DecodeDriver::accumulate(const KeySet& keys, StopCheck& stop) {

@@ -27,6 +27,8 @@ class DecodeDriver final : public Driver {
   template <class Pass>
   void attend_panel(Panel& panel, Pass& pass);
   void score(Panel& panel, Range keys);
+  const float* packed_queries(Panel& panel);
+  void apply_column_scales(bool cleans_values);
 
   KvCursor::Order walking_order() const;
   void set_sources(const KvRows& source);

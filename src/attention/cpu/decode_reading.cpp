@@ -9,6 +9,16 @@ bool has_one_scale_per_key(const StoredRows& rows) {
   return rows.scale && rows.scale->width == 1 && !rows.offset && !rows.mx_axis;
 }
 
+// True if all the keys that a block reads for one head have the same scale for each column.
+//
+// Whether that is known depends on the paging, so it must not decide a batch-invariant result.
+bool has_fixed_column_scales(const RunContext& run, const StoredRows& rows) {
+  if (!rows.varies_by_column() || rows.offset || rows.mx_axis) return false;
+  return rows.scale->token_stride_bytes == 0 &&
+         (!run.call.pages || rows.scale->batch_stride_bytes == 0) && !run.call.shared &&
+         !run.batch_invariant;
+}
+
 // True if the kernels should convert these rows' MX blocks in registers. Each panel does that
 // again, so for more than two panels it is faster to stage the strip once.
 bool converts_mx_blocks(const RowBlock& block, const StoredRows& rows) {
@@ -36,9 +46,9 @@ const DecodeTable* dot_table_for(const RunContext& run, const StoredRows& rows,
     const bool is_exact = run.rounds_weights && queries.data.dtype == DType::kBFloat16;
     return is_exact ? run.kernels.bfloat16_decode : nullptr;
   }
-  // The integer products round queries and weights to 16 bits, which would show in a float32
-  // output. The manual allows that only for int8 caches.
-  const bool may_round = rows.data.dtype == DType::kInt8 || run.call.out.dtype != DType::kFloat32;
+  // The integer products round queries and weights to 16 bits, which can show in the last bits of a
+  // float16 output, and shows in float32. The manual allows that only for int8 caches.
+  const bool may_round = rows.data.dtype == DType::kInt8 || run.call.out.dtype == DType::kBFloat16;
   return may_round ? run.kernels.integer_decode : nullptr;
 }
 
@@ -48,17 +58,26 @@ DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block
                                     const StoredRows& rows, DecodeOperand operand) {
   const bool is_extra = operand == DecodeOperand::kExtraKeys;
   const DecodeProducts* const for_staged = run.kernels.float_decode->plain[kFloat32Row];
-  // The products of extra keys are added to scores that already hold the main products, and so
-  // cannot be scaled afterwards.
-  const bool scales_keys = has_one_scale_per_key(rows) && !is_extra;
-  if (rows.scale && !scales_keys && !converts_mx_blocks(block, rows)) return {{}, for_staged};
-
   const StoredRows& queries = is_extra ? *run.call.q_extra : run.call.q;
   const DecodeProducts* products = products_for(dot_table_for(run, rows, queries), rows);
   if (products == nullptr) products = products_for(run.kernels.float_decode, rows);
-  if (products == nullptr) return {{.scales_apart = scales_keys ? 1 : 0}, for_staged, scales_keys};
-  const int scales = rows.scale ? static_cast<int>(rows.scale->width) : 0;
-  return {{.as_stored = true, .scales_apart = scales}, products, scales_keys};
+  const bool has_kernel = products != nullptr;
+
+  // The driver scales only the main operands. Extra keys' products are added to finished scores.
+  if (!is_extra && has_one_scale_per_key(rows)) {
+    return {{.as_stored = has_kernel, .scales_apart = 1},
+            has_kernel ? products : for_staged,
+            DriverScales::kOfKeys};
+  }
+  if (!has_kernel) return {{}, for_staged};
+  if (!rows.scale) return {{.as_stored = true}, products};
+  if (!is_extra && has_fixed_column_scales(run, rows)) {
+    return {{.as_stored = true}, products, DriverScales::kOfColumns};
+  }
+  if (converts_mx_blocks(block, rows)) {
+    return {{.as_stored = true, .scales_apart = static_cast<int>(rows.scale->width)}, products};
+  }
+  return {{}, for_staged};
 }
 
 }  // namespace splitcore

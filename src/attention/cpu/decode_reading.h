@@ -6,11 +6,17 @@
 
 namespace splitcore {
 
+// The scales that the driver applies around the products. The products apply MX scales themselves,
+// and other scales are applied when the rows are staged.
+enum class DriverScales : uint8_t {
+  kNone,
+  kOfKeys,     // K's multiply the scores, and V's multiply the weights.
+  kOfColumns,  // K's multiply the queries, and V's multiply the finished accumulator.
+};
+
 struct DecodeReading : Reading {
   const DecodeProducts* products = nullptr;  // [kDecodePanels]
-  // True if the driver must apply each key's scale: to its scores for K, or to its weights for V.
-  // The products apply MX scales themselves.
-  bool scales_keys = false;
+  DriverScales driver_scales = DriverScales::kNone;
 };
 
 enum class DecodeOperand : bool { kKeysOrValues, kExtraKeys };

@@ -13,8 +13,8 @@ struct Reading {
   // True if the kernels take the rows in their stored encoding. Dense rows are then read in place,
   // and others are gathered into a dense copy. Otherwise the rows are staged: converted to float32.
   bool as_stored = false;
-  // 0 if the kernels take values. Otherwise they take unscaled codes, and this many scales for each
-  // key: one for the whole key, or one for each MX block.
+  // If this is not 0, the kernels take unscaled codes, and this many scales for each key: one for
+  // the whole key, or one for each MX block.
   int scales_apart = 0;
 };
 
@@ -67,6 +67,11 @@ class OperandStrip {
   std::span<float> scales() {
     if (scales_ == nullptr && reading_.scales_apart != 0) scales_ = reader_.read_scales(head_);
     return {scales_, static_cast<size_t>(keys_.size() * reading_.scales_apart)};
+  }
+
+  // One scale for each column, if the head's keys all have the same. The caller may change them.
+  std::span<float> column_scales() {
+    return {reader_.read_column_scales(head_), static_cast<size_t>(width_)};
   }
 
   // The encoding of the rows that `view` returns.

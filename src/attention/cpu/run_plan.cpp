@@ -167,7 +167,9 @@ void run_pass(const RunContext& run, const Schedule& schedule, Workspace& worksp
 
 }  // namespace
 
-CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, int64_t batch) : tiling(tiling) {
+CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, const Workload& workload)
+    : tiling(tiling), batch_invariant(workload.batch_invariant) {
+  const int64_t batch = std::ssize(workload.sequences);
   for (const Schedule* schedule : {&passes.cascade, &passes.main}) {
     for (const Item& item : schedule->items) {
       merged_rows = std::max(merged_rows, ItemRunner::rows_to_merge(tiling, item));
@@ -196,7 +198,8 @@ void run_on_cpu(const CpuPlan& plan, const Passes& passes, const AttentionCall& 
                         *plan.tiling.set->rows,
                         std::span(workspace.sequences, call.batch),
                         workspace.parts,
-                        workspace.cascade_rows};
+                        workspace.cascade_rows,
+                        plan.batch_invariant};
   if (!passes.cascade_queries.empty()) {
     RunContext cascade = main;
     cascade.cascade_queries = passes.cascade_queries.data();

@@ -88,6 +88,9 @@ struct PanelKernels {
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
   // The same, but each weight is exp(score - new max) * 2^log2_top_weight, rounded to bfloat16.
   void (*rounding_softmax)(float* scores, int keys, PanelSoftmax& state);
+  // Multiplies each column of the accumulator by its factor. `factors` is padded to a whole vector.
+  // Only decode panels have this.
+  void (*scale_columns)(const float* factors, int width, float* accumulator);
   // Copies the accumulator to `staged`, as [rows][pitch].
   void (*unpack_accumulator)(const float* accumulator, int width, float* staged, int pitch);
 };

@@ -42,6 +42,7 @@ template <int kRows>
 constexpr PanelKernels decode_kernels() {
   PanelKernels kernels = common_kernels<kRows>();
   kernels.scale_keys = scale_keys<kRows>;
+  kernels.scale_columns = scale_columns<kRows>;
   kernels.unpack_accumulator = unpack_decode_accumulator<kRows>;
   return kernels;
 }

@@ -29,6 +29,18 @@ void unpack_decode_accumulator(const float* accumulator, int width, float* stage
   }
 }
 
+// Multiplies each column of the accumulator by its factor.
+template <int kRows>
+void scale_columns(const float* factors, int width, float* accumulator) noexcept {
+  for (int column = 0; column < width; column += kLanes) {
+    const Vec of_columns = load(factors + moved_back(column, width));
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row, accumulator += kLanes) {
+      store(accumulator, load(accumulator) * of_columns);
+    }
+  }
+}
+
 // `accumulate` sums a few vectors of columns in each sweep over the keys. It unrolls this many
 // keys.
 constexpr int kUnrolledKeys = 8;
