@@ -88,7 +88,7 @@ struct Sequences {
 enum class Compute : uint8_t {
   /// Meets the accuracy guarantee in docs/api.md.
   kExact,
-  /// Faster but approximate: prefill on the CPU computes both products on 8- and 16-bit integers,
+  /// Faster but approximate: prefill on the CPU computes both products on 8- or 16-bit integers,
   /// if the instruction set has kernels for that.
   kInt8,
 };
