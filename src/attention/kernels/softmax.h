@@ -53,7 +53,7 @@ class ExactWeights {
 class RoundedWeights {
  public:
   SPLITCORE_INLINE explicit RoundedWeights(Vec max)
-      : base_(is_moderate(max) | (max == -kInfinity) ? Vec{} : max),
+      : base_((is_moderate(max) | (max == -kInfinity)) ? Vec{} : max),
         top_(is_moderate(max) ? max : Vec{}),
         shift_(shift_for(top_)) {}
 

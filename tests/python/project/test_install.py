@@ -34,9 +34,9 @@ def test_python_package(tmp_path, monkeypatch):
 
     pip clones the last commit, and so does not see uncommitted changes.
     """
-    # The CUDA kernels and the optimiser each take minutes.
+    # The CUDA kernels, the optimiser and forced inlining each take minutes.
     monkeypatch.setenv("SPLITCORE_CUDA", "OFF")
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0 -DSPLITCORE_COMPACT")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=tmp_path)
     (wheel,) = tmp_path.glob("splitcore-*.whl")
 

@@ -185,6 +185,7 @@ struct FloatProducts {
         add_key(key + i);
       }
     }
+#pragma GCC unroll 1  // Otherwise g++ copies the body seven times.
     for (; key < strip.rows.count; ++key) add_key(key);
 
     constexpr float kFactor = kVectors == 1 ? 1 : Chunks::kFactor;
