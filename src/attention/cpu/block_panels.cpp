@@ -80,11 +80,19 @@ void BlockPanels::pack_queries(const RunContext& run, const Panel& panel, Packed
   reader_.locate(source, panel.kernels->rows,
                  [&](int index) { return run.index_of(panel.rows[index]); });
   reader_.read_values(0, staged_, pitch_);
-  for (int64_t row = 0; !column_scales.empty() && row < panel.kernels->rows; ++row) {
-    for (float* query = staged_ + row * pitch_; const float scale : column_scales)
-      *query++ *= scale;
+  float scale = run.call.scale;
+  if (!column_scales.empty()) {
+    // The softmax scale goes in first, so that a query overflows only if its product with a code of
+    // 1 does.
+    for (int64_t row = 0; row < panel.kernels->rows; ++row) {
+      for (float* query = staged_ + row * pitch_; const float of_column : column_scales) {
+        *query = *query * scale * of_column;
+        ++query;
+      }
+    }
+    scale = 1;
   }
-  pack(staged_, pitch_, static_cast<int>(source.data.width), run.call.scale, queries.floats);
+  pack(staged_, pitch_, static_cast<int>(source.data.width), scale, queries.floats);
   queries.packed_by = pack;
 }
 

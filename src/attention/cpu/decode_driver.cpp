@@ -40,9 +40,9 @@ KvCursor::Order DecodeDriver::walking_order() const {
 
 void DecodeDriver::set_sources(const KvRows& source) {
   using enum DecodeOperand;
-  keys_ = choose_decode_reading(run_, block_, source.k, kKeysOrValues);
+  keys_ = choose_decode_reading(run_, block_, source.k, kKeys);
   scratch_.keys.set_source(source.k, keys_);
-  values_ = choose_decode_reading(run_, block_, source.v, kKeysOrValues);
+  values_ = choose_decode_reading(run_, block_, source.v, kValues);
   scratch_.values.set_source(source.v, values_);
   if (source.k_extra) {
     extra_keys_ = choose_decode_reading(run_, block_, *source.k_extra, kExtraKeys);
@@ -71,6 +71,8 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   }
 }
 
+// Returns the panel's packed queries. K's column scales are converted only if they are needed to
+// pack them.
 inline const float* DecodeDriver::packed_queries(Panel& panel) {
   const PackQueries pack = keys_.products[panel.size].pack_queries;
   if (keys_.driver_scales == DriverScales::kOfColumns && panel.queries.packed_by != pack) {
@@ -130,8 +132,9 @@ void DecodeDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   }
 }
 
-// Turns the accumulators' sums of V's codes into sums of its values. A repair pass has set aside
-// the columns whose scales are not finite, so it scales them by zero.
+// Turns the accumulators' sums of V's codes into sums of its values. In a repair pass, a column
+// whose scale is not finite is scaled by zero, because `NonFiniteValues` adds its values
+// afterwards.
 void DecodeDriver::apply_column_scales(bool cleans_values) {
   for (int head = 0; head < block_.heads; ++head) {
     scratch_.values.select_head(block_.first_head + head);

@@ -10,8 +10,8 @@ namespace splitcore {
 // and other scales are applied when the rows are staged.
 enum class DriverScales : uint8_t {
   kNone,
-  kOfKeys,     // K's multiply the scores, and V's multiply the weights.
-  kOfColumns,  // K's multiply the queries, and V's multiply the finished accumulator.
+  kOfKeys,     // K's scales multiply the scores, and V's scales the weights.
+  kOfColumns,  // K's scales multiply the queries, and V's scales the finished accumulator.
 };
 
 struct DecodeReading : Reading {
@@ -19,7 +19,7 @@ struct DecodeReading : Reading {
   DriverScales driver_scales = DriverScales::kNone;
 };
 
-enum class DecodeOperand : bool { kKeysOrValues, kExtraKeys };
+enum class DecodeOperand : uint8_t { kKeys, kValues, kExtraKeys };
 
 // The rows keep their stored encoding wherever a kernel takes it. The choice does not depend on the
 // strides, and is the same in a repair pass, so that neither changes a result's bits.

@@ -20,8 +20,10 @@ void NonFiniteValues::reset(int block_rows) { std::fill_n(credited_, block_rows 
 
 void NonFiniteValues::extract(OperandStrip& values) {
   const auto is_finite = [](float value) { return std::isfinite(value); };
-  // Every code is below 2^16.
-  const auto keeps_codes_finite = [](float scale) { return std::abs(scale) < 0x1p112F; };
+  // The kernels multiply MX codes by their scales, which can overflow. Every code is below 2^16, so
+  // that takes a scale of at least 2^112.
+  const float least_unsafe = values.has_mx_blocks() ? 0x1p112F : INFINITY;
+  const auto is_safe = [=](float scale) { return std::abs(scale) < least_unsafe; };
   count_ = 0;
   const float* row = values.staged();
   const std::span<float> scales = values.scales();
@@ -29,8 +31,7 @@ void NonFiniteValues::extract(OperandStrip& values) {
   const int64_t scales_per_key = std::ssize(scales) / keys.size();
   for (int64_t key = keys.begin; key < keys.end; ++key, row += values.pitch()) {
     const std::span of_key = scales.subspan((key - keys.begin) * scales_per_key, scales_per_key);
-    if (std::ranges::all_of(of_key, keeps_codes_finite) && kernels_.all_finite(row, width_))
-      continue;
+    if (std::ranges::all_of(of_key, is_safe) && kernels_.all_finite(row, width_)) continue;
     float* const extracted = extracted_ + count_ * width_;
     for (int64_t column = 0; column < width_; ++column) {
       const int64_t block = scales_per_key > 1 ? column / kMxBlock : 0;
@@ -40,7 +41,7 @@ void NonFiniteValues::extract(OperandStrip& values) {
     std::ranges::replace_if(of_key, std::not_fn(is_finite), 0.0F);
     keys_[count_++] = key;
   }
-  // This loop comes last, because it may overwrite the staged rows.
+  // This loop comes last, because `zero_element` may reuse the buffer of the staged rows.
   for (int64_t index = 0; index < count_; ++index) {
     for (int64_t column = 0; column < values.width(); ++column) {
       if (extracted_[index * width_ + column] != 0) values.zero_element(keys_[index], column);

@@ -13,8 +13,8 @@ struct Reading {
   // True if the kernels take the rows in their stored encoding. Dense rows are then read in place,
   // and others are gathered into a dense copy. Otherwise the rows are staged: converted to float32.
   bool as_stored = false;
-  // If this is not 0, the kernels take unscaled codes, and this many scales for each key: one for
-  // the whole key, or one for each MX block.
+  // How many scales of each key are kept apart from its codes: one for the whole key, or one for
+  // each MX block. With 0, staged rows hold values, and stored rows come without any scales.
   int scales_apart = 0;
 };
 
@@ -78,6 +78,7 @@ class OperandStrip {
   Encoding encoding() const {
     return reading_.as_stored ? encoding_of(source_->data.dtype) : kFloat32Row;
   }
+  bool has_mx_blocks() const { return source_->mx_axis.has_value(); }
   Range keys() const { return keys_; }
   int width() const { return width_; }
   int pitch() const { return pitch_; }

@@ -41,7 +41,7 @@ struct RunContext {
   std::span<const Sequence> sequences;
   PartialRows parts;         // The results of the items of split blocks.
   PartialRows cascade_rows;  // The results of the cascade pass, by `Sequence::cascade_row`.
-  bool batch_invariant;
+  bool batch_invariant;      // The plan's option of that name.
   const CascadeQuery* cascade_queries = nullptr;  // Null in the main pass.
   bool hooks_adjust_weights = call.hooks != nullptr && call.hooks->adjusts_weights();
   // True if the softmax rounds every weight to a bfloat16 value, as the bfloat16 dot products need.

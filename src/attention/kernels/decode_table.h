@@ -33,7 +33,7 @@ struct DecodeTable {
   // The kernels load a row's last columns so that the load ends with the row. So rows must be at
   // least this wide, or be padded with zeros to this width.
   int least_width;
-  // For floats and for codes. The driver applies any scale of a whole key.
+  // For floats and for codes. The driver applies any scales of whole keys or columns.
   DecodeProducts plain[kEncodings][kDecodePanels];
   // For MX codes whose rows are whole blocks.
   DecodeProducts block_scaled[kEncodings][kDecodePanels];

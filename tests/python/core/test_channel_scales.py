@@ -5,7 +5,7 @@ import pytest
 
 import splitcore as sc
 from arrays import DTYPES, assert_same_bits, qkv
-from reference import check
+from reference import check, reference
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -74,3 +74,22 @@ def test_large_scales_do_not_overflow_on_the_way():
     q, k, v = cache(700)
     v = with_parts(v, np.full_like(v.data, 100), np.full_like(v.scale, 3e36))
     np.testing.assert_allclose(sc.attention(q / 100, k, v), 3e38, rtol=1e-4)
+
+
+def test_a_large_scale_of_k_overflows_only_if_the_score_does():
+    q, k, v = cache(8)
+    k.scale[..., 1], k.data[..., 1] = 1e36, np.arange(8) == 3
+    out = sc.attention(np.full_like(q, 1e3), k, v, scale=1e-3)
+    np.testing.assert_allclose(out[0, ::2, 0], v.dequantize()[0, :, 3], rtol=1e-6)
+
+
+def test_a_float32_output_keeps_float32_accuracy():
+    q, k, v = cache(300)
+    np.testing.assert_allclose(sc.attention(q, k, v), reference(q, k, v)[0], atol=1e-5)
+
+
+def test_the_strides_of_the_scales_change_no_bit():
+    q, k, v = cache(100)
+    views = [with_parts(x, x.data, np.broadcast_to(x.scale, x.data.shape)) for x in (k, v)]
+    copies = [with_parts(x, x.data, x.scale.copy()) for x in views]
+    assert_same_bits(sc.attention(q, *views), sc.attention(q, *copies))

@@ -51,9 +51,28 @@ def test_small_weights_beside_attention_sinks(format, dtype, sinks, lead):
     assert_within_twice_plain_error(*with_sinks(sinks, lead, format, dtype))
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@each_16_bit_dtype
+def test_a_sink_beside_a_quiet_channel_that_has_its_own_scale(format, dtype):
+    q, k, v = with_sinks(1, 12, "int8", dtype)
+    v = v.dequantize()
+    v[..., 3] = 0.01
+    assert_within_twice_plain_error(q, k, sc.quantize(v, format, per="channel"))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_errors_do_not_add_up_over_many_strips_with_sinks(format):
+    q, k = np.zeros((1, 4, 1, 64), DTYPES[2]), np.zeros((1, 1, 8192, 64), DTYPES[2])
+    v = np.full(k.shape, 100, np.float32)
+    q[..., 0] = 8
+    k[:, :, :4, 0] = k[:, :, ::32, 0] = 11.25
+    v[:, :, 32::32] = 0
+    assert_within_twice_plain_error(q, k, sc.quantize(v, format, per="tensor"))
+
+
 @each_format
 def test_a_row_with_sinks_leaves_the_rows_beside_it_alone(format):
-    q, k, v = with_sinks(2, 11, format, np.float16)
+    q, k, v = with_sinks(2, 11, format, DTYPES[2])
     q[:, 1:, :, 0] = 0
     beside_sinks = sc.attention(q, k, v)
     q[:, 0, :, 0] = 0

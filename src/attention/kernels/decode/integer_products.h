@@ -26,7 +26,7 @@ SPLITCORE_INLINE Vec int16_unit(const float* values, int count) {
 }
 
 // True if a few huge channels of a query leave the others too few bits: if over a quarter of the
-// channels that are not zero are below 256 units.
+// channels that are not zero would have fewer bits than the 8 of bfloat16.
 SPLITCORE_INLINE bool has_huge_channels(const float* query, int width, Vec unit) {
   Vec excess{};
   for (int column = 0; column < width; column += kLanes) {
@@ -138,11 +138,32 @@ struct IntegerProducts {
     return rows;
   }
 
+  // The rounding errors of a strip's weights, in units. Lane i is for row i % kRows.
+  class RoundingErrors {
+   public:
+    SPLITCORE_INLINE void add(Vec errors) {
+      sum_ += errors;
+      sum_of_sizes_ += magnitude(errors);
+    }
+
+    // The most that they can change a sum, if no code of V exceeds 1. Errors that mostly
+    // have one sign do not cancel between strips, so they count for each of a segment's 256 strips.
+    SPLITCORE_INLINE Vec bound() const {
+      const Vec sizes = ScoreLayout<kRows>::total(sum_of_sizes_);
+      return magnitude(ScoreLayout<kRows>::total(sum_)) > sizes * 0.75F ? sizes * 256 : sizes;
+    }
+
+   private:
+    Vec sum_{};
+    Vec sum_of_sizes_{};
+  };
+
   // Accumulates the columns [column, end) with these weights, which it pads.
   //
-  // The weights' rounding errors go with the largest weight. They show if that weight adds little
-  // to the sums, as when it belongs to an attention sink whose V is near zero. So if a row's errors
-  // could reach 2^-10 of its largest sum, a second pass accumulates them too.
+  // The weights' rounding errors are proportional to the largest weight. They show if that weight
+  // adds little to the sums, as when it belongs to an attention sink whose V is near zero. So if a
+  // row's errors could reach 2^-10 of its largest sum, which is float16's last place, a second pass
+  // accumulates them too.
   SPLITCORE_INLINE static void accumulate_columns(float* weights, const ValueRows& rows, int column,
                                                   int end, Prefetcher& prefetcher,
                                                   const PanelSoftmax& state, float* accumulator) {
@@ -153,15 +174,16 @@ struct IntegerProducts {
       const Vec units = weight * inverse;
       return units - to_floats(round_to_int32(units));
     };
-    Vec errors{};
+    RoundingErrors errors;
     PairedWeights paired;
     paired.fill(weights, rows.count, [&](Vec first, Vec second) {
-      errors += magnitude(error_of(first)) + magnitude(error_of(second));
+      errors.add(error_of(first));
+      errors.add(error_of(second));
       return round_to_int16(first * inverse, second * inverse);
     });
     paired.unit = unit * Words::kFactor;
     paired.rescale = load(state.rescale);
-    const Vec worst_error = ScoreLayout<kRows>::total(errors) * Words::kLargest * paired.unit;
+    const Vec worst_error = errors.bound() * Words::kLargest * paired.unit;
 
     // Both passes share one loop, so that the sweeps are compiled once.
     for (bool is_second = false;; is_second = true) {

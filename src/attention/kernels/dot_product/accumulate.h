@@ -163,7 +163,7 @@ struct DotAccumulate {
   // float32 [count][kRows], and is packed here. The accumulator has PrefillPanel's layout.
   //
   // Beside a dominant key, such as an attention sink, 8 bits would round most weights to zero. The
-  // weights below 16 units then get a pass of their own, with a finer unit.
+  // weights whose codes would be below 16 then get a pass of their own, with a finer unit.
   template <int kVectors>
   static void accumulate(const float* weights, const PackedStrip& values, int first, int count,
                          const Lookahead& ahead, const PanelSoftmax& state,
