@@ -39,6 +39,7 @@ target_include_directories(
   PRIVATE .)
 target_link_libraries(splitcore PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(splitcore splitcore_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(splitcore PROPERTIES UNITY_BUILD ${SPLITCORE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 
 if(cuda_built)
   include(cuda.cmake)

@@ -14,7 +14,7 @@ namespace splitcore {
 namespace {
 
 // The fewest elements that are worth a task. Merging them takes about 5 microseconds on Zen 3.
-constexpr int64_t kMinTaskElements = 16384;
+constexpr int64_t kMinTaskMergedElements = 16384;
 
 // The address of the row at `index`, which has an entry for each axis before the width.
 template <class Void>
@@ -61,7 +61,7 @@ void merge_results(std::span<const PartialResult> parts, const Outputs& outputs,
   const Dims& shape = parts.front().lse.shape;
   const int64_t rows = product(shape);
   const int64_t elements = rows * outputs.out.shape[shape.rank()];
-  const int tasks = task_count(executor, ceil_div(elements, kMinTaskElements));
+  const int tasks = task_count(executor, ceil_div(elements, kMinTaskMergedElements));
   run_tasks(executor, tasks, [&](int task) {
     const Range own = even_piece(rows, tasks, task);
     Dims index = shape;

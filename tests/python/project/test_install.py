@@ -36,7 +36,8 @@ def test_python_package(tmp_path, monkeypatch):
     """
     # The CUDA kernels, the optimiser and forced inlining each take minutes.
     monkeypatch.setenv("SPLITCORE_CUDA", "OFF")
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0 -DSPLITCORE_COMPACT")
+    settings = "CMAKE_CXX_FLAGS_RELEASE=-O0 -DSPLITCORE_COMPACT;SPLITCORE_UNITY_BUILD=ON"
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", settings)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=tmp_path)
     (wheel,) = tmp_path.glob("splitcore-*.whl")
 
