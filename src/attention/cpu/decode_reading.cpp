@@ -44,7 +44,7 @@ const DecodeProducts* products_for(const DecodeTable* table, const StoredRows& r
 }
 
 // True if the integer products are accurate enough for these rows. They round queries and weights
-// to 16 bits, which does not show in a bfloat16 output. The accuracy guarantee also allows it for
+// to 16 bits, which hardly shows in a bfloat16 output. The accuracy guarantee also allows it for
 // any output from an int8 cache whose columns share their scales.
 //
 // If V's columns have scales of their own, the kernel cannot tell which of its sums matter, and so
