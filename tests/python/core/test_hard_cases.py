@@ -83,17 +83,6 @@ def test_a_hidden_nan_code_changes_no_bit(group, format, size):
     assert_same_bits(out[:, :, 0], clean[:, :, 0])
 
 
-def test_a_hidden_nan_leaves_a_huge_value_with_a_small_weight_finite():
-    codes = np.ones((1, 1, 3, 16), CODE_DTYPES["fp8_e4m3"])
-    codes[0, 0, 1] = 448
-    v = sc.Quantized(codes, 1e36, format="fp8_e4m3")
-    arguments = {"q": column(1), "k": column(0, -10, 0), "mask": sc.Mask(keep=np.arange(3) < 2)}
-    clean = sc.attention(v=v, **arguments)
-    codes[0, 0, 2] = np.nan
-    assert np.isfinite(clean).all()
-    assert_same_bits(sc.attention(v=v, **arguments), clean)
-
-
 @both_kernels
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 @pytest.mark.parametrize("dtype", DTYPES)

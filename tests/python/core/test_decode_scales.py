@@ -1,11 +1,11 @@
-"""Decode applies scales per channel to the queries and to the sums, and not to every code."""
+"""The CPU's decode applies scales to the queries, weights or sums, and not to every code."""
 
 import numpy as np
 import pytest
 
 import splitcore as sc
-from arrays import DTYPES, assert_same_bits, qkv
-from reference import check, reference
+from arrays import DTYPES, assert_same_bits, column, qkv
+from reference import CODE_DTYPES, check, reference
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -93,3 +93,14 @@ def test_the_strides_of_the_scales_change_no_bit():
     views = [with_parts(x, x.data, np.broadcast_to(x.scale, x.data.shape)) for x in (k, v)]
     copies = [with_parts(x, x.data, x.scale.copy()) for x in views]
     assert_same_bits(sc.attention(q, *views), sc.attention(q, *copies))
+
+
+def test_a_hidden_nan_leaves_a_huge_value_with_a_small_weight_finite():
+    codes = np.ones((1, 1, 3, 16), CODE_DTYPES["fp8_e4m3"])
+    codes[0, 0, 1] = 448
+    v = sc.Quantized(codes, 1e36, format="fp8_e4m3")
+    arguments = {"q": column(1), "k": column(0, -10, 0), "mask": sc.Mask(keep=np.arange(3) < 2)}
+    clean = sc.attention(v=v, **arguments)
+    codes[0, 0, 2] = np.nan
+    assert np.isfinite(clean).all()
+    assert_same_bits(sc.attention(v=v, **arguments), clean)
