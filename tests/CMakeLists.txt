@@ -10,6 +10,15 @@ else()
   file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
 endif()
 
+# This file takes the longest to compile. It comes first, so that it does not end the build alone.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_library(model_sets OBJECT support/model_sets.cpp)
+  target_include_directories(model_sets PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  # The ABI warning does not apply: no vector wider than the baseline's registers leaves its file.
+  target_compile_options(model_sets PRIVATE -O1 -Wno-psabi)
+  target_link_libraries(model_sets PRIVATE splitcore::splitcore GTest::gtest)
+endif()
+
 add_executable(splitcore_tests ${test_sources})
 target_include_directories(splitcore_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(splitcore_tests PRIVATE splitcore::splitcore GTest::gtest_main)

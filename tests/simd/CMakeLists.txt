@@ -12,11 +12,6 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(widths 8 16)
-  add_library(model_sets OBJECT ../support/model_sets.cpp)
-  target_include_directories(model_sets PRIVATE .. ${PROJECT_SOURCE_DIR}/src)
-  # The ABI warning does not apply: no vector wider than the baseline's registers leaves its file.
-  target_compile_options(model_sets PRIVATE -O1 -Wno-psabi)
-  target_link_libraries(model_sets PRIVATE splitcore::splitcore GTest::gtest)
   target_link_libraries(splitcore_tests PRIVATE model_sets)
   target_link_libraries(list_sets PRIVATE model_sets)
 else()
