@@ -40,7 +40,7 @@ std::variant<CpuPlan, cuda::GpuPlan> AttentionPlan::plan_for_device(Device devic
   const Tiling tiling(active_set(), shape_);
   model_ = tiling.machine_model(workers);
   passes_ = plan_passes(workload(), problem_.shared_prefix_len, model_);
-  return CpuPlan(tiling, passes_, workload());
+  return CpuPlan(tiling, passes_, std::ssize(bands_));
 }
 
 std::shared_ptr<const AttentionPlan> AttentionPlan::from_user(Problem problem,

@@ -167,9 +167,7 @@ void run_pass(const RunContext& run, const Schedule& schedule, Workspace& worksp
 
 }  // namespace
 
-CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, const Workload& workload)
-    : tiling(tiling), batch_invariant(workload.batch_invariant) {
-  const int64_t batch = std::ssize(workload.sequences);
+CpuPlan::CpuPlan(const Tiling& tiling, const Passes& passes, int64_t batch) : tiling(tiling) {
   for (const Schedule* schedule : {&passes.cascade, &passes.main}) {
     for (const Item& item : schedule->items) {
       merged_rows = std::max(merged_rows, ItemRunner::rows_to_merge(tiling, item));
@@ -199,7 +197,7 @@ void run_on_cpu(const CpuPlan& plan, const Passes& passes, const AttentionCall& 
                         std::span(workspace.sequences, call.batch),
                         workspace.parts,
                         workspace.cascade_rows,
-                        plan.batch_invariant};
+                        /*batch_invariant=*/passes.main.cut_rule == CutRule::kFixed};
   if (!passes.cascade_queries.empty()) {
     RunContext cascade = main;
     cascade.cascade_queries = passes.cascade_queries.data();

@@ -11,10 +11,9 @@ namespace splitcore {
 
 // The part of an `AttentionPlan` that only the CPU needs.
 struct CpuPlan {
-  CpuPlan(const Tiling& tiling, const Passes& passes, const Workload& workload);
+  CpuPlan(const Tiling& tiling, const Passes& passes, int64_t batch);
 
   Tiling tiling;
-  bool batch_invariant;
   int merged_rows = 0;        // See `ItemRunner`.
   int64_t scratch_bytes = 0;  // One task's scratch memory, in whole pages.
   // The size of a workspace that the caller provides, which has scratch memory for every worker.
