@@ -64,6 +64,13 @@ RowList listed(RowList rows) {
   return rows;
 }
 
+// Scales that leave their operand as it is, however often a kernel applies them.
+const float* make_ones(int count) {
+  float* const ones = make_floats(count);
+  std::fill_n(ones, count, 1.0F);
+  return ones;
+}
+
 void add_query_packing(const InstructionSet& set, const std::string& name, const Buffers& b,
                        PackQueries pack) {
   const auto call = [=] { pack(b.staged, b.pitch, b.width, 0.1F, b.queries); };
@@ -87,8 +94,7 @@ void add_prefill_products(const InstructionSet& set, const std::string& name, in
 void add_decode_products(const InstructionSet& set, const std::string& name,
                          const DecodeTable& table, int size, int width) {
   const int scale_count = (kDecodeKeys + kRowListSlack) * width / Scaling::kBlockWidth;
-  float* const scales = make_floats(scale_count);
-  std::fill_n(scales, scale_count, 1.0F);
+  const float* const scales = make_ones(scale_count);
   const auto add_products = [&](const std::string& prefix, const DecodeProducts& products,
                                 const RowList& stored) {
     if (products.score == nullptr) return;
@@ -132,8 +138,7 @@ void add_score_stages(const InstructionSet& set, const std::string& name, const 
   add_stage("/hide_outside",
             [=, &panel](const Buffers& b) { panel.hide_outside(half_hidden, keys, b.scores); });
   if (panel.scale_keys == nullptr) return;
-  float* const ones = make_floats(keys + kMaxLanes);
-  std::fill_n(ones, keys, 1.0F);
+  const float* const ones = make_ones(keys + kMaxLanes);
   add_stage("/scale_keys",
             [=, &panel](const Buffers& b) { panel.scale_keys(ones, keys, b.scores); });
 }
@@ -153,8 +158,7 @@ void add_panel(const InstructionSet& set, int size, bool is_decode) {
       add_prefill_products(set, name, size, width);
       continue;
     }
-    float* const ones = make_floats(width + kMaxLanes);
-    std::fill_n(ones, width, 1.0F);
+    const float* const ones = make_ones(width + kMaxLanes);
     add(set, name + "/scale_columns", b.over_queries(),
         [=, &panel] { panel.scale_columns(ones, width, b.accumulator); });
     for (const auto& [suffix, table] : {std::pair{"/floats", kernels.float_decode},
