@@ -28,5 +28,5 @@ expect_sets(max "neon-bf16 neon-dot neon portable")
 run_set(cortex-a53 neon */neon:Attention.*:Split.*)
 run_set(cortex-a53 portable */portable)
 # An extension changes only the packed products.
-run_set(neoverse-n1 neon-dot Native*/neon_dot:*Int8*/neon_dot)
+run_set(neoverse-n1 neon-dot Native*/neon_dot:*Prefill*/neon_dot:*Int8*/neon_dot)
 run_set(max neon-bf16 Native*/neon_bf16:*BFloat16*/neon_bf16)
