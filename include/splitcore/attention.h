@@ -93,6 +93,14 @@ enum class Compute : uint8_t {
   kInt8,
 };
 
+/// Dropout zeroes each weight with `probability`, after the softmax, and divides the others by
+/// 1 - probability. Which weights drop depends only on the seed, the sequence, the head, the query
+/// and the key. It runs only on the CPU.
+struct Dropout {
+  double probability = 0;             ///< At least 0, and below 1.
+  std::optional<uint64_t> seed = {};  ///< Required unless `probability` is 0.
+};
+
 /// How a score is computed from a query and a key:
 ///   score = softcap * tanh(scale * q.k / softcap) + bias - alibi_slope * |p - j|
 /// Here p is the query's position and j is the key's, as `Mask` defines them. Without `softcap`,
@@ -110,6 +118,7 @@ struct Scoring {
   /// the head's rows.
   std::optional<TensorView> sinks = {};
   Compute compute = Compute::kExact;
+  Dropout dropout = {};
 };
 
 /// The optional arguments of `attention`. By default, every query sees every key of its sequence.

@@ -4,6 +4,7 @@
 #include "splitcore/attention.h"
 #include "splitcore/error.h"
 #include "splitcore/executor.h"
+#include "splitcore/gradients.h"
 #include "splitcore/info.h"
 #include "splitcore/kv_cache.h"
 #include "splitcore/mask.h"

@@ -54,7 +54,7 @@ void init_options(BorrowedOptions* self, std::optional<double> scale, nb::handle
                   std::optional<double> softcap, nb::handle alibi_slopes, nb::handle sinks,
                   nb::handle q_lens, nb::handle kv_lens, nb::handle q_starts, nb::handle kv_starts,
                   nb::handle page_table, const Pair& shared_prefix, const Pair& qk_extra,
-                  nb::handle compute) {
+                  nb::handle compute, double dropout, std::optional<uint64_t> seed) {
   BorrowedOptions options;
   BorrowedViews& views = options.views;
   options.scoring = {.scale = as_float(scale),
@@ -62,7 +62,8 @@ void init_options(BorrowedOptions* self, std::optional<double> scale, nb::handle
                      .softcap = as_float(softcap),
                      .alibi_slopes = views.optional_view(alibi_slopes, "alibi_slopes"),
                      .sinks = views.optional_view(sinks, "sinks"),
-                     .compute = compute.is_none() ? Compute::kExact : compute_named(compute)};
+                     .compute = compute.is_none() ? Compute::kExact : compute_named(compute),
+                     .dropout = {dropout, seed}};
   borrow_lengths(views, q_lens, "q_lens", options.q_lens, options.on_gpu.q_lens);
   borrow_lengths(views, kv_lens, "kv_lens", options.kv_lens, options.on_gpu.kv_lens);
   borrow_lengths(views, q_starts, "q_starts", options.q_starts, options.on_gpu.q_starts);
@@ -102,7 +103,8 @@ void bind_attention_options(nb::module_& module) {
       .def("__init__", &init_options, "scale"_a.none(), "bias"_a.none(), "softcap"_a.none(),
            "alibi_slopes"_a.none(), "sinks"_a.none(), "q_lens"_a.none(), "kv_lens"_a.none(),
            "q_starts"_a.none(), "kv_starts"_a.none(), "page_table"_a.none(),
-           "shared_prefix"_a.none(), "qk_extra"_a.none(), "compute"_a.none());
+           "shared_prefix"_a.none(), "qk_extra"_a.none(), "compute"_a.none(), "dropout"_a,
+           "seed"_a.none());
 }
 
 }  // namespace splitcore::binding

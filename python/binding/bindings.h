@@ -12,6 +12,7 @@ void bind_attention(nanobind::module_& module);
 void bind_attention_options(nanobind::module_& module);
 void bind_bands(nanobind::module_& module);
 void bind_caches(nanobind::module_& module);
+void bind_gradients(nanobind::module_& module);
 void bind_inspect(nanobind::module_& module);
 void bind_sdpa(nanobind::module_& module);
 void bind_split(nanobind::module_& module);

@@ -5,20 +5,22 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from splitcore import _native
 from splitcore._arrays import Array, ArrayT, borrow, kind_of
-from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borrow_options
+from splitcore._call import (
+    AttentionKeywords,
+    Compute,
+    Lengths,
+    Operand,
+    attend,
+    borrow_options,
+    default_seed,
+)
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, borrow_mask
 from splitcore._quantized import Layout
+from splitcore._tensor_checks import GradientsNeeded
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class AttentionKeywords(RunKeywords, total=False):
-    """The keywords of `attention` that do not change the result's type, for its overloads."""
-
-    mask: Mask | None
-    batch_invariant: bool
 
 
 @overload
@@ -83,13 +85,16 @@ def attention(
     qk_extra: tuple[Operand, Operand] | None = None,
     batch_invariant: bool = False,
     compute: Compute = "exact",
+    dropout: float = 0.0,
+    seed: int | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     out_dtype: Any = None,
 ) -> Any:
     """Computes softmax(scale * q.k + bias) v over the keys that `mask` leaves visible.
 
-    The score matrix is never stored. The shapes below are those of the default layout.
+    The score matrix is never stored. PyTorch tensors on the CPU take part in autograd. The shapes
+    below are those of the default layout.
 
     Args:
         q: [batch, q_heads, queries, head_dim].
@@ -117,6 +122,10 @@ def attention(
             the batch, the paging and the thread count are.
         compute: "exact" or "int8". In long prefill, "int8" does the matrix products in 8-bit
             integers, which is faster but approximate.
+        dropout: the probability of zeroing each weight after the softmax. The other weights are
+            divided by 1 - dropout.
+        seed: decides which weights drop. For PyTorch tensors, it defaults to one that is drawn from
+            PyTorch's generator. Other arrays need a seed.
         return_lse: also return the log-sum-exp, the natural log of each row's softmax denominator.
         out: an array to write the result to. It must not overlap an input.
         out_dtype: the inputs' dtype (the default) or float32. If q, k and v are all quantised, it
@@ -127,26 +136,60 @@ def attention(
         `return_lse`, the pair (out, lse), where lse is float32 [batch, q_heads, queries]. A row
         that sees no key is 0, and its lse is -inf, or its sink if it has one.
     """
-    options = borrow_options(
-        q,
-        scale,
-        bias,
-        softcap,
-        alibi_slopes,
-        sinks,
-        q_lens,
-        kv_lens,
-        q_starts,
-        kv_starts,
-        page_table,
-        shared_prefix,
-        qk_extra,
-        compute,
-    )
-    borrowed_mask = None if mask is None else borrow_mask(mask)
-    return attend(
-        q, k, v, layout, options, borrowed_mask, return_lse, out, out_dtype, bool(batch_invariant)
-    )
+    if seed is None and dropout:
+        seed = default_seed(q, dropout)
+    # Borrowing a tensor finds out whether it needs gradients, so inference pays for no other test.
+    try:
+        options = borrow_options(
+            q,
+            scale,
+            bias,
+            softcap,
+            alibi_slopes,
+            sinks,
+            q_lens,
+            kv_lens,
+            q_starts,
+            kv_starts,
+            page_table,
+            shared_prefix,
+            qk_extra,
+            compute,
+            dropout,
+            seed,
+        )
+        native_mask = None if mask is None else borrow_mask(mask)
+        return attend(
+            q, k, v, layout, options, native_mask, return_lse, out, out_dtype, bool(batch_invariant)
+        )
+    except GradientsNeeded:
+        pass
+    from splitcore._torch import autograd
+
+    keywords = {
+        "layout": layout,
+        "mask": mask,
+        "scale": scale,
+        "bias": bias,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "q_lens": q_lens,
+        "kv_lens": kv_lens,
+        "q_starts": q_starts,
+        "kv_starts": kv_starts,
+        "page_table": page_table,
+        "shared_prefix": shared_prefix,
+        "qk_extra": qk_extra,
+        "compute": compute,
+        "dropout": dropout,
+        "seed": seed,
+        "batch_invariant": batch_invariant,
+        "return_lse": return_lse,
+        "out": out,
+        "out_dtype": out_dtype,
+    }
+    return autograd.attention(q, k, v, keywords)
 
 
 @outside_graphs
@@ -166,13 +209,19 @@ def merge(outs: Iterable[ArrayT], lses: Iterable[Array]) -> tuple[ArrayT, Any]:
         raise ValueError(
             f"outs has {len(outs)} entries and lses {len(lses)}; expected as many, and at least 1"
         )
-    first: Array = outs[0]
-    kind = kind_of(first.__class__)
-    out, lse = _native.merge(
-        [borrow(part, f"outs[{index}]") for index, part in enumerate(outs)],
-        [borrow(part, f"lses[{index}]") for index, part in enumerate(lses)],
-        kind.allocate,
-        first,
-        kind.stream(first),
-    )
-    return kind.publish(out, first), kind.publish(lse, first)
+    try:
+        borrowed_outs = [borrow(part, f"outs[{index}]") for index, part in enumerate(outs)]
+        borrowed_lses = [borrow(part, f"lses[{index}]") for index, part in enumerate(lses)]
+    except GradientsNeeded:
+        pass
+    else:
+        first: Array = outs[0]
+        kind = kind_of(first.__class__)
+        out, lse = _native.merge(
+            borrowed_outs, borrowed_lses, kind.allocate, first, kind.stream(first)
+        )
+        return kind.publish(out, first), kind.publish(lse, first)
+    from splitcore._torch import autograd
+
+    merged: tuple[Any, Any] = autograd.merge(outs, lses)
+    return merged

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from splitcore import _native
 from splitcore._arrays import (
     Array,
+    TorchKind,
     as_floats,
     borrow,
     borrow_output,
@@ -14,7 +15,8 @@ from splitcore._arrays import (
     is_on_gpu,
     kind_of,
 )
-from splitcore._numbers import integers, real
+from splitcore._mask import Mask
+from splitcore._numbers import as_seed, integers, real
 from splitcore._quantized import Layout, Quantized, borrow_operand, data_of
 
 Lengths = Sequence[int] | Array
@@ -39,6 +41,15 @@ class RunKeywords(TypedDict, total=False):
     shared_prefix: tuple[Operand, Operand] | None
     qk_extra: tuple[Operand, Operand] | None
     compute: Compute
+    dropout: float
+    seed: int | None
+
+
+class AttentionKeywords(RunKeywords, total=False):
+    """The same for `attention` and `attention_backward`."""
+
+    mask: Mask | None
+    batch_invariant: bool
 
 
 def borrow_options(
@@ -56,6 +67,8 @@ def borrow_options(
     shared_prefix: tuple[Operand, Operand] | None = None,
     qk_extra: tuple[Operand, Operand] | None = None,
     compute: Compute = "exact",
+    dropout: float = 0.0,
+    seed: int | None = None,
 ) -> _native.Options | None:
     """Returns the options in the form that C++ takes, or None if all have their defaults.
 
@@ -64,8 +77,10 @@ def borrow_options(
     if (
         scale is bias is softcap is alibi_slopes is sinks is None
         and q_lens is kv_lens is q_starts is kv_starts is None
-        and page_table is shared_prefix is qk_extra is None
+        and page_table is shared_prefix is qk_extra is seed is None
         and compute == "exact"
+        and dropout.__class__ is float
+        and dropout == 0
     ):
         return None
     like = data_of(q)
@@ -83,7 +98,18 @@ def borrow_options(
         None if shared_prefix is None else _borrow_pair(shared_prefix, "shared_prefix"),
         None if qk_extra is None else _borrow_pair(qk_extra, "qk_extra"),
         compute,
+        dropout if dropout.__class__ is float else real(dropout, "dropout"),
+        None if seed is None else as_seed(seed),
     )
+
+
+def default_seed(q: Operand, dropout: float) -> int | None:
+    """Draws a seed from PyTorch's generator, if the call has dropout and q is a tensor."""
+    if real(dropout, "dropout") == 0 or not isinstance(kind_of(data_of(q).__class__), TorchKind):
+        return None
+    from splitcore._torch.autograd import draw_seed
+
+    return draw_seed()
 
 
 def _borrow_floats(values: Any, name: str, like: Array) -> object:

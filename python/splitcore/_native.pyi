@@ -80,6 +80,8 @@ class Options:
         shared_prefix: tuple[object, object] | None,
         qk_extra: tuple[object, object] | None,
         compute: str,
+        dropout: float,
+        seed: int | None,
     ) -> None: ...
 
 class Plan:
@@ -111,6 +113,31 @@ def attention(
     like: Any,
     stream: int,
 ) -> tuple[Any, Any]: ...
+def attention_backward(
+    q: object,
+    k: object,
+    v: object,
+    layout: str,
+    options: Options | None,
+    mask: Mask | None,
+    batch_invariant: bool,
+    out: object,
+    lse: object,
+    d_out: object,
+    d_lse: object,
+    gradients: list[object],
+) -> None: ...
+def merge_backward(
+    outs: list[object],
+    lses: list[object],
+    d_out: object,
+    d_lse: object,
+    d_outs: list[object],
+    d_lses: list[object],
+) -> None: ...
+def kept_weights(
+    dropout: float, seed: int, sequence: int, heads: int, queries: int, keys: int
+) -> Any: ...
 def sdpa_if_plain(
     torch: TorchTensors,
     query: Any,

@@ -56,6 +56,16 @@ def integer(value: Any, name: str) -> int:
     return int(number)
 
 
+def as_seed(value: Any) -> int:
+    """Returns dropout's seed. It may use all 64 bits, as those of `torch.seed()` do."""
+    number = value if type(value) is int else _plain(value, "seed")
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise TypeError(f"seed is {number!r}; expected an integer")
+    if not 0 <= number < 2 * _INT64_END:
+        raise ValueError(f"seed is {number}; expected an integer from 0 to 2^64 - 1")
+    return int(number)
+
+
 def integers(values: Any, name: str) -> list[int]:
     """Returns a list of 64-bit integers, given a list or an array shaped [n] or [n, 1]."""
     entries = values if type(values) is list else _plain(values, name)

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from splitcore import _native
 from splitcore._arrays import Array, ArrayT, borrow_output, dtype_name, is_on_gpu, kind_of
-from splitcore._call import Compute, Lengths, Operand, RunKeywords, attend, borrow_options
+from splitcore._call import (
+    Compute,
+    Lengths,
+    Operand,
+    RunKeywords,
+    attend,
+    borrow_options,
+    default_seed,
+)
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask, borrow_mask
 from splitcore._numbers import integer, integers
@@ -103,6 +111,8 @@ class Plan:
         shared_prefix: tuple[Operand, Operand] | None = None,
         qk_extra: tuple[Operand, Operand] | None = None,
         compute: Compute = "exact",
+        dropout: float = 0.0,
+        seed: int | None = None,
         return_lse: bool = False,
         out: Array | None = None,
         out_dtype: Any = None,
@@ -131,6 +141,8 @@ class Plan:
             shared_prefix,
             qk_extra,
             compute,
+            dropout,
+            default_seed(q, dropout) if seed is None and dropout else seed,
         )
         mask = None if self._mask_with_tensors is None else borrow_mask(self._mask_with_tensors)
         scratch = None

@@ -24,6 +24,12 @@ _MAX_OFFSET_BYTES = 1 << 40
 _OPERATORS = "torch.ops.splitcore, which `import splitcore.torch` defines"
 
 
+class GradientsNeeded(ValueError):
+    """The refusal of a tensor that requires gradients. A function that has a backward pass catches
+    it, and makes the call again through autograd.
+    """
+
+
 @cache
 def tensor_checker() -> Callable[[Tensor, str], Tensor]:
     """Returns the function that checks each tensor of a call.
@@ -75,8 +81,8 @@ def refuse_gradients(tensor: Tensor, name: str) -> None:
             "detached tensor"
         )
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires gradients, which splitcore does not compute; expected a detached "
+        raise GradientsNeeded(
+            f"{name} requires gradients, which this call does not compute; expected a detached "
             "tensor, or a call under torch.no_grad()"
         )
 

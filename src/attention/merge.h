@@ -2,7 +2,8 @@
 
 #include <span>
 
-#include "splitcore/attention.h"
+#include "attention/call/call_memory.h"
+#include "splitcore/gradients.h"
 
 namespace splitcore {
 
@@ -16,8 +17,13 @@ class PendingMerge {
 
   // Checks the other arguments and merges, as `merge` does.
   void run(const Outputs& outputs, Executor* executor, CudaStream stream) const;
+  // The same for `merge_backward`.
+  void run_backward(const OutputGradients& incoming, std::span<const Outputs> gradients,
+                    Executor* executor) const;
 
  private:
+  void check_parts(CallMemory& memory) const;
+
   std::span<const PartialResult> parts_;
 };
 

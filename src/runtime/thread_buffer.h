@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <new>
+#include <optional>
 
 namespace splitcore {
 
@@ -46,5 +48,15 @@ class ThreadBuffer {
   Use use_;
   Buffer buffer_;
 };
+
+// Makes `buffer` a task's scratch memory, and returns that memory. A task must not throw, so this
+// returns null if there is not enough.
+inline std::byte* try_task_buffer(size_t bytes, std::optional<ThreadBuffer>& buffer) {
+  try {
+    return buffer.emplace(bytes, ThreadBuffer::Use::kTask).data();
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
 
 }  // namespace splitcore

@@ -38,6 +38,22 @@ class WorkQueues {
   // around, and returns nothing only if all queues are empty.
   std::optional<int64_t> steal_before(int worker) const;
 
+  // Calls run(item) for the items of the workers that fall to one of `tasks` tasks, and then for
+  // any that other tasks have not yet started. It returns early if `run` returns false.
+  template <class Run>
+  void drain(int task, int tasks, const Run& run) const {
+    const Range own = even_piece(std::ssize(worker_items_), tasks, task);
+    const auto first_worker = static_cast<int>(own.begin);
+    for (int worker = first_worker; worker < own.end; ++worker) {
+      while (const std::optional<int64_t> item = take_first(worker)) {
+        if (!run(*item)) return;
+      }
+    }
+    while (const std::optional<int64_t> item = steal_before(first_worker)) {
+      if (!run(*item)) return;
+    }
+  }
+
  private:
   static constexpr int kGroupWorkers = 64;
 

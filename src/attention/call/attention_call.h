@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 
+#include "attention/call/dropout.h"
 #include "attention/geometry/sequence.h"
 #include "core/pages.h"
 #include "core/stored_rows.h"
@@ -70,6 +71,7 @@ struct AttentionCall {
   float scale = 1;
   std::optional<float> softcap;
   Compute compute = Compute::kExact;
+  std::optional<CheckedDropout> dropout;
   std::optional<Format> kv_format;
 
   StoredRows q;

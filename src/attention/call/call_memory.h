@@ -26,9 +26,8 @@ class CallMemory {
   const Placement& placement() const { return placement_; }
 
  private:
-  // Every call may have out and lse. A plan's run adds a workspace, and an Ascend call adds up to
-  // three outputs: row_max, row_sum and an int8 result.
-  static constexpr int kMaxOutputs = 5;
+  // A backward pass has the most outputs: one for each field of `Gradients`.
+  static constexpr int kMaxOutputs = 7;
 
   struct Output {
     const char* name;

@@ -71,6 +71,7 @@ RowArray check_per_head(const Name& name, const TensorView& values, bool may_hav
 
 void check_scoring(const Scoring& scoring, CallMemory& memory, AttentionCall& call) {
   call.compute = scoring.compute;
+  call.dropout = check_dropout(scoring.dropout, call.device);
   call.scale = scoring.scale.value_or(1 / std::sqrt(static_cast<float>(call.qk_width())));
   if (!std::isfinite(call.scale)) fail("scale is ", call.scale, "; expected a finite float32");
   call.softcap = scoring.softcap;
@@ -109,8 +110,12 @@ void check_options(const Inputs& inputs, const Outputs& outputs, const CallOptio
   const AxisOrder axes = AxisOrder::of(inputs.layout);
   call.out = as_rows(outputs.out, axes);
   if (outputs.lse) call.lse = as_rows(*outputs.lse, axes.without_elements());
-  add_operands(inputs, memory);
+  check_input_options(inputs, options, memory, call);
+}
 
+void check_input_options(const Inputs& inputs, const CallOptions& options, CallMemory& memory,
+                         AttentionCall& call) {
+  add_operands(inputs, memory);
   check_sequences(inputs, options.sequences, options.planned, memory, call);
   const MaskParts& mask = options.mask;
   check_band(mask.band, call.batch);

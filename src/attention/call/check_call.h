@@ -35,4 +35,8 @@ struct CallOptions {
 void check_options(const Inputs& inputs, const Outputs& outputs, const CallOptions& options,
                    CallMemory& memory, AttentionCall& call);
 
+// The same without the outputs, for a backward pass, which has others.
+void check_input_options(const Inputs& inputs, const CallOptions& options, CallMemory& memory,
+                         AttentionCall& call);
+
 }  // namespace splitcore

@@ -5,12 +5,6 @@
 namespace splitcore {
 namespace {
 
-// The index of the smallest panel that holds the rows, or else of the largest.
-int choose_panel(std::span<const PanelKernels> sizes, int rows) {
-  const auto holds_rows = [rows](const PanelKernels& size) { return size.rows >= rows; };
-  return static_cast<int>(std::find_if(sizes.begin(), sizes.end() - 1, holds_rows) - sizes.begin());
-}
-
 Coverage coverage_of(const RunContext& run, const Panel& panel) {
   const std::span rows(panel.rows, panel.used_rows);
   if (!run.is_cascade()) {
@@ -28,6 +22,13 @@ Coverage coverage_of(const RunContext& run, const Panel& panel) {
 }
 
 }  // namespace
+
+int Panel::choose_size(std::span<const PanelKernels> sizes, int wanted_rows) {
+  const auto holds_rows = [=](const PanelKernels& offered) { return offered.rows >= wanted_rows; };
+  size = static_cast<int>(std::find_if(sizes.begin(), sizes.end() - 1, holds_rows) - sizes.begin());
+  kernels = &sizes[size];
+  return std::min(wanted_rows, kernels->rows);
+}
 
 BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
     : reader_(arena, *tiling.set->rows, tiling.panel_rows, tiling.shape.qk_width),
@@ -52,13 +53,8 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
   Panel* panel = storage_;
   int64_t earlier_rows = 0;
   for (int row = 0; row < block.total_rows(); ++panel) {
-    const int left_in_head = block.rows - row % block.rows;
-    panel->size = choose_panel(sizes, left_in_head);
-    panel->kernels = &sizes[panel->size];
-    const int used = std::min(left_in_head, panel->kernels->rows);
-    for (int index = 0; index < used; ++index) panel->rows[index] = run.row_of(block, row + index);
-    std::fill(panel->rows + used, panel->rows + panel->kernels->rows, panel->rows[used - 1]);
-    panel->used_rows = used;
+    panel->take_rows(sizes, block.rows - row % block.rows,
+                     [&](int index) { return run.row_of(block, row + index); });
     panel->first_block_row = row;
     panel->coverage = coverage_of(run, *panel);
     panel->accumulator = accumulators_ + earlier_rows * v_width;
@@ -67,7 +63,7 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
     panel->dot_queries = {dot_queries_ + earlier_floats};
     panel->extra_queries = {extra_queries_ + earlier_floats};
     earlier_rows += panel->kernels->rows;
-    row += used;
+    row += panel->used_rows;
   }
   panels_ = {storage_, panel};
   per_head_ = std::ssize(panels_) / block.heads;

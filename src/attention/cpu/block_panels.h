@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "attention/cpu/run_context.h"
@@ -29,11 +30,24 @@ struct Panel {
   PackedQueries extra_queries;  // The queries of `qk_extra`.
   float* accumulator;           // The sums of weight * value, in the kernels' own layout.
 
+  // Takes the smallest of `sizes` that holds `wanted_rows`, or else the largest, and fills it with
+  // row_of(0), row_of(1) and so on.
+  template <class RowOf>
+  void take_rows(std::span<const PanelKernels> sizes, int wanted_rows, const RowOf& row_of) {
+    used_rows = choose_size(sizes, wanted_rows);
+    for (int index = 0; index < used_rows; ++index) rows[index] = row_of(index);
+    std::fill(rows + used_rows, rows + kernels->rows, rows[used_rows - 1]);
+  }
+
   // Returns the row for entry `lane` of a per-row table, such as `PanelWindows`. If the panel's
   // rows do not fill a vector, they repeat until they do.
   QueryRow row_in_lane(int lane) const {
     return rows[lane < kernels->rows ? lane : lane % kernels->rows];
   }
+
+ private:
+  // Sets `size` and `kernels`, and returns how many of the rows fit.
+  int choose_size(std::span<const PanelKernels> sizes, int wanted_rows);
 };
 
 // The panels of the current row block, and the memory of their queries and accumulators.

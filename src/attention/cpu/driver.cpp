@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "attention/call/hooks.h"
+#include "attention/cpu/panel_terms.h"
 
 namespace splitcore {
 
@@ -33,17 +34,15 @@ void DriverScratch::apply_score_terms(const RunContext& run, const Panel& panel,
   if (const auto& cap = run.call.softcap) {
     run.kernels.vectors.soft_cap(*cap, count * panel.kernels->rows, scores);
   }
-  if (const auto& slopes = run.call.alibi_slopes) {
-    PanelSlopes alibi;
-    for (int lane = 0; lane < std::max(panel.kernels->rows, run.kernels.lanes); ++lane) {
-      const QueryRow row = panel.row_in_lane(lane);
-      alibi.slope[lane] =
-          read_scalar(run.row_kernels, slopes->dtype, slopes->row(row.sequence, row.head, 0));
-      alibi.position[lane] = static_cast<float>(run.sequences[row.sequence].band.position() +
-                                                static_cast<double>(row.query - panel_keys.begin));
-    }
-    panel.kernels->subtract_distances(alibi, count, scores);
-  }
+  if (run.call.alibi_slopes) subtract_alibi(run, panel, panel_keys, scores);
+}
+
+// The weights that are kept are scaled only in the finished row, so that rounded ones stay exact.
+void DriverScratch::drop_weights(const RunContext& run, const Panel& panel,
+                                 Range panel_keys) const {
+  const PanelDropout dropout =
+      panel_dropout(*run.call.dropout, panel, run.kernels.lanes, panel_keys.begin);
+  panel.kernels->drop_weights(dropout, static_cast<int>(panel_keys.size()), scores);
 }
 
 void DriverScratch::offer_weights_to_hooks(const RunContext& run, const Panel& panel,

@@ -62,13 +62,14 @@ struct DriverScratch {
     if (visibility == Visibility::kPartial) mask.apply(run, panel, panel_keys, scores);
   }
 
-  // Runs the softmax, which replaces the finished scores by their weights.
+  // Runs the softmax and any dropout, which replace the finished scores by their weights.
   template <class Pass>
   void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, bool rounds_weights,
                          Pass& pass) {
     pass.note_scores(panel, panel_keys, scores);
     const auto softmax = rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
     softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
+    if (run.call.dropout) drop_weights(run, panel, panel_keys);
     if (run.hooks_adjust_weights) offer_weights_to_hooks(run, panel, panel_keys);
     pass.adjust_weights(panel, panel_keys, scores);
   }
@@ -84,6 +85,7 @@ struct DriverScratch {
 
  private:
   void apply_score_terms(const RunContext& run, const Panel& panel, Range panel_keys) const;
+  void drop_weights(const RunContext& run, const Panel& panel, Range panel_keys) const;
   void offer_weights_to_hooks(const RunContext& run, const Panel& panel, Range panel_keys) const;
 };
 

@@ -49,6 +49,7 @@ void finish_row(const RunContext& run, QueryRow row, RowResult result) {
     result = merged.result(result.values);
   }
   if (run.call.sinks) add_sink(run, *run.call.sinks, row.head, result);
+  if (run.call.dropout) result.factor *= run.call.dropout->factor;
   write_row(run, run.index_of(row), result.state.unrounded(), result.values, result.factor);
 }
 

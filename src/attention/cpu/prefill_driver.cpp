@@ -117,7 +117,7 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
                 dot_strip_.keys(), first, count, scratch_.prefetch.take(), scratch_.scores);
   add_extra_products(panel, keys);
   scratch_.finish_scores(run_, panel, keys, visibility);
-  if (!Pass::kCleansValues && kernels.weigh_and_accumulate != nullptr) {
+  if (!Pass::kCleansValues && !run_.call.dropout && kernels.weigh_and_accumulate != nullptr) {
     kernels.weigh_and_accumulate(scratch_.scores, dot_strip_.values(), first, count,
                                  scratch_.prefetch.take(), panel.softmax, panel.accumulator);
     return;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
-#include <new>
 #include <optional>
 
 #include "attention/cpu/item_runner.h"
@@ -68,11 +67,7 @@ struct Workspace {
   // thread's own buffer, `own` holds that buffer.
   std::byte* scratch_for(int task, std::optional<ThreadBuffer>& own) const {
     if (task < tasks_with_scratch) return scratch_memory + task * scratch_bytes;
-    try {
-      return own.emplace(scratch_bytes, ThreadBuffer::Use::kTask).data();
-    } catch (const std::bad_alloc&) {
-      return nullptr;
-    }
+    return try_task_buffer(scratch_bytes, own);
   }
 
   Sequence* sequences;
@@ -105,24 +100,13 @@ void run_items(const RunContext& run, const Schedule& schedule, const Workspace&
   if (memory == nullptr) return;  // The first task always has memory, and takes over these items.
   Arena scratch(memory);
   ItemRunner runner(scratch, run.tiling, workspace.merged_rows);
-  const auto run_each = [&](const auto& take_item) {
-    while (!stop.stopped()) {
-      const std::optional<int64_t> index = take_item();
-      if (!index) return;
-      const Item& item = schedule.items[*index];
-      runner.run(run, item, schedule.cut_rule, stop);
-      // An item that was stopped may have stored no result.
-      if (item.first_partial_row != Item::kWholeBlock && !stop.stopped()) {
-        workspace.merges.deliver(run, item);
-      }
-    }
-  };
-  const Range own = even_piece(std::ssize(schedule.worker_items), tasks, task);
-  const auto first_worker = static_cast<int>(own.begin);
-  for (int worker = first_worker; worker < own.end; ++worker) {
-    run_each([&] { return workspace.queues.take_first(worker); });
-  }
-  run_each([&] { return workspace.queues.steal_before(first_worker); });
+  workspace.queues.drain(task, tasks, [&](int64_t index) {
+    const Item& item = schedule.items[index];
+    runner.run(run, item, schedule.cut_rule, stop);
+    if (stop.stopped()) return false;  // The item may have stored no result.
+    if (item.first_partial_row != Item::kWholeBlock) workspace.merges.deliver(run, item);
+    return true;
+  });
 }
 
 // Whether a share is so long that Ctrl-C would be delayed if the calling thread finished first and

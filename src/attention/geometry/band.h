@@ -166,6 +166,12 @@ class Band {
             KeySet::of(prefix(), intersect(keys_, {begin_ + last, end_ + first}))};
   }
 
+  // The queries that see at least one of `keys`, which must be some of the sequence's keys.
+  Range queries_seeing(Range keys) const {
+    if (keys.begin < prefix_) return {0, queries_};
+    return intersect({0, queries_}, {keys.begin - end_ + 1, keys.end - begin_});
+  }
+
   // The same band without the keys before `key`. The other keys keep their numbers.
   SPLITCORE_HOST_DEVICE Band from_key(int64_t key) const {
     Band rest = *this;

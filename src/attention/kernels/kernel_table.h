@@ -37,7 +37,7 @@ struct Lookahead {
   bool into_l1;  // Otherwise they go only as far as L2.
 };
 
-// The three structs below have one entry for each row of a panel. If the rows do not fill a vector,
+// The four structs below have one entry for each row of a panel. If the rows do not fill a vector,
 // they repeat until they do: entry i is for row i % rows.
 
 // The running state of the online softmax.
@@ -65,6 +65,14 @@ struct PanelSlopes {
   float position[kMaxPanelRows];
 };
 
+// Which weights dropout zeroes: see dropout.h.
+struct PanelDropout {
+  uint32_t start[kMaxPanelRows];  // These two are the halves of each row's hash.
+  uint32_t salt[kMaxPanelRows];
+  uint32_t first_key;  // The position of the strip's first key.
+  uint32_t threshold;
+};
+
 // Multiplies a panel's queries by `scale` and stores them in the order that a score kernel reads.
 // `staged` is float32 [rows][pitch], padded with zeros to a whole vector. For each row, `packed`
 // has room for as many floats and two vectors more.
@@ -88,6 +96,8 @@ struct PanelKernels {
   void (*softmax)(float* scores, int keys, PanelSoftmax& state);
   // The same, but each weight is exp(score - new max) * 2^log2_top_weight, rounded to bfloat16.
   void (*rounding_softmax)(float* scores, int keys, PanelSoftmax& state);
+  // Zeroes the weights that dropout drops, and leaves the others unscaled.
+  void (*drop_weights)(const PanelDropout& dropout, int keys, float* weights);
   // Multiplies each column of the accumulator by its factor. `factors` is padded to a whole vector.
   // Only decode panels have this.
   void (*scale_columns)(const float* factors, int width, float* accumulator);
@@ -122,6 +132,8 @@ struct PackedStrip {
   RowList stored{};  // If this is set, K is not packed: see `DotKernels::reads_stored_keys`.
 };
 
+struct BackwardProducts;
+
 using PackStrip = void (*)(const RowList& rows, const PackedStrip& packed);
 
 // Replacements for the score and accumulate kernels of prefill panels, which use int8 or bfloat16
@@ -154,6 +166,7 @@ struct DotKernels {
   // A thread calls these before and after it uses the products. AMX sets up its tiles in them.
   void (*enter)();
   void (*leave)();
+  const BackwardProducts* backward;  // Null for int8.
 };
 
 // Kernels over arrays of floats. The two that take doubles use exactly `count` elements. The others
@@ -171,6 +184,7 @@ struct VectorKernels {
   void (*soft_cap)(float cap, int count, float* scores);
 };
 
+struct BackwardKernels;
 struct DecodeTable;
 
 struct AttentionKernels {
@@ -186,6 +200,7 @@ struct AttentionKernels {
   // Classifies rows of a dense mask or a bias. `stride` is the bytes between their elements.
   Visibility (*classify_mask[kEncodings])(const RowList& rows, int64_t stride);
   VectorKernels vectors;
+  const BackwardKernels* backward;
 };
 
 extern const AttentionKernels kPortableAttention;

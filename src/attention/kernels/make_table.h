@@ -1,7 +1,10 @@
 // Fills a table of attention kernels for the instruction set of the file that includes this one.
 #pragma once
 
+#include "attention/kernels/backward/float_products.h"
+#include "attention/kernels/backward/score_gradients.h"
 #include "attention/kernels/decode/float_products.h"
+#include "attention/kernels/dropout.h"
 #include "attention/kernels/masking.h"
 #include "attention/kernels/prefill_panel.h"
 #include "attention/kernels/score_terms.h"
@@ -22,6 +25,7 @@ constexpr PanelKernels common_kernels() {
   kernels.add_bias = add_bias<kRows>;
   kernels.softmax = softmax_strip<kRows, ExactWeights>;
   kernels.rounding_softmax = softmax_strip<kRows, RoundedWeights>;
+  kernels.drop_weights = drop_weights<kRows>;
   return kernels;
 }
 
@@ -48,6 +52,13 @@ constexpr PanelKernels decode_kernels() {
 }
 
 constexpr DecodeTable kFloatDecode = make_float_decode();
+constexpr BackwardKernels kBackward{
+    .differentiate_softmax = {differentiate_softmax<kLanes>, differentiate_softmax<2 * kLanes>,
+                              differentiate_softmax<3 * kLanes>},
+    .differentiate_soft_cap = differentiate_soft_cap,
+    .dot = dot,
+    .floats = make_float_backward(),
+};
 
 constexpr AttentionKernels make_attention_kernels() {
   AttentionKernels kernels{
@@ -62,6 +73,7 @@ constexpr AttentionKernels make_attention_kernels() {
       .bfloat16 = nullptr,
       .classify_mask = {},
       .vectors = {blend, add_to_doubles, round_doubles, all_finite, soft_cap},
+      .backward = &kBackward,
   };
   for_each_mask_encoding([&]<class Elements>(Encoding encoding, Elements /*tag*/) {
     kernels.classify_mask[encoding] = classify_mask<Elements>;

@@ -77,8 +77,8 @@ struct PrefillPanel {
   //
   // The columns are summed in runs, because one chain of additions over a wide row would lose more
   // precision than plain attention does.
-  static void score(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
-                    float* scores) noexcept {
+  [[gnu::noinline]] static void score(const float* packed, const RowList& keys,
+                                      const Lookahead& ahead, bool add, float* scores) noexcept {
     constexpr int kRunColumns = 128;
     for (int first = 0; first < keys.width; first += kRunColumns) {
       RowList run = keys.shifted(first * int64_t{sizeof(float)});
@@ -90,8 +90,9 @@ struct PrefillPanel {
 
   // Computes accumulator = accumulator * state.rescale + weights . values, where `weights` is
   // [key][kRows]. The values must be evenly spaced float32 rows, padded to a whole vector.
-  static void accumulate(const float* weights, const RowList& values, const Lookahead& ahead,
-                         const PanelSoftmax& state, float* accumulator) noexcept {
+  [[gnu::noinline]] static void accumulate(const float* weights, const RowList& values,
+                                           const Lookahead& ahead, const PanelSoftmax& state,
+                                           float* accumulator) noexcept {
     TileLoop<kVectors> loop(ahead, (values.width + kGroupColumns - 1) / kGroupColumns,
                             values.count);
     for (int64_t column = 0; column < values.width;

@@ -30,6 +30,7 @@ INSIDE_ATTENTION = {
     "plan": ["geometry", "call"],
     "kernels": [],
     "cpu": ["geometry", "call", "plan", "kernels"],
+    "backward": ["geometry", "call", "plan", "kernels", "cpu"],
     "cuda": ["geometry", "call", "plan", "kernels"],
 }
 

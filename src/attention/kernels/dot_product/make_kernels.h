@@ -2,6 +2,7 @@
 // one for weights . values.
 #pragma once
 
+#include "attention/kernels/backward/key_products.h"
 #include "attention/kernels/dot_product/accumulate.h"
 #include "attention/kernels/dot_product/scores.h"
 #include "rows/kernels/encodings.h"
@@ -31,7 +32,8 @@ constexpr DotKernels make_dot_kernels() {
                      .prefill = {panel.template operator()<1>(), panel.template operator()<2>(),
                                  panel.template operator()<3>()},
                      .enter = ScoreProduct::enter,
-                     .leave = ScoreProduct::leave};
+                     .leave = ScoreProduct::leave,
+                     .backward = nullptr};
   const auto add_packers = [&]<class Elements>(Encoding encoding, Elements /*tag*/) {
     kernels.pack_keys[encoding] = Scores::template pack_keys<Elements>;
     kernels.pack_values[encoding] = Accumulate::template pack_values<Elements>;
@@ -74,9 +76,21 @@ constexpr DotKernels make_mixed_int8() {
       VectorProduct<SignedBytes, ByteWeights, IntVec, add_swapped_dots<kAddMixedByteDots>>>();
 }
 
+template <class Product>
+constexpr BackwardProducts kBackwardOn =
+    make_backward_products<Product>(make_dot_kernels<Product>());
+
+// The kernels of both passes on a product of bfloat16 values.
+template <class Product>
+constexpr DotKernels make_bfloat16_on() {
+  DotKernels kernels = make_dot_kernels<Product>();
+  kernels.backward = &kBackwardOn<Product>;
+  return kernels;
+}
+
 template <auto kAddDots>
 constexpr DotKernels make_bfloat16() {
-  return make_dot_kernels<VectorProduct<BFloat16Format, BFloat16Format, Vec, kAddDots>>();
+  return make_bfloat16_on<VectorProduct<BFloat16Format, BFloat16Format, Vec, kAddDots>>();
 }
 
 }  // namespace

@@ -77,7 +77,7 @@ constexpr DotKernels make_tile_int8() {
 }
 
 constexpr DotKernels make_tile_bfloat16() {
-  return make_dot_kernels<TileProduct<BFloat16Format, BFloat16Format>>();
+  return make_bfloat16_on<TileProduct<BFloat16Format, BFloat16Format>>();
 }
 
 }  // namespace

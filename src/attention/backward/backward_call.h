@@ -1,0 +1,52 @@
+// The checks of a backward pass, and the call that has passed them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "attention/call/attention_call.h"
+#include "attention/call/call_memory.h"
+#include "splitcore/gradients.h"
+
+namespace splitcore {
+
+// Two operands whose dot products the backward pass takes: one with a vector for each row, and one
+// with a vector for each key. The pairs are (q, k), (d_out, v) and the two of `qk_extra`.
+struct OperandPair {
+  RowArray of_rows;
+  RowArray of_keys;
+  float scale;  // Multiplies the dot products, and so both gradients.
+  // Each gradient is empty if it is not wanted. d_out never has one.
+  std::optional<MutableRowArray> d_rows;
+  std::optional<MutableRowArray> d_keys;
+
+  int width() const { return static_cast<int>(of_rows.width); }
+};
+
+// The indices of `BackwardCall::pairs`.
+enum PairIndex : uint8_t { kScorePair, kValuePair, kExtraPair, kMostPairs };
+
+// A backward pass that has passed every check. It borrows all of its memory from the caller's
+// arguments.
+struct BackwardCall {
+  AttentionCall forward;  // The call that is differentiated, without its outputs.
+  RowArray out;
+  RowArray lse;
+  std::optional<RowArray> d_lse;
+  std::vector<OperandPair> pairs;  // kExtraPair is there only with `qk_extra`.
+  std::optional<MutableRowArray> d_bias;
+  std::optional<MutableRowArray> d_sinks;
+  bool batch_invariant = false;
+
+  const RowArray& d_out() const { return pairs[kValuePair].of_rows; }
+};
+
+BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
+                            const OutputGradients& incoming, const Gradients& gradients,
+                            const AttentionOptions& options);
+
+// Checks the gradients that arrive at a result of this shape and dtype, and adds them as inputs.
+void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,
+                    CallMemory& memory);
+
+}  // namespace splitcore

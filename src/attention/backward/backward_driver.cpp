@@ -1,0 +1,144 @@
+#include "attention/backward/backward_driver.h"
+
+#include <algorithm>
+
+namespace splitcore {
+namespace {
+
+// Writes one key's gradients from its row of sums.
+void write_key(const BackwardContext& context, const KeyRange& range, int64_t key,
+               const float* sums) {
+  for (size_t pair = 0; pair < context.call.pairs.size(); ++pair) {
+    if (const auto& gradient = context.head_gradients[pair]) {
+      context.write_row(*gradient, context.index_of(range, key),
+                        sums + context.tiling.first_column[pair], context.call.pairs[pair].scale);
+    }
+  }
+}
+
+}  // namespace
+
+BackwardDriver::BackwardDriver(Arena& arena, const BackwardContext& context)
+    : context_(context), tiles_(arena, context) {
+  const int64_t tile_bytes = (context.tiling.ranges.strip_keys + kMaxLanes) * kTilePitchBytes;
+  weight_tile_ = arena.take<std::byte>(tile_bytes);
+  gradient_tile_ = arena.take<std::byte>(tile_bytes);
+  own_key_sums_ = arena.take<float>(context.tiling.key_sums_floats());
+  carried_row_ = arena.take<float>(kMaxWidth);
+}
+
+// Zeroes the tiles, for the keys and rows that no panel will write.
+void BackwardDriver::clear_tiles(const StripKeys& strip) {
+  const BackwardProducts& products = context_.products;
+  const Panel& last = tiles_.panels().back();
+  const int rows = round_up(last.first_block_row + last.kernels->rows, products.row_multiple);
+  for (int64_t key = strip.first; key < strip.first + strip.count() + kMaxLanes; ++key) {
+    for (std::byte* const tile : {weight_tile_, gradient_tile_}) {
+      std::fill_n(tile + key * kTilePitchBytes, rows * products.tile_element_bytes, std::byte{0});
+    }
+  }
+}
+
+// `key_sums` begins with the sums of the strip's first visible key.
+void BackwardDriver::add_strip(const StripKeys& strip, float* key_sums) {
+  const BackwardProducts& products = context_.products;
+  const std::span pairs = context_.call.pairs;
+  clear_tiles(strip);
+  Range rows;
+  for (const Panel& panel : tiles_.panels()) {
+    const std::optional<StripKeys> keys = tiles_.score(panel, strip.strip);
+    if (!keys) continue;
+    tiles_.differentiate_softmax(panel, *keys);
+    tiles_.differentiate_soft_cap(panel, *keys);
+    const int64_t place =
+        keys->first * kTilePitchBytes + panel.first_block_row * products.tile_element_bytes;
+    const auto copy_to_tile = products.prefill[panel.size].copy_to_tile;
+    copy_to_tile(tiles_.weights(), keys->count(), weight_tile_ + place);
+    copy_to_tile(tiles_.gradients(), keys->count(), gradient_tile_ + place);
+    for (size_t pair = 0; pair < pairs.size(); ++pair) {
+      if (pairs[pair].d_rows) tiles_.pair(pair).add_to_rows(panel, *keys, tiles_.gradients());
+    }
+    rows = hull(rows, {panel.first_block_row, panel.first_block_row + panel.kernels->rows});
+  }
+  if (rows.empty()) return;
+
+  const int multiple = products.row_multiple;
+  rows = {rows.begin / multiple * multiple, round_up(rows.end, multiple)};
+  for (size_t pair = 0; pair < pairs.size(); ++pair) {
+    if (!pairs[pair].d_keys) continue;
+    const std::byte* const tile = pair == kValuePair ? weight_tile_ : gradient_tile_;
+    tiles_.pair(pair).add_to_keys(tile + strip.first * kTilePitchBytes, strip.count(), rows,
+                                  key_sums + context_.tiling.first_column[pair]);
+  }
+}
+
+// Adds a panel's sums over `keys` to those of earlier rounds. In the last round that a row sees, it
+// writes the row's gradient.
+void BackwardDriver::write_row_sums(size_t pair, const Panel& panel, Range keys) {
+  const PackedPair& packed = tiles_.pair(pair);
+  const OperandPair& operands = packed.operands();
+  if (!operands.d_rows) return;
+  const MutableRowArray& carried = context_.carried_sums[pair];
+  float* sums = packed.unpack_row_sums(panel);
+  for (int index = 0; index < panel.used_rows; ++index, sums += packed.pitch()) {
+    const QueryRow row = panel.rows[index];
+    const RowIndex at = context_.forward.index_of(row);
+    const KeySet seen = context_.band_of(row.sequence).coverage({row.query, row.query + 1}).by_any;
+    if (seen.count_before(keys.begin) > 0) {
+      context_.read_row(read_only(carried), at, carried_row_);
+      context_.forward.kernels.vectors.blend(sums, 1, carried_row_, 1, operands.width());
+    }
+    if (seen.count_before(keys.end) < seen.size()) {
+      context_.write_row(carried, at, sums, 1);
+    } else {
+      context_.write_row(*operands.d_rows, at, sums, operands.scale);
+    }
+  }
+}
+
+void BackwardDriver::run(const BackwardItem& item, float* slots, StopCheck& stop) {
+  const BackwardTiling& tiling = context_.tiling;
+  const KeyRange& range = item.range;
+  const bool has_slot = item.slot != BackwardItem::kNoSlot;
+  float* const key_sums = has_slot ? slots + item.slot * tiling.key_sums_floats() : own_key_sums_;
+  const auto sums_of = [&](int64_t key) {
+    return key_sums + (key - range.keys.begin) * tiling.key_sums_pitch;
+  };
+  std::fill(key_sums, sums_of(range.keys.end), 0.0F);
+  if (!item.rows.empty()) tiles_.load_keys(range);
+
+  const int64_t group = context_.forward.call.group;
+  for (int64_t first = item.rows.begin; first < item.rows.end; first += tiling.block_rows) {
+    tiles_.load_rows({range.sequence, range.kv_head * group, group,
+                      intersect(item.rows, {first, first + tiling.block_rows})});
+    tiles_.for_each_strip(
+        stop, [&](const StripKeys& strip) { add_strip(strip, sums_of(strip.keys.begin)); });
+    if (stop.stopped()) return;
+    for (const Panel& panel : tiles_.panels()) {
+      for (size_t pair = 0; pair < context_.call.pairs.size(); ++pair)
+        write_row_sums(pair, panel, range.keys);
+    }
+  }
+  if (has_slot) return;
+  for (int64_t key = range.keys.begin; key < range.keys.end; ++key)
+    write_key(context_, range, key, sums_of(key));
+}
+
+void merge_slots(const BackwardContext& context, const SlotMerge& merge, int64_t strip,
+                 float* slots) {
+  const BackwardTiling& tiling = context.tiling;
+  const int64_t first = strip * tiling.ranges.strip_keys;
+  const int64_t end = std::min(first + tiling.ranges.strip_keys, merge.range.keys.size());
+  for (int64_t key = first; key < end; ++key) {
+    const auto sums_in = [&](int64_t slot) {
+      return slots + slot * tiling.key_sums_floats() + key * tiling.key_sums_pitch;
+    };
+    float* const sums = sums_in(merge.slots.begin);
+    for (int64_t slot = merge.slots.begin + 1; slot < merge.slots.end; ++slot) {
+      context.forward.kernels.vectors.blend(sums, 1, sums_in(slot), 1, tiling.key_sums_pitch);
+    }
+    write_key(context, merge.range, merge.range.keys.begin + key, sums);
+  }
+}
+
+}  // namespace splitcore

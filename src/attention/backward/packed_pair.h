@@ -1,0 +1,78 @@
+#pragma once
+
+#include <bitset>
+
+#include "attention/backward/backward_context.h"
+#include "attention/cpu/block_panels.h"
+
+namespace splitcore {
+
+// Some keys of one strip of the loaded key range.
+struct StripKeys {
+  int strip;  // The strip's index in the range.
+  int first;  // The index in the strip of the first of `keys`.
+  Range keys;
+
+  int count() const { return static_cast<int>(keys.size()); }
+};
+
+// One `OperandPair` over a row block and a key range, packed for its three matrix products:
+//
+//   multiply     tile = rows . keys
+//   add_to_rows  the rows' sums += tile * keys
+//   add_to_keys  the keys' sums += tile * rows
+//
+// A hidden key has 0 in the tile, but 0 times NaN is NaN. So the last two products read copies in
+// which every element that is not finite is 0. Where such an element is visible, `multiply` has
+// already put a NaN in the tile.
+class PackedPair {
+ public:
+  using PanelRows = std::bitset<kMaxPanelRows>;
+
+  // `staged` is scratch memory for a strip or a panel of the widest pair.
+  PackedPair(Arena& arena, const BackwardContext& context, const OperandPair& operands,
+             float* staged);
+
+  void load_keys(const KeyRange& range);
+  // Packs one panel of the block, and clears its sums. Returns the rows that are not all finite.
+  PanelRows load_rows(const Panel& panel);
+  // Pads the block after its last panel, to the multiple of rows that `add_to_keys` takes.
+  void end_rows(int end_row);
+
+  // `tile` is a panel's, [keys][rows], in these two.
+  void multiply(const Panel& panel, const StripKeys& keys, float* tile) const;
+  void add_to_rows(const Panel& panel, const StripKeys& keys, const float* tile) const;
+  // `tile` is the block's: see `BackwardProducts::add_to_keys`.
+  void add_to_keys(const std::byte* tile, int keys, Range rows, float* sums) const;
+
+  // Returns a panel's sums as float32 [rows][pitch()], in `staged`.
+  float* unpack_row_sums(const Panel& panel) const;
+  int pitch() const { return pitch_; }
+  const OperandPair& operands() const { return operands_; }
+
+ private:
+  RowList stage(const RowArray& array, const RowList& rows) const;
+  // Zeroes a staged row's elements that are not finite. Returns true if it had any.
+  bool clean_row(int64_t row) const;
+  PackedStrip strip_of(uint32_t* words, int strip) const;
+  float* packed_panel(const Panel& panel) const;
+  float* sums_of(const Panel& panel) const;
+
+  const BackwardContext& context_;
+  const OperandPair& operands_;
+  int pitch_;
+  int padded_width_;
+  float* staged_;
+  RowLocator locator_;
+  float* units_;  // The packers write these, and the bfloat16 products never read them.
+  int64_t loaded_keys_ = 0;
+
+  uint32_t* keys_to_multiply_;
+  float* rows_to_multiply_;
+  // Null without `d_rows`.
+  uint32_t* keys_to_add_ = nullptr;
+  float* row_sums_ = nullptr;
+  PackedRows rows_to_add_{};  // Its words are null without `d_keys`.
+};
+
+}  // namespace splitcore

@@ -1,0 +1,228 @@
+// Lays out a backward pass's workspace, and runs its stages in order.
+#include "attention/backward/run_backward.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "attention/backward/backward_driver.h"
+#include "attention/backward/bias_gradient.h"
+#include "attention/backward/row_terms.h"
+#include "attention/backward/stages.h"
+#include "runtime/thread_buffer.h"
+
+namespace splitcore {
+namespace {
+
+// The time to read or write one element of a gradient, which decides how many workers are worth
+// waking. It is an estimate for any CPU.
+constexpr double kElementNs = 0.25;
+
+double ns_to_move(const auto& array) {
+  return static_cast<double>(array.row_count()) * static_cast<double>(array.width) * kElementNs;
+}
+
+// Takes a contiguous float32 array with the sizes of `like`, but with this many heads.
+MutableRowArray take_float_rows(Arena& arena, MutableRowArray like, int64_t heads) {
+  like.dtype = DType::kFloat32;
+  like.heads = heads;
+  like.element_stride_bytes = sizeof(float);
+  like.token_stride_bytes = like.width * like.element_stride_bytes;
+  like.head_stride_bytes = like.tokens * like.token_stride_bytes;
+  like.batch_stride_bytes = like.batch > 1 ? heads * like.head_stride_bytes : 0;
+  like.data = arena.take<std::byte>(like.batch * heads * like.head_stride_bytes);
+  return like;
+}
+
+size_t task_scratch_bytes(const BackwardContext& context) {
+  Arena for_rows;
+  Arena for_rounds;
+  Arena for_bias;
+  const RowPreparer preparer(for_rows, context);
+  const BackwardDriver driver(for_rounds, context);
+  if (context.call.d_bias) const BiasGradient bias(for_bias, context, *context.call.d_bias);
+  return std::max({for_rows.buffer_bytes(), for_rounds.buffer_bytes(), for_bias.buffer_bytes()});
+}
+
+class BackwardPass {
+ public:
+  // Takes the workspace from `arena`, and completes its own copy of `context` with it.
+  BackwardPass(Arena& arena, const BackwardContext& context, std::span<const Round> rounds,
+               const MachineModel& model, Executor& executor)
+      : context_(context),
+        call_(context.call),
+        rounds_(rounds),
+        stages_(arena, executor, model, task_scratch_bytes(context)) {
+    context_.row_terms = arena.take<RowTerms>(call_.out.row_count());
+    int64_t slots = 0;
+    for (const Round& round : rounds) slots = std::max(slots, round.slots());
+    slots_ = arena.take<float>(slots * context.tiling.key_sums_floats());
+    for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
+      if (const auto& d_rows = call_.pairs[pair].d_rows; d_rows && rounds.size() > 1) {
+        const bool holds_sums = d_rows->dtype == DType::kFloat32;
+        context_.carried_sums[pair] =
+            holds_sums ? *d_rows : take_float_rows(arena, *d_rows, d_rows->heads);
+      }
+      if (const auto& d_keys = call_.pairs[pair].d_keys) {
+        context_.head_gradients[pair] =
+            d_keys->heads == kv_heads() ? *d_keys : take_float_rows(arena, *d_keys, kv_heads());
+      }
+    }
+  }
+
+  void run() {
+    prepare_rows();
+    if (!call_.forward.varlen) zero_padding();
+    for (const Round& round : rounds_) run_round(round);
+    for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
+      const auto& d_keys = call_.pairs[pair].d_keys;
+      const auto& of_heads = context_.head_gradients[pair];
+      if (d_keys && of_heads && d_keys->heads != of_heads->heads)
+        sum_heads(read_only(*of_heads), *d_keys);
+    }
+    if (call_.d_bias) write_bias_gradient(*call_.d_bias);
+  }
+
+ private:
+  int64_t kv_heads() const { return call_.forward.own.k.data.heads; }
+
+  // Sets every row's terms, and writes the gradient of the sinks.
+  void prepare_rows() {
+    std::vector<HeadRows> blocks;  // Those of head 0.
+    const int64_t size = context_.tiling.block_rows;
+    for (int32_t sequence = 0; sequence < call_.forward.batch; ++sequence) {
+      const int64_t queries = context_.band_of(sequence).queries();
+      for (int64_t first = 0; first < queries; first += size) {
+        blocks.push_back({sequence, 0, 1, {first, std::min(first + size, queries)}});
+      }
+    }
+    const int64_t count = std::ssize(blocks);
+    std::vector<double> d_sinks(call_.d_sinks ? count * call_.out.heads : 0);
+    stages_.run_evenly(count * call_.out.heads, 2 * ns_to_move(call_.out),
+                       [&](int64_t index, Arena& scratch, StopCheck& stop) {
+                         HeadRows rows = blocks[index % count];
+                         rows.first_head = index / count;
+                         const double d_sink = RowPreparer(scratch, context_).prepare(rows, stop);
+                         if (call_.d_sinks) d_sinks[index] = d_sink;
+                       });
+    if (!call_.d_sinks) return;
+    for (int64_t head = 0; head < call_.out.heads; ++head) {
+      const auto first = d_sinks.begin() + head * count;
+      const double sum = std::accumulate(first, first + count, 0.0);
+      context_.write_sums(*call_.d_sinks, {0, head, 0}, 0, {&sum, 1});
+    }
+  }
+
+  // Zeroes the gradients of the slots that no sequence uses.
+  void zero_padding() {
+    const auto zero_outside = [&](const std::optional<MutableRowArray>& array,
+                                  const TokenSpans& spans) {
+      if (!array || (!spans.lens && !spans.starts)) return;
+      stages_.run_evenly(
+          array->batch * array->heads, ns_to_move(*array), [&](int64_t index, Arena&, StopCheck&) {
+            const int64_t sequence = index / array->heads;
+            const int64_t start = spans.start(sequence);
+            for (const Range unused :
+                 {Range{0, start}, Range{start + spans.length(sequence), array->tokens}}) {
+              for (int64_t slot = unused.begin; slot < unused.end; ++slot) {
+                context_.write_zeros(*array, {sequence, index % array->heads, slot});
+              }
+            }
+          });
+    };
+    for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
+      zero_outside(call_.pairs[pair].d_rows, call_.forward.queries);
+      zero_outside(context_.head_gradients[pair], call_.forward.keys);
+    }
+  }
+
+  void run_round(const Round& round) {
+    stages_.run(round.worker_items, [&](int64_t index, Arena& scratch, StopCheck& stop) {
+      BackwardDriver(scratch, context_).run(round.items[index], slots_, stop);
+    });
+    const BackwardTiling& tiling = context_.tiling;
+    int64_t strips = 0;
+    for (const SlotMerge& merge : round.merges) {
+      strips = std::max(strips, ceil_div(merge.range.keys.size(), tiling.ranges.strip_keys));
+    }
+    const int64_t floats =
+        round.slots() * strips * tiling.ranges.strip_keys * tiling.key_sums_pitch;
+    stages_.run_evenly(std::ssize(round.merges) * strips, static_cast<double>(floats) * kElementNs,
+                       [&](int64_t index, Arena&, StopCheck&) {
+                         merge_slots(context_, round.merges[index / strips], index % strips,
+                                     slots_);
+                       });
+  }
+
+  // Writes the gradient of a k_extra that all KV heads share.
+  void sum_heads(const RowArray& of_heads, const MutableRowArray& gradient) {
+    stages_.run_evenly(
+        gradient.row_count(), ns_to_move(of_heads), [&](int64_t row, Arena&, StopCheck&) {
+          const RowIndex at = gradient.row_index(row);
+          const auto width = static_cast<int>(gradient.width);
+          std::array<double, kMaxWidth> sums;
+          std::fill_n(sums.begin(), width, 0.0);
+          for (int64_t head = 0; head < of_heads.heads; ++head) {
+            const auto* const values =
+                reinterpret_cast<const float*>(of_heads.row(at.outer, head, at.slot));
+            context_.forward.kernels.vectors.add_to_doubles(sums.data(), 1, values, 1, 1, width);
+          }
+          context_.write_sums(gradient, at, 0, std::span(sums).first(width));
+        });
+  }
+
+  void write_bias_gradient(const MutableRowArray& gradient) {
+    double work_ns = ns_to_move(gradient);
+    for (const Round& round : rounds_) {
+      for (const int64_t cost : round.worker_costs) work_ns += static_cast<double>(cost) / 2;
+    }
+    Arena counter;
+    stages_.run_evenly(BiasGradient(counter, context_, gradient).patches(), work_ns,
+                       [&](int64_t patch, Arena& scratch, StopCheck& stop) {
+                         BiasGradient(scratch, context_, gradient).write_patch(patch, stop);
+                       });
+  }
+
+  BackwardContext context_;
+  const BackwardCall& call_;
+  std::span<const Round> rounds_;
+  Stages stages_;
+  float* slots_;
+};
+
+const BackwardProducts& choose_products(const AttentionKernels& kernels, const BackwardCall& call) {
+  const bool is_bfloat16 = call.d_out().dtype == DType::kBFloat16;  // The inputs then are too.
+  return is_bfloat16 && kernels.bfloat16 != nullptr ? *kernels.bfloat16->backward
+                                                    : kernels.backward->floats;
+}
+
+}  // namespace
+
+void run_backward(const BackwardCall& call, Executor* executor) {
+  const AttentionCall& forward = call.forward;
+  const Tiling forward_tiling(active_set(), HeadShape::of(forward));
+  const BackwardTiling tiling(forward_tiling, call.pairs);
+  const MachineModel model = forward_tiling.machine_model(usual_workers(executor));
+
+  std::vector<Sequence> sequences(forward.batch);
+  std::vector<Band> bands(forward.batch);
+  place_sequences(forward, {}, [&](int64_t index, const Sequence& sequence) {
+    sequences[index] = sequence;
+    bands[index] = sequence.band;
+  });
+  const std::vector<Round> rounds =
+      plan_backward({bands, forward_tiling.shape.kv_heads, forward.group, call.batch_invariant},
+                    model, tiling.ranges);
+
+  const AttentionKernels& kernels = forward_tiling.kernels();
+  const RunContext run{
+      forward, forward_tiling,      kernels, *forward_tiling.set->rows, sequences, {},
+      {},      call.batch_invariant};
+  const BackwardContext context{call, run, tiling, choose_products(kernels, call)};
+  Arena counter;
+  const BackwardPass measured(counter, context, rounds, model, executor_or_default(executor));
+  const ThreadBuffer memory(counter.buffer_bytes());
+  Arena arena(memory.data());
+  BackwardPass(arena, context, rounds, model, executor_or_default(executor)).run();
+}
+
+}  // namespace splitcore

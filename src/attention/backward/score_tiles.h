@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "attention/backward/packed_pair.h"
+#include "attention/cpu/strip_mask.h"
+#include "runtime/stop_check.h"
+
+namespace splitcore {
+
+// Rows of one sequence, for `ScoreTiles` to load. Row r is query r / heads of the query head
+// first_head + r % heads, and all of those heads must share a KV head.
+struct HeadRows {
+  int32_t sequence;
+  int64_t first_head;
+  int64_t heads;
+  Range rows;
+
+  QueryRow row(int64_t index) const {
+    const int64_t at = rows.begin + index;
+    return {sequence, static_cast<int32_t>(first_head + at % heads),
+            static_cast<int32_t>(at / heads)};
+  }
+};
+
+// Recomputes scores, weights and the scores' gradients, for one panel and one strip at a time. It
+// holds a key range and a row block, either of which can be replaced without the other.
+class ScoreTiles {
+ public:
+  ScoreTiles(Arena& arena, const BackwardContext& context);
+
+  // At most `KeyRangeSizes::most_keys`.
+  void load_keys(const KeyRange& range);
+  // At least one row, and at most `BackwardTiling::block_rows`. Their `RowTerms` must be set.
+  void load_rows(const HeadRows& rows);
+
+  // Calls visit(strip) with the keys of each strip that the band shows to some loaded row.
+  template <class Visit>
+  void for_each_strip(StopCheck& stop, const Visit& visit) const {
+    const BackwardProducts& products = context_.products;
+    products.enter();
+    for (int strip = 0; !keys_of(strip).empty() && !stop.stopped(); ++strip) {
+      // Call `enter` again after a poll, because the poll may run user code that undoes its set-up.
+      if (stop.poll()) products.enter();
+      if (const auto keys = visible_keys(strip, visible_)) visit(*keys);
+    }
+    products.leave();
+  }
+
+  // Sets `weights()` to the panel's scores over the keys of a strip that it may see, and returns
+  // those keys. Returns nothing if the masks hide the whole strip.
+  std::optional<StripKeys> score(const Panel& panel, int strip);
+  // Follows `score`. Sets `weights()` to the weights after dropout, and `gradients()` to the
+  // gradients of the scores, which are also those of the bias.
+  void differentiate_softmax(const Panel& panel, const StripKeys& keys);
+  // Follows `differentiate_softmax`. Takes `gradients()` back through any soft cap.
+  void differentiate_soft_cap(const Panel& panel, const StripKeys& keys);
+
+  // Both are float32 [keys][panel rows].
+  float* weights() const { return weights_; }
+  const float* gradients() const { return gradients_; }
+  std::span<Panel> panels() const { return panels_; }
+  const PackedPair& pair(size_t index) const { return *pairs_[index]; }
+
+ private:
+  Range keys_of(int strip) const;
+  std::optional<StripKeys> visible_keys(int strip, const KeySet& visible) const;
+  void load_terms(const Panel& panel, const PackedPair::PanelRows& not_finite);
+
+  const BackwardContext& context_;
+  StripMask mask_;
+  std::array<std::optional<PackedPair>, kMostPairs> pairs_;
+  Panel* panel_storage_;
+  PanelRowTerms* terms_;  // For each panel.
+  float* weights_;
+  float* gradients_;
+  float* capped_;  // The scores just after the soft cap.
+
+  Range keys_;
+  std::span<Panel> panels_;
+  KeySet visible_;  // To any of the loaded rows.
+};
+
+}  // namespace splitcore
