@@ -3,8 +3,9 @@ if(CMAKE_CROSSCOMPILING)
   set(BUILD_GMOCK OFF CACHE BOOL "")
   set(INSTALL_GTEST OFF CACHE BOOL "")
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
-  set(test_sources attention/attention_test.cpp attention/rounded_weights_test.cpp
-                   split/split_test.cpp simd/wrappers_test.cpp)
+  set(test_sources attention/attention_test.cpp attention/backward_test.cpp
+                   attention/rounded_weights_test.cpp split/split_test.cpp
+                   simd/wrappers_test.cpp)
 else()
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)

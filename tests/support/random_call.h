@@ -131,11 +131,6 @@ class RandomCall {
 
   Tensor& make(DType dtype, const Dims& shape) { return tensors_.emplace_back(dtype, shape); }
 
-  static void convert(Tensor& from, Tensor& to) {
-    const std::vector<int64_t> starts(from.shape()[0]);
-    write_kv({to.view(), to.view()}, {from.view(), from.view(), starts});
-  }
-
   // A tensor of random multiples of 1/32 from -2 to 2, which every float dtype holds exactly.
   Tensor& random_floats(const Dims& shape) {
     Tensor& tensor = make(DType::kFloat32, shape);

@@ -38,4 +38,10 @@ class Tensor {
   std::vector<std::byte> bytes_;
 };
 
+// Copies a tensor of four axes to one of another float dtype.
+inline void convert(Tensor& from, Tensor& to) {
+  const std::vector<int64_t> starts(from.shape()[0]);
+  write_kv({to.view(), to.view()}, {from.view(), from.view(), starts});
+}
+
 }  // namespace splitcore::test

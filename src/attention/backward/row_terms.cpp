@@ -11,13 +11,20 @@ namespace {
 // Below this size, the lse's rounding changes a weight by at most 4 parts in a million.
 bool is_coarse(float lse) { return std::abs(lse) >= 128 && std::isfinite(lse); }
 
-// The sink is a score with no value, so its gradient is that of any score whose v is 0.
-double sink_gradient(float sink, const RowTerms& terms) {
-  const double weight =
-      (sink == terms.top ? 1 : std::exp(double{sink} - terms.top)) * terms.normaliser;
-  if (weight == 0) return 0;
-  // A row that sees no key has all its weight on the sink, and its d_out may be NaN.
-  return weight * (terms.d_lse - (weight < 1 ? terms.mean_gradient : 0));
+// The rounding of a 16-bit `out` gives all of a row's score gradients a common error. Over many
+// rows and keys, that is less than plain autograd's errors. It is not in a very short sequence, nor
+// in a gradient that sums a whole row, where the true terms cancel and the error does not.
+bool is_out_too_coarse(const BackwardCall& call, const Band& band) {
+  constexpr int64_t kFewTokens = 16;
+  if (call.d_bias && call.d_bias->width == 1) return true;
+  return call.out.dtype != DType::kFloat32 &&
+         (call.d_sinks || band.queries() <= kFewTokens || band.keys().size() <= kFewTokens);
+}
+
+float sink_of(const RunContext& run, int64_t head) {
+  const auto& sinks = run.call.sinks;
+  return sinks ? read_scalar(run.row_kernels, sinks->dtype, sinks->row(0, head, 0))
+               : kMinusInfinity;
 }
 
 }  // namespace
@@ -26,7 +33,8 @@ RowPreparer::RowPreparer(Arena& arena, const BackwardContext& context)
     : context_(context),
       tiles_(arena, context),
       out_(arena.take<float>(kMaxWidth)),
-      d_out_(arena.take<float>(kMaxWidth)) {}
+      d_out_(arena.take<float>(kMaxWidth)),
+      sums_(arena.take<float>(context.tiling.block_rows)) {}
 
 RowTerms RowPreparer::terms_from_result(QueryRow row) const {
   const BackwardCall& call = context_.call;
@@ -51,62 +59,72 @@ void RowPreparer::zero_if_unseeing(QueryRow row) const {
   }
 }
 
-// Replaces each coarse lse by the row's greatest score and its sum of weights, which it finds by
-// running the softmax again. A row is left alone if they do not round to its lse. The call then has
-// only some of the row's keys, as in ring attention.
-void RowPreparer::recompute_softmax(const HeadRows& rows, float sink, StopCheck& stop) {
+// A row is left alone if `state` does not round to its lse. The call then has only some of the
+// row's keys, as in ring attention.
+void RowPreparer::replace_terms(QueryRow row, SoftmaxState state, float sum) const {
+  const RunContext& run = context_.forward;
+  sum *= state.merge(SoftmaxState::from_lse(sink_of(run, row.head))).own;
+  RowTerms& terms = context_.terms_of(row);
+  const float tolerance = std::max(std::abs(state.max), 32.0F) * 0x1p-20F;
+  if (state.empty() || !(std::abs(state.lse() - terms.top) <= tolerance)) return;
+  terms.top = state.max;
+  terms.normaliser = state.normaliser();
+  if (!std::isfinite(terms.mean_gradient)) return;
+  terms.mean_gradient = sum * terms.normaliser * (run.call.dropout ? run.call.dropout->factor : 1);
+}
+
+void RowPreparer::recompute_terms(const HeadRows& rows, StopCheck& stop) {
   tiles_.load_rows(rows);
+  std::fill_n(sums_, context_.tiling.block_rows, 0.0F);
   for (Panel& panel : tiles_.panels()) {
     panel.softmax = {};
     std::ranges::fill(panel.softmax.max, kMinusInfinity);
   }
-  const Band& band = context_.band_of(rows.sequence);
-  const KeySet visible = band.coverage(rows.rows).by_any;
-  const auto kv_head = static_cast<int32_t>(rows.first_head / context_.forward.call.group);
-  const int64_t most_keys = context_.tiling.ranges.most_keys;
-  for (int64_t index = 0; index < visible.tile_count(most_keys) && !stop.stopped(); ++index) {
-    tiles_.load_keys({rows.sequence, kv_head, visible.tile(index, most_keys)});
+  const KeySet visible = context_.band_of(rows.sequence).coverage(rows.queries()).by_any;
+  const auto kv_head = static_cast<int32_t>(rows.first_head / rows.heads);
+  const int64_t strip_keys = context_.tiling.ranges.strip_keys;
+  for (int64_t index = 0; index < visible.tile_count(strip_keys) && !stop.stopped(); ++index) {
+    tiles_.load_keys({rows.sequence, kv_head, visible.tile(index, strip_keys)});
     tiles_.for_each_strip(stop, [&](const StripKeys& strip) {
       for (Panel& panel : tiles_.panels()) {
         if (const auto keys = tiles_.score(panel, strip.strip)) {
-          panel.kernels->softmax(tiles_.weights(), keys->count(), panel.softmax);
+          tiles_.advance_softmax(panel, *keys, sums_ + panel.first_block_row);
         }
       }
     });
   }
   for (const Panel& panel : tiles_.panels()) {
     for (int index = 0; index < panel.used_rows; ++index) {
-      SoftmaxState state{panel.softmax.max[index], panel.softmax.sum[index]};
-      state.merge(SoftmaxState::from_lse(sink));
-      RowTerms& terms = context_.terms_of(panel.rows[index]);
-      if (is_coarse(terms.top) &&
-          std::abs(state.lse() - terms.top) <= std::abs(terms.top) * 0x1p-20F) {
-        terms.top = state.max;
-        terms.normaliser = state.normaliser();
-      }
+      replace_terms(panel.rows[index], {panel.softmax.max[index], panel.softmax.sum[index]},
+                    sums_[panel.first_block_row + index]);
     }
   }
 }
 
-double RowPreparer::prepare(const HeadRows& rows, StopCheck& stop) {
-  bool has_coarse_lse = false;
+void RowPreparer::prepare(const HeadRows& rows, StopCheck& stop) {
+  bool recomputes = is_out_too_coarse(context_.call, context_.band_of(rows.sequence));
   for (int64_t index = 0; index < rows.rows.size(); ++index) {
     const QueryRow row = rows.row(index);
     const RowTerms& terms = context_.terms_of(row) = terms_from_result(row);
-    has_coarse_lse |= is_coarse(terms.top);
+    recomputes |= is_coarse(terms.top);
     zero_if_unseeing(row);
   }
-  const auto& sinks = context_.forward.call.sinks;
-  const float sink = sinks ? read_scalar(context_.forward.row_kernels, sinks->dtype,
-                                         sinks->row(0, rows.first_head, 0))
-                           : kMinusInfinity;
-  if (has_coarse_lse) recompute_softmax(rows, sink, stop);
+  if (recomputes) recompute_terms(rows, stop);
+}
 
-  double d_sink = 0;
-  for (int64_t index = 0; sinks && index < rows.rows.size(); ++index) {
-    d_sink += sink_gradient(sink, context_.terms_of(rows.row(index)));
+// A sink is a score with no value, so its gradient is that of any score whose v is 0.
+double sink_gradient(const BackwardContext& context, int32_t head) {
+  const double sink = sink_of(context.forward, head);
+  double sum = 0;
+  for (int32_t sequence = 0; sequence < context.forward.call.batch; ++sequence) {
+    for (int32_t query = 0; query < context.band_of(sequence).queries(); ++query) {
+      const RowTerms& terms = context.terms_of({sequence, head, query});
+      const double weight = (sink == terms.top ? 1 : std::exp(sink - terms.top)) * terms.normaliser;
+      // A row that sees no key has all of its weight on the sink, and its d_out may be NaN.
+      if (weight != 0) sum += weight * (terms.d_lse - (weight < 1 ? terms.mean_gradient : 0));
+    }
   }
-  return d_sink;
+  return sum;
 }
 
 }  // namespace splitcore

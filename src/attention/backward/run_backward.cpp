@@ -2,7 +2,6 @@
 #include "attention/backward/run_backward.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "attention/backward/backward_driver.h"
 #include "attention/backward/bias_gradient.h"
@@ -71,6 +70,7 @@ class BackwardPass {
 
   void run() {
     prepare_rows();
+    if (call_.d_sinks) write_sink_gradient(*call_.d_sinks);
     if (!call_.forward.varlen) zero_padding();
     for (const Round& round : rounds_) run_round(round);
     for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
@@ -85,31 +85,40 @@ class BackwardPass {
  private:
   int64_t kv_heads() const { return call_.forward.own.k.data.heads; }
 
-  // Sets every row's terms, and writes the gradient of the sinks.
+  double rounds_ns() const {
+    double total = 0;
+    for (const Round& round : rounds_) {
+      for (const int64_t cost : round.worker_costs) total += static_cast<double>(cost);
+    }
+    return total;
+  }
+
   void prepare_rows() {
-    std::vector<HeadRows> blocks;  // Those of head 0.
     const int64_t size = context_.tiling.block_rows;
+    const int64_t group = call_.forward.group;
+    std::vector<HeadRows> blocks;  // Those of KV head 0.
     for (int32_t sequence = 0; sequence < call_.forward.batch; ++sequence) {
-      const int64_t queries = context_.band_of(sequence).queries();
-      for (int64_t first = 0; first < queries; first += size) {
-        blocks.push_back({sequence, 0, 1, {first, std::min(first + size, queries)}});
+      const int64_t rows = context_.band_of(sequence).queries() * group;
+      for (int64_t first = 0; first < rows; first += size) {
+        blocks.push_back({sequence, 0, group, {first, std::min(first + size, rows)}});
       }
     }
-    const int64_t count = std::ssize(blocks);
-    std::vector<double> d_sinks(call_.d_sinks ? count * call_.out.heads : 0);
-    stages_.run_evenly(count * call_.out.heads, 2 * ns_to_move(call_.out),
+    // It is not known yet which rows will be recomputed, so this takes as many workers as the
+    // rounds.
+    stages_.run_evenly(std::ssize(blocks) * kv_heads(), ns_to_move(call_.out) + rounds_ns(),
                        [&](int64_t index, Arena& scratch, StopCheck& stop) {
-                         HeadRows rows = blocks[index % count];
-                         rows.first_head = index / count;
-                         const double d_sink = RowPreparer(scratch, context_).prepare(rows, stop);
-                         if (call_.d_sinks) d_sinks[index] = d_sink;
+                         HeadRows rows = blocks[index % blocks.size()];
+                         rows.first_head = index / std::ssize(blocks) * group;
+                         RowPreparer(scratch, context_).prepare(rows, stop);
                        });
-    if (!call_.d_sinks) return;
-    for (int64_t head = 0; head < call_.out.heads; ++head) {
-      const auto first = d_sinks.begin() + head * count;
-      const double sum = std::accumulate(first, first + count, 0.0);
-      context_.write_sums(*call_.d_sinks, {0, head, 0}, 0, {&sum, 1});
-    }
+  }
+
+  void write_sink_gradient(const MutableRowArray& gradient) {
+    stages_.run_evenly(gradient.heads, ns_to_move(call_.out),
+                       [&](int64_t head, Arena&, StopCheck&) {
+                         const double sum = sink_gradient(context_, static_cast<int32_t>(head));
+                         context_.write_sums(gradient, {0, head, 0}, 0, {&sum, 1});
+                       });
   }
 
   // Zeroes the gradients of the slots that no sequence uses.
@@ -171,12 +180,9 @@ class BackwardPass {
   }
 
   void write_bias_gradient(const MutableRowArray& gradient) {
-    double work_ns = ns_to_move(gradient);
-    for (const Round& round : rounds_) {
-      for (const int64_t cost : round.worker_costs) work_ns += static_cast<double>(cost) / 2;
-    }
     Arena counter;
-    stages_.run_evenly(BiasGradient(counter, context_, gradient).patches(), work_ns,
+    stages_.run_evenly(BiasGradient(counter, context_, gradient).patches(),
+                       ns_to_move(gradient) + rounds_ns(),
                        [&](int64_t patch, Arena& scratch, StopCheck& stop) {
                          BiasGradient(scratch, context_, gradient).write_patch(patch, stop);
                        });

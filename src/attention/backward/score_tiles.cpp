@@ -35,7 +35,7 @@ void ScoreTiles::load_keys(const KeyRange& range) {
 void ScoreTiles::load_rows(const HeadRows& rows) {
   const Band& band = context_.band_of(rows.sequence);
   const auto count = static_cast<int>(rows.rows.size());
-  visible_ = band.coverage({rows.row(0).query, rows.row(count - 1).query + 1}).by_any;
+  visible_ = band.coverage(rows.queries()).by_any;
   Panel* panel = panel_storage_;
   int row = 0;
   for (; row < count; row += panel++->kernels->rows) {
@@ -106,6 +106,15 @@ std::optional<StripKeys> ScoreTiles::score(const Panel& panel, int strip) {
   if (run.call.alibi_slopes) subtract_alibi(run, panel, keys->keys, weights_);
   if (visibility == Visibility::kPartial) mask_.apply(run, panel, keys->keys, weights_);
   return keys;
+}
+
+void ScoreTiles::advance_softmax(Panel& panel, const StripKeys& keys, float* sums) {
+  const RunContext& run = context_.forward;
+  panel.kernels->softmax(weights_, keys.count(), panel.softmax);
+  if (run.call.dropout) drop_panel_weights(run, panel, keys.keys, weights_);
+  pair(kValuePair).multiply(panel, keys, gradients_);
+  run.kernels.backward->add_weighted_products(weights_, gradients_, panel.kernels->rows,
+                                              keys.count(), panel.softmax, sums);
 }
 
 void ScoreTiles::differentiate_softmax(const Panel& panel, const StripKeys& keys) {

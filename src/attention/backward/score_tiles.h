@@ -18,6 +18,7 @@ struct HeadRows {
   int64_t heads;
   Range rows;
 
+  Range queries() const { return {rows.begin / heads, (rows.end - 1) / heads + 1}; }
   QueryRow row(int64_t index) const {
     const int64_t at = rows.begin + index;
     return {sequence, static_cast<int32_t>(first_head + at % heads),
@@ -52,6 +53,9 @@ class ScoreTiles {
   // Sets `weights()` to the panel's scores over the keys of a strip that it may see, and returns
   // those keys. Returns nothing if the masks hide the whole strip.
   std::optional<StripKeys> score(const Panel& panel, int strip);
+  // Follows `score`. Advances the panel's online softmax, as the forward pass does, but with the
+  // products d_out . v in place of V. `sums` is the accumulator, with one float for each row.
+  void advance_softmax(Panel& panel, const StripKeys& keys, float* sums);
   // Follows `score`. Sets `weights()` to the weights after dropout, and `gradients()` to the
   // gradients of the scores, which are also those of the bias.
   void differentiate_softmax(const Panel& panel, const StripKeys& keys);
@@ -59,7 +63,7 @@ class ScoreTiles {
   void differentiate_soft_cap(const Panel& panel, const StripKeys& keys);
 
   // Both are float32 [keys][panel rows].
-  float* weights() const { return weights_; }
+  const float* weights() const { return weights_; }
   const float* gradients() const { return gradients_; }
   std::span<Panel> panels() const { return panels_; }
   const PackedPair& pair(size_t index) const { return *pairs_[index]; }

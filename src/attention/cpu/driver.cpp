@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "attention/call/hooks.h"
-#include "attention/cpu/panel_terms.h"
 
 namespace splitcore {
 
@@ -35,14 +34,6 @@ void DriverScratch::apply_score_terms(const RunContext& run, const Panel& panel,
     run.kernels.vectors.soft_cap(*cap, count * panel.kernels->rows, scores);
   }
   if (run.call.alibi_slopes) subtract_alibi(run, panel, panel_keys, scores);
-}
-
-// The weights that are kept are scaled only in the finished row, so that rounded ones stay exact.
-void DriverScratch::drop_weights(const RunContext& run, const Panel& panel,
-                                 Range panel_keys) const {
-  const PanelDropout dropout =
-      panel_dropout(*run.call.dropout, panel, run.kernels.lanes, panel_keys.begin);
-  panel.kernels->drop_weights(dropout, static_cast<int>(panel_keys.size()), scores);
 }
 
 void DriverScratch::offer_weights_to_hooks(const RunContext& run, const Panel& panel,

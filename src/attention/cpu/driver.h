@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/cpu/operand_strip.h"
+#include "attention/cpu/panel_terms.h"
 #include "attention/cpu/prefetch_list.h"
 #include "attention/cpu/repair_pass.h"
 #include "attention/cpu/strip_mask.h"
@@ -69,7 +70,7 @@ struct DriverScratch {
     pass.note_scores(panel, panel_keys, scores);
     const auto softmax = rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
     softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
-    if (run.call.dropout) drop_weights(run, panel, panel_keys);
+    if (run.call.dropout) drop_panel_weights(run, panel, panel_keys, scores);
     if (run.hooks_adjust_weights) offer_weights_to_hooks(run, panel, panel_keys);
     pass.adjust_weights(panel, panel_keys, scores);
   }
@@ -85,7 +86,6 @@ struct DriverScratch {
 
  private:
   void apply_score_terms(const RunContext& run, const Panel& panel, Range panel_keys) const;
-  void drop_weights(const RunContext& run, const Panel& panel, Range panel_keys) const;
   void offer_weights_to_hooks(const RunContext& run, const Panel& panel, Range panel_keys) const;
 };
 

@@ -31,6 +31,12 @@ PanelDropout panel_dropout(const CheckedDropout& dropout, const Panel& panel, in
   return table;
 }
 
+void drop_panel_weights(const RunContext& run, const Panel& panel, Range keys, float* weights) {
+  const PanelDropout dropout =
+      panel_dropout(*run.call.dropout, panel, run.kernels.lanes, keys.begin);
+  panel.kernels->drop_weights(dropout, static_cast<int>(keys.size()), weights);
+}
+
 void list_kept_keys(const AttentionKernels& kernels, const CheckedDropout& dropout, QueryRow row,
                     std::span<bool> kept) {
   Panel panel;

@@ -11,6 +11,10 @@ namespace splitcore {
 // Subtracts ALiBi's distances from the panel's scores. The call must have slopes.
 void subtract_alibi(const RunContext& run, const Panel& panel, Range keys, float* scores);
 
+// Zeroes the panel's weights that dropout drops. The call must have dropout. The weights that are
+// kept are not scaled here but in the finished row, so that rounded ones stay exact.
+void drop_panel_weights(const RunContext& run, const Panel& panel, Range keys, float* weights);
+
 // Returns the dropout kernels' table for the panel, over the keys from `first_key`.
 PanelDropout panel_dropout(const CheckedDropout& dropout, const Panel& panel, int lanes,
                            int64_t first_key);

@@ -64,6 +64,10 @@ struct BackwardKernels {
   void (*differentiate_softmax[kPrefillPanels])(const PanelRowTerms& terms,
                                                 const PanelDropout* dropout, int keys,
                                                 float* scores, float* products);
+  // For each row of a panel of `rows`: sum = sum * state.rescale + the sum of weight * product over
+  // the keys. A weight of 0 adds nothing, whatever its product is.
+  void (*add_weighted_products)(const float* weights, const float* products, int rows, int keys,
+                                const PanelSoftmax& state, float* sums);
   // These two round `count` up to a whole vector.
   // Turns the gradients of soft-capped scores into those of the scores before the cap.
   void (*differentiate_soft_cap)(float cap, const float* capped, int count, float* gradients);

@@ -55,6 +55,7 @@ constexpr DecodeTable kFloatDecode = make_float_decode();
 constexpr BackwardKernels kBackward{
     .differentiate_softmax = {differentiate_softmax<kLanes>, differentiate_softmax<2 * kLanes>,
                               differentiate_softmax<3 * kLanes>},
+    .add_weighted_products = add_weighted_products,
     .differentiate_soft_cap = differentiate_soft_cap,
     .dot = dot,
     .floats = make_float_backward(),

@@ -21,6 +21,12 @@ def test_attention_matches_float64(seed):
     assert_same_bits(given, out)
 
 
+@pytest.mark.parametrize("seed", range(3000, 3080))
+def test_dropout_matches_float64(seed):
+    call = RandomCall(seed)
+    check(call.q, call.k, call.v, dropout=call.pick(0.1, 0.5), seed=seed, **call.options)
+
+
 @pytest.mark.parametrize("seed", range(1000, 1250))
 def test_plans_for_many_workers_and_longer_lengths_match_float64(seed):
     call = RandomCall(seed)

@@ -13,6 +13,7 @@ class RandomCall:
     v_widths = (5, 17, 40, 96)
     query_limits = (1, 1, 4, 30, 130)
     key_limits = (5, 70, 330)
+    has_caches = True  # Whether calls may have pages, a shared prefix and quantised operands.
 
     def __init__(self, seed):
         rng = self.rng = np.random.default_rng(seed)
@@ -31,7 +32,7 @@ class RandomCall:
         self.kv_lens = [
             self.pick(0, *rng.integers(1, most_keys, 7).tolist()) for _ in range(self.batch)
         ]
-        self.format = self.pick(*CODE_DTYPES, "int8") if self.chance(0.4) else None
+        self.format = self.pick(*CODE_DTYPES, "int8") if self.has_caches and self.chance(0.4) else None
         self.options = {"layout": self.layout, "q_lens": self.q_lens, "kv_lens": self.kv_lens}
         self._draw_operands()
         self._draw_mask()
@@ -112,7 +113,7 @@ class RandomCall:
         )
 
     def _draw_operands(self):
-        paged = self.chance(0.35)
+        paged = self.has_caches and self.chance(0.35)
         q_slots = self._padded_slots(self.q_lens, "q_starts")
         kv_slots = self._paged_slots() if paged else self._padded_slots(self.kv_lens, "kv_starts")
         q_format = self.format if self.chance(0.2) else None
@@ -131,8 +132,8 @@ class RandomCall:
                 self._operand(q_slots, self.heads, self.extra_width),
                 self._operand(kv_slots, k_heads, self.extra_width, k_format, paged),
             )
-        self.shared_keys = self.pick(0, 1, 21, 150) if self.chance(0.35) else 0
-        if self.shared_keys or self.chance(0.05):
+        self.shared_keys = self.pick(0, 1, 21, 150) if self.has_caches and self.chance(0.35) else 0
+        if self.shared_keys or (self.has_caches and self.chance(0.05)):
             slots = np.ones((1, self.shared_keys), bool)
             format = (
                 self.pick(None, self.format)

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import splitcore as sc
+from dropout_reference import kept
 
 CODE_DTYPES = {
     "int8": np.int8,
@@ -44,7 +45,7 @@ def _pick(value, sequence):
     return value[sequence] if isinstance(value, tuple) else value
 
 
-def _spans(layout, batch, capacity, lens, starts):
+def spans_of(layout, batch, capacity, lens, starts):
     """(outer index, first slot, length) of each sequence."""
     starts = [0] * batch if starts is None else starts
     lens = [capacity - start for start in starts] if lens is None else lens
@@ -53,7 +54,7 @@ def _spans(layout, batch, capacity, lens, starts):
     return [(b, starts[b], lens[b]) for b in range(batch)]
 
 
-def _dense(array, sequence, rows, columns):
+def dense_part(array, sequence, rows, columns):
     array = np.asarray(array)
     array = array.reshape((1,) * (4 - array.ndim) + array.shape)
     array = array[sequence if len(array) > 1 else 0]
@@ -102,8 +103,8 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
     out = np.zeros(q.shape[:3] + v.shape[3:])
     lse = np.full(q.shape[:3], -np.inf)
 
-    q_spans = _spans(layout, batch, q.shape[2], get("q_lens"), get("q_starts"))
-    kv_spans = _spans(layout, batch, k.shape[2], get("kv_lens"), get("kv_starts"))
+    q_spans = spans_of(layout, batch, q.shape[2], get("q_lens"), get("q_starts"))
+    kv_spans = spans_of(layout, batch, k.shape[2], get("kv_lens"), get("kv_starts"))
     for b, ((q_outer, q_first, queries), (outer, first, own)) in enumerate(
         zip(q_spans, kv_spans, strict=True)
     ):
@@ -129,13 +130,13 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
             if get("softcap"):
                 scores = options["softcap"] * np.tanh(scores / options["softcap"])
             if get("bias") is not None:
-                bias = _dense(options["bias"], b, mask_rows, columns).astype(np.float64)
+                bias = dense_part(options["bias"], b, mask_rows, columns).astype(np.float64)
                 scores, seen = scores + bias, seen & (bias != -np.inf)
             if get("alibi_slopes") is not None:
                 slopes = np.broadcast_to(values_of(options["alibi_slopes"]), (batch, heads))[b]
                 scores = scores - slopes[:, None, None] * abs(p - np.arange(shared_keys + own))
             if mask.keep is not None:
-                seen = seen & _dense(mask.keep, b, mask_rows, columns)
+                seen = seen & dense_part(mask.keep, b, mask_rows, columns)
             scores = np.where(seen, rounded(scores), -np.inf)
 
             sinks = np.full(heads, -np.inf) if get("sinks") is None else values_of(options["sinks"])
@@ -144,6 +145,9 @@ def reference(q, k, v, *, layout="bhsd", rounding=np.float64, **options):
             weights = np.exp(scores - top[..., None])
             total = weights.sum(-1) + np.exp(sinks[:, None] - top)
             weights = rounded(weights / np.where(total == 0, 1, total)[..., None])
+            if dropout := get("dropout"):
+                stays = kept(dropout, options["seed"], b, *weights.shape)
+                weights = rounded(weights * stays / (1 - dropout))
             finite = np.isfinite(values)
             result = weights @ np.where(finite, values, 0)
             for head, key in zip(*np.nonzero(~finite.all(-1)), strict=True):

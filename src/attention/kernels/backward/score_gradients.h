@@ -67,6 +67,18 @@ void differentiate_softmax(const PanelRowTerms& terms, const PanelDropout* dropo
   }
 }
 
+inline void add_weighted_products(const float* weights, const float* products, int rows, int keys,
+                                  const PanelSoftmax& state, float* sums) noexcept {
+  for (int row = 0; row < rows; row += kLanes) {
+    Vec sum{};
+    for (int at = row; at < keys * rows; at += rows) {
+      const Vec weight = load(weights + at);
+      sum = multiply_add(weight, weight == 0 ? Vec{} : load(products + at), sum);
+    }
+    store(sums + row, multiply_add(load(sums + row), load(state.rescale + row), sum));
+  }
+}
+
 // The slope of cap * tanh(score / cap) is 1 - tanh^2. A gradient of 0 stays 0, because the score of
 // a hidden key may be NaN.
 inline void differentiate_soft_cap(float cap, const float* capped, int count,
