@@ -12,7 +12,7 @@ from builds import Build, build_commit
 from rich.console import Console
 from rich.table import Table
 
-from splitcore._bench.catalog import select_workloads
+from splitcore._bench.catalog import GROUPS, select_workloads
 from splitcore._bench.timing import ROUND_SECONDS, SAMPLE_SECONDS
 
 # Each build is timed at least this often in a round.
@@ -54,8 +54,12 @@ def compare_bits(old: Build, new: Build, calls: int) -> None:
 def compare_speed(old: Build, new: Build, rows: list[str], rounds: int) -> None:
     """Prints each row as soon as it is timed. A speed above 1 means that the tree is faster."""
     print(f"\n{'row':26}{'commit, ms':>12}{'tree, ms':>12}{'speed':>8}{'by median':>11}")
+    untimed = [] if old.ask("has_gradients") else [each.name for each in GROUPS["training"]]
     speeds = []
     for row in rows:
+        if row in untimed:
+            print(f"{row:26}not timed, because the commit has no gradients")
+            continue
         before, after = time_in_turns(old, new, row, rounds)
         speeds.append(min(before) / min(after))
         print(
@@ -63,7 +67,8 @@ def compare_speed(old: Build, new: Build, rows: list[str], rounds: int) -> None:
             f"{statistics.median(before) / statistics.median(after):11.2f}",
             flush=True,
         )
-    print(f"{'geometric mean':50}{statistics.geometric_mean(speeds):8.2f}")
+    if speeds:
+        print(f"{'geometric mean':50}{statistics.geometric_mean(speeds):8.2f}")
 
 
 def time_in_turns(old: Build, new: Build, row: str, rounds: int) -> tuple[list[float], list[float]]:

@@ -15,6 +15,9 @@ class Worker:
     def instruction_sets(self) -> list[str]:
         return list(sc.info()["isas"])
 
+    def has_gradients(self) -> bool:
+        return hasattr(sc, "attention_backward")
+
     def hash_results(self, isa: str, calls: int) -> dict[str, list[str]]:
         from seeded_calls import hash_results
 

@@ -7,6 +7,7 @@ from splitcore._bench import (
     model_workloads,
     split_workloads,
     sweep_workloads,
+    training_workloads,
 )
 from splitcore._bench.workload import Workload
 
@@ -20,11 +21,12 @@ GROUPS = {
     "masks": feature_workloads.MASKS,
     "split": split_workloads.WORKLOADS,
     "ascend": ascend_workloads.WORKLOADS,
+    "training": training_workloads.WORKLOADS,
     "model": model_workloads.WORKLOADS,
     "sweep": sweep_workloads.WORKLOADS,
 }
 # These groups take minutes each, so they run only when they are named.
-ON_REQUEST = ("model", "sweep")
+ON_REQUEST = ("training", "model", "sweep")
 
 
 def select_workloads(names: list[str]) -> list[Workload]:

@@ -28,6 +28,25 @@ def reference_rows(
     return result
 
 
+def reference_gradients(
+    q: Floats, k: Floats, v: Floats, visible: Array, d_out: Floats, factors: Floats | float
+) -> tuple[Floats, Floats, Floats]:
+    """Computes the gradients of q, k and v for one KV head in float64.
+
+    q and d_out are [heads, rows, width], k and v are [keys, width], and `visible` is boolean
+    [rows, keys]. `factors` multiply the weights after the softmax, as dropout does.
+    """
+    scale = q.shape[-1] ** -0.5
+    scores = np.where(visible, scale * q @ k.T, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    d_weights = factors * (d_out @ v.T)
+    d_dots = scale * weights * (d_weights - (weights * d_weights).sum(axis=-1, keepdims=True))
+    d_k = (d_dots.swapaxes(1, 2) @ q).sum(axis=0)
+    d_v = ((factors * weights).swapaxes(1, 2) @ d_out).sum(axis=0)
+    return d_dots @ k, d_k, d_v
+
+
 def relative_error(result: Array, expected: Floats) -> float:
     """Returns the largest absolute difference, divided by the largest expected magnitude."""
     return float(np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max())

@@ -52,6 +52,11 @@ class Shape:
         """Whether causal queries follow earlier keys, so that the diagonal is at bottom right."""
         return self.causal and self.q_lens[0] < self.kv_lens[0]
 
+    @property
+    def tolerance(self) -> float:
+        """The largest relative error that a right result has in this dtype."""
+        return _TOLERANCES[self.dtype]
+
     def options(self) -> dict[str, Any]:
         """Returns the keywords that `attention` needs for this shape."""
         options: dict[str, Any] = {}
@@ -168,7 +173,7 @@ class Shape:
         tolerance: float | None = None,
     ) -> None:
         error = self.error(data, result, adjust)
-        if not error <= (tolerance or _TOLERANCES[self.dtype]):
+        if not error <= (tolerance or self.tolerance):
             raise RuntimeError(f"{contender} is wrong: its error against float64 is {error:.2g}")
 
 

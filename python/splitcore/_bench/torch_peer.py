@@ -41,9 +41,9 @@ def tuned(shape: Shape, function: Sdpa = sdpa) -> Form | None:
     """Returns a faster way than `plain` to use the function on this shape, if one is known."""
     form: Form | None = None
     if shape.q_heads > shape.kv_heads and not shape.causal:
-        form = partial(_folded, function, None)
+        form = partial(folded, function, None)
     elif shape.q_heads > shape.kv_heads and shape.draft:
-        form = partial(_folded, function, to_tensor(shape.folded_bias()))
+        form = partial(folded, function, to_tensor(shape.folded_bias()))
     if shape.ragged:
         return _looped(shape, form or function)
     return form if shape.left is None else _chunked(shape, function)
@@ -62,14 +62,15 @@ def plain(shape: Shape, function: Sdpa = sdpa) -> Form:
     return partial(function, **options)
 
 
-def _folded(function: Sdpa, bias: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def folded(function: Sdpa, bias: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Runs the query heads of each KV head as further queries of one head.
 
     PyTorch's fused kernel needs K and V of equal width. So where V is the start of K, as in MLA,
     all of K is passed as V, and the result is cut to V's width.
     """
     batch, heads, queries, width = q.shape
-    out = function(q.view(batch, k.shape[1], -1, width), k, v if v.shape[-1] == width else k, bias)
+    rows = q.reshape(batch, k.shape[1], -1, width)
+    out = function(rows, k, v if v.shape[-1] == width else k, bias)
     return out.reshape(batch, heads, queries, width)[..., : v.shape[-1]]
 
 

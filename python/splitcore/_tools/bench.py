@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="NAME",
         help=f"the workloads to run, or any of the groups {', '.join(GROUPS)} "
-        f"(default: all but {' and '.join(ON_REQUEST)})",
+        f"(default: all but {', '.join(ON_REQUEST)})",
     )
     parser.add_argument(
         "--rounds", type=whole_number, default=5, help="rounds of timing (default: 5)"
