@@ -2,7 +2,8 @@
 
 The part of a sequence that one rank holds is its "share". Every function but `shard` is collective:
 each rank of `group` (by default the whole job) must make the same call. If any rank's arguments are
-bad, or if the ranks disagree, every rank raises.
+bad, or if the ranks disagree, every rank raises. The backward pass of a collective function is
+collective too.
 """
 
 from splitcore._distributed.decode import sharded_decode

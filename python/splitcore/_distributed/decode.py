@@ -10,6 +10,7 @@ from splitcore._arrays import Array
 from splitcore._attention import attention, merge
 from splitcore._call import Lengths
 from splitcore._distributed.agreement import Agreement
+from splitcore._distributed.autograd import needing_gradients
 from splitcore._distributed.call import Layout, check_call, publish
 from splitcore._distributed.ranks import Group, Ranks
 from splitcore._distributed.tensors import as_bytes, as_tensor
@@ -38,7 +39,7 @@ def sharded_decode(
 
     Every rank gives the same q, bit for bit, and its own k and v. The keys may be divided between
     the ranks in any way. `kv_lens` and `page_table` describe this rank's cache. The other keywords
-    are those of `attention`, and there is no mask.
+    are those of `attention`, and there is no mask. There are no gradients.
 
     If q differs between the ranks, they all raise. On a GPU they do not raise, because that would
     mean waiting for the GPU at every step. Instead, the output is NaN in the rows where q differs.
@@ -47,6 +48,11 @@ def sharded_decode(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
     options.update(kv_lens=kv_lens, page_table=page_table)
     with Agreement(ranks, "sharded_decode") as agreement:
+        if wanted := needing_gradients({"q": q, "k": k, "v": v, "sinks": sinks}):
+            raise ValueError(
+                f"{wanted[0]} requires gradients, which sharded_decode does not compute; expected "
+                "a detached tensor, or a call under torch.no_grad()"
+            )
         queries = as_tensor(q, "q")
         facts = check_call(queries, k, v, layout, options)
         facts["q's token count"] = queries.shape[layout.index("s")]
@@ -69,7 +75,8 @@ def sharded_decode(
     if checksum is None:  # A NaN in any lse of a row makes the whole merged row NaN.
         lses = lses.where(parts[..., -1] == parts[0, ..., -1], torch.nan)
     out, lse = merge(parts[..., :width], lses)
-    return publish(q, out.to(queries.dtype), lse, return_lse)
+    out = out.to(queries.dtype)
+    return publish(q, (out, lse) if return_lse else (out,))
 
 
 def _host_checksum(q: torch.Tensor) -> int | None:

@@ -45,18 +45,21 @@ class Ranks:
         stack = tensor.new_empty((self.count, *tensor.shape))
         return stack, dist.all_gather(list(stack), tensor, self.group, async_op=True)
 
-    def start_passing(self, outgoing: Tensors, incoming: Tensors) -> list[dist.Work]:
-        """Starts sending `outgoing` to the next rank, and filling `incoming` from the previous one.
+    def start_passing(
+        self, outgoing: Tensors, incoming: Tensors, distance: int = 1, first_tag: int = 0
+    ) -> list[dist.Work]:
+        """Starts sending `outgoing` round the ring of ranks, and filling `incoming` likewise.
 
-        The tensors must be contiguous. Returns the transfers to wait for.
+        Each rank sends to the rank `distance` after it. The tensors must be contiguous, and are
+        tagged from `first_tag` on. Returns the transfers to wait for.
         """
         transfers = [
             dist.P2POp(operation, tensor, group=self.group, tag=tag, group_peer=peer % self.count)
             for operation, tensors, peer in (
-                (dist.irecv, incoming, self.own - 1),
-                (dist.isend, outgoing, self.own + 1),
+                (dist.irecv, incoming, self.own - distance),
+                (dist.isend, outgoing, self.own + distance),
             )
-            for tag, tensor in enumerate(tensors)
+            for tag, tensor in enumerate(tensors, first_tag)
             if tensor.numel()
         ]
         return dist.batch_isend_irecv(transfers) if transfers else []

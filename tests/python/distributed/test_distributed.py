@@ -16,14 +16,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import splitcore as sc
 from arrays import DTYPES, assert_same_bits, normal, qkv, scrambled
-from reference import assert_accurate, reference
+from reference import assert_accurate, reference, visible_pairs
 from repository import ROOT
 from splitcore import distributed as scd
 from splitcore._bench import distributed as benchmark
-from splitcore._distributed import decode, ring
+from splitcore._distributed import decode, ring, ring_backward, ring_steps
 from splitcore._distributed.ranks import Ranks
 from world import TIMEOUT_SECONDS, World
 
@@ -100,7 +101,7 @@ def random_mask(rng, batch, tokens):
     return [None, CAUSAL, sc.Mask.window(field(0)), general, general][rng.integers(5)]
 
 
-@mock.patch.object(ring, "_SLAB_QUERIES", 7)
+@mock.patch.object(ring_steps, "_SLAB_QUERIES", 7)
 def on_random_calls(method):
     rng = np.random.default_rng([dist.get_world_size(), METHODS.index(method)])
     strides = np.random.default_rng(dist.get_rank())
@@ -298,18 +299,18 @@ def test_decode_notices_when_the_ranks_queries_differ(worlds):
 
 
 def on_one_rank_differing(method):
-    def inputs(*arguments, **keywords):
-        return dict(zip("qkv", tensors(*arguments, **keywords), strict=True))
-
-    good = inputs(4, 4)
+    good = named_tensors(4, 4)
     q, v = good["q"], good["v"]
     mismatches = [
-        (inputs(4, 4, batch=3), "the batch size is 1 on rank 0 and 3"),
+        (named_tensors(4, 4, batch=3), "the batch size is 1 on rank 0 and 3"),
         ({"q": q.repeat(1, 2, 1, 1), "sinks": None}, "q's head count is 2 on rank 0 and 4"),
-        (inputs(4, 4, kv_heads=1), "k's head count is 2 on rank 0 and 1"),
-        (inputs(4, 4, width=8), "q's width is 16 on rank 0 and 8"),
+        (named_tensors(4, 4, kv_heads=1), "k's head count is 2 on rank 0 and 1"),
+        (named_tensors(4, 4, width=8), "q's width is 16 on rank 0 and 8"),
         ({"v": v[..., :5]}, "v's width is 16 on rank 0 and 5"),
-        (inputs(4, 4, dtype=np.float16), "q's dtype is torch.float32 on rank 0 and torch.float16"),
+        (
+            named_tensors(4, 4, dtype=np.float16),
+            "q's dtype is torch.float32 on rank 0 and torch.float16",
+        ),
         ({"layout": "bshd", "sinks": None}, "layout is bhsd on rank 0 and bshd"),
         ({"scale": 0.5}, "scale is None on rank 0 and 0.5"),
         ({"softcap": 2}, "softcap is None on rank 0 and 2.0"),
@@ -319,20 +320,29 @@ def on_one_rank_differing(method):
         ({"q": None}, TypeError, "q is a NoneType"),
         ({"q": q[0]}, ValueError, "q has "),
         ({"q": q.double()}, TypeError, "q has dtype float64"),
-        ({"q": q.clone().requires_grad_()}, ValueError, "q requires gradients"),
-        ({"v": v.clone().requires_grad_()}, ValueError, "v requires gradients"),
-        ({"sinks": torch.ones(2, requires_grad=True)}, ValueError, "sinks requires gradients"),
         ({"v": v[:, :, :3]}, ValueError, "v has token count 3"),
         ({"layout": "thd"}, ValueError, "layout is 'thd'"),
         ({"softcap": -1}, ValueError, "softcap is -1"),
         ({"sinks": [1.0]}, ValueError, "sinks has shape"),
         ({"sinks": [1.0, np.inf]}, ValueError, "sinks holds +inf"),
     ]
+    learned = {name: x.clone().requires_grad_() for name, x in good.items()}
+    learned["sinks"] = torch.ones(2, requires_grad=True)
     if method is scd.sharded_decode:
+        for name, x in learned.items():
+            faults.append(({name: x}, ValueError, f"{name} requires gradients, which sharded_"))
         mismatches.append(({"q": q[:, :, :1]}, "q's token count is 4 on rank 0 and 1"))
         faults.append(({"kv_lens": [5]}, ValueError, "kv_lens[0] is 5"))
         faults.append(({"kv_lens": [4], "page_table": [[7]]}, ValueError, "page_table"))
     else:
+        for name, x in learned.items():
+            text = f"what needs a gradient is nothing on rank 0 and [{name}]"
+            mismatches.append(({name: x}, text))
+        with torch.inference_mode():
+            frozen = v.clone()
+        faults.append(({"q": learned["q"], "v": frozen}, ValueError, "v was made in inference"))
+        faults.append(({"q": q.numpy(), "v": learned["v"]}, ValueError, "q is a NumPy array"))
+        faults.append(({"scale": torch.ones((), requires_grad=True)}, ValueError, "scale requires"))
         good["order"] = "zigzag"
         mismatches.append(({"order": "contiguous"}, "order is zigzag on rank 0 and contiguous"))
         mismatches.append(({"order": None}, "order is zigzag on rank 0 and None"))
@@ -367,7 +377,7 @@ def on_bad_shards():
         (x[0], 0, r"x's shape is \[\*, 2\] on rank 0 and \[\*\] on rank 1"),
         (x.int(), 0, "x's dtype is torch.float32 on rank 0 and torch.int32 on rank 1"),
         (x, 2, "axis is 2; expected one of x's 2 axes"),
-        (torch.nn.Parameter(x), 0, "x requires gradients"),
+        (torch.nn.Parameter(x), 0, r"needs a gradient is nothing on rank 0 and \[x\] on rank 1"),
     ]:
         with pytest.raises(ValueError, match=text):
             scd.gather(*((odd, axis) if dist.get_rank() else (x, 0)), order="zigzag")
@@ -390,6 +400,241 @@ def on_bad_shards():
 
 def test_shard_and_gather_refuse_bad_input(worlds):
     worlds(2).run(on_bad_shards)
+
+
+def float64_results(q, k, v, sinks=None, mask=None, scale=None, softcap=None):
+    """Differentiable (out, lse) of "bhsd" tensors, from the definition. An lse of -inf is 0."""
+    (batch, heads, queries, width), keys = q.shape, k.shape[2]
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (scale or width**-0.5)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    seen = [visible_pairs(mask or sc.Mask(), b, queries, keys)[0] for b in range(batch)]
+    weights = scores.exp() * torch.from_numpy(np.array(seen).reshape(batch, 1, queries, keys))
+    total = weights.sum(-1) + (0 if sinks is None else sinks.exp()[:, None])
+    total = total.where(total > 0, 1)
+    return weights @ v / total[..., None], total.log()
+
+
+def gradients_from(results, inputs, d_results):
+    """`torch.autograd.grad`, through a scalar. Given `d_results`, it would slowly import SymPy."""
+    results = [results] if isinstance(results, torch.Tensor) else results
+    loss = sum((x * d_x).sum() for x, d_x in zip(results, d_results, strict=True))
+    return torch.autograd.grad(loss, inputs)
+
+
+def check_gradients(
+    method, whole, *, wanted="q k v sinks", order="zigzag", seed=None, group=None, **options
+):
+    """Checks this rank's gradients against float64, and returns them and float64's by name.
+
+    `whole` has the "bhsd" tensors q, k and v, and perhaps sinks. `seed` is as in `check`.
+    """
+    wanted = [name for name in whole if name in wanted.split()]
+    exact = {name: x.double().nan_to_num(0, 0, 0).requires_grad_() for name, x in whole.items()}
+    scoring = {name: options.get(name) for name in ("mask", "scale", "softcap")}
+    results = float64_results(**exact, **scoring)[: 1 + options.get("return_lse", False)]
+    d_results = [torch.from_numpy(normal(*x.shape, seed=4)) for x in results]
+    d_results[0] = d_results[0].to(whole["q"].dtype)
+    expected = gradients_from(results, [exact[name] for name in wanted], d_results)
+    axis = options.get("layout", "bhsd").index("s")
+
+    def share(x, name):
+        if name == "sinks":
+            return x.clone()
+        if seed is None:
+            return scd.shard(x, 2, order=order, group=group).transpose(2, axis)
+        own = uneven_share(np.arange(x.shape[2]), 0, [seed, name != "q"])
+        return x[:, :, own].transpose(2, axis)
+
+    own = {name: share(x, name).requires_grad_(name in wanted) for name, x in whole.items()}
+    got = method(**own, order=order if seed is None else "contiguous", group=group, **options)
+    inputs, d_shares = [own[name] for name in wanted], [share(x, "q") for x in d_results]
+    gradients = gradients_from(got, inputs, d_shares)
+    pairs = {}
+    for name, gradient, right in zip(wanted, gradients, expected, strict=True):
+        if name == "sinks":
+            dist.all_reduce(gradient, group=group)
+        largest = np.abs(right.numpy()).max(initial=1)
+        tolerance = max(1e-5, 2 * torch.finfo(whole["q"].dtype).eps) * largest
+        pairs[name] = gradient.double(), share(right, name)
+        np.testing.assert_allclose(*pairs[name], rtol=0, atol=tolerance, strict=True)
+    return pairs
+
+
+def named_tensors(*arguments, **keywords):
+    return dict(zip("qkv", tensors(*arguments, **keywords), strict=True))
+
+
+@mock.patch.object(ring_steps, "_SLAB_QUERIES", 7)
+def on_random_gradients(method):
+    rng = np.random.default_rng([dist.get_world_size(), METHODS.index(method), 1])
+    for index in range(10):
+        batch, kv_heads, group, width, v_width = rng.integers(1, [3, 5, 4, 20, 20]).tolist()
+        queries, keys = rng.choice([0, 1, 2, 3, 7, 24, 37], 2).tolist()
+        keys = queries if rng.random() < 0.5 else keys
+        dtype = [torch.float32, torch.float32, torch.float16, torch.bfloat16][rng.integers(4)]
+        whole = named_tensors(queries, keys, width, kv_heads * group, kv_heads, batch)
+        whole["v"] = torch.from_numpy(normal(batch, kv_heads, keys, v_width))
+        whole = {name: x.to(dtype) for name, x in whole.items()}
+        choices = {"scale": 0.4, "softcap": 1.5, "layout": "bshd", "return_lse": True}
+        options = {name: value for name, value in choices.items() if rng.random() < 0.5}
+        if rng.random() < 0.5:
+            whole["sinks"] = torch.from_numpy(1 + normal(kv_heads * group))
+        if rng.random() < 0.3:
+            options["wanted"] = rng.choice(list(whole))
+        options |= {"seed": index} if index % 2 else {"order": ORDERS[index % 6 == 0]}
+        check_gradients(method, whole, mask=random_mask(rng, batch, keys), **options)
+
+
+@every_size
+@pytest.mark.parametrize("method", OVER_SHARES)
+def test_random_gradients_match_float64(worlds, size, method):
+    worlds(size).run(on_random_gradients, method)
+
+
+def on_hard_gradients(method):
+    for heads, kv_heads in ((1, 1), (7, 1), (9, 3), (10, 5)):
+        whole = named_tensors(9, 9, 4, heads, kv_heads) | {"sinks": torch.arange(heads) / 4}
+        check_gradients(method, whole, mask=CAUSAL, return_lse=True)
+    check_gradients(method, whole, wanted="sinks")
+    check_gradients(method, named_tensors(9, 9, batch=0), mask=CAUSAL)
+
+    whole = named_tensors(10, 40)  # The window hides the first 26 keys from every query.
+    whole["k"][:, :, 3], whole["v"][:, :, 25] = torch.nan, torch.inf
+    for got, expected in check_gradients(method, whole, mask=sc.Mask.window(4)).values():
+        assert not got[expected == 0].any()
+
+    # Rounding each rank's part of a sum to bfloat16 would raise the error well above one process's.
+    whole = {name: x.bfloat16() for name, x in named_tensors(96, 96, 32, 4, 1).items()}
+    first, again = (check_gradients(method, whole) for _ in range(2))
+    alone = [x.clone().requires_grad_() for x in whole.values()]
+    d_out = torch.from_numpy(normal(1, 4, 96, 32, seed=4)).bfloat16()
+    alone = gradients_from(sc.attention(*alone), alone, [d_out])
+    for (got, expected), (repeated, _), x in zip(
+        first.values(), again.values(), alone, strict=True
+    ):
+        assert torch.equal(got, repeated)
+        assert (got - expected).norm() < 1.1 * (scd.shard(x, 2) - expected).norm()
+
+    group = dist.new_group([0, 2, 3])
+    if dist.get_rank() != 1:
+        check_gradients(method, named_tensors(20, 20), group=group, mask=CAUSAL)
+
+
+@pytest.mark.parametrize("method", OVER_SHARES)
+def test_gradients_with_odd_heads_hidden_nans_bfloat16_sums_and_subgroups(worlds, method):
+    worlds(4).run(on_hard_gradients, method)
+
+
+def on_training_step(method):
+    """Every rank holds the weights, and the losses of the ranks add up to one process's."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    x, weights = (torch.from_numpy(normal(*shape)) for shape in ((1, 2, 11, 8), (3, 8, 8)))
+
+    def layers(attend, x, weights):
+        for _ in range(2):
+            x = attend(*(x @ weight / 3 for weight in weights)) + x
+        return x
+
+    def spread(q, k, v):
+        return method(q, k, v, mask=CAUSAL, order="zigzag") * 2
+
+    exact = [each.double().requires_grad_() for each in (x, weights)]
+    out = layers(lambda *qkv: 2 * float64_results(*qkv, mask=CAUSAL)[0], *exact)
+    sum((out * (1 + other)).sin().sum() for other in range(ranks)).backward()
+    for reentrant in (None, False, True):
+        own = [each.clone().requires_grad_() for each in (x, weights)]
+        arguments = spread, scd.shard(own[0], 2), own[1]
+        if reentrant is None:
+            out = layers(*arguments)
+        else:
+            out = checkpoint(layers, *arguments, use_reentrant=reentrant)
+        scd.gather(out, 2, order="zigzag").mul_(1 + rank).sin().sum().backward()
+        for got, expected in zip(own, exact, strict=True):
+            dist.all_reduce(got.grad)
+            np.testing.assert_allclose(got.grad, expected.grad, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", OVER_SHARES)
+def test_gradients_pass_through_shard_gather_and_checkpointing(worlds, method):
+    worlds(2).run(on_training_step, method)
+
+
+def on_bad_backward(method):
+    is_odd = dist.get_rank() == 1
+    q, k, v = (x.requires_grad_() for x in shares_of(tensors(12, 12)))
+
+    def loss():
+        return method(q, k, v).sum()
+
+    with pytest.raises(ValueError, match=r"is \[q, k, v\] on rank 0 and nothing on rank 1"):
+        torch.no_grad()(loss)() if is_odd else loss()
+    with pytest.raises(ValueError, match=f"{method.__name__} has no second derivative"):
+        torch.autograd.grad(loss(), q, create_graph=is_odd)
+    with pytest.raises(ValueError, match=r"differentiated is number \d+ on rank 0 and number"):
+        [loss(), loss()][is_odd].backward()
+    total = loss()
+    with pytest.raises(ValueError, match=f"backward pass of {method.__name__} on rank 0 and"):
+        loss() if is_odd else total.backward()
+    total = loss()
+    expected = torch.autograd.grad(total, k, retain_graph=not is_odd)
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        total.backward()
+
+    total = loss()
+    if is_odd:
+        v.detach().mul_(2)
+    if method is scd.ring_attention:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            total.backward()
+    else:  # Ulysses has its own copy.
+        assert torch.equal(*torch.autograd.grad(total, k), *expected)
+    # The group is still in step, and the ranks may ask for different gradients.
+    asked = v if is_odd else q
+    assert torch.autograd.grad(loss(), asked)[0].abs().sum() > 0
+
+
+@pytest.mark.parametrize("method", OVER_SHARES)
+def test_every_rank_raises_when_one_cannot_run_the_backward_pass(worlds, method):
+    worlds(3).run(on_bad_backward, method)
+
+
+def on_watched_backward(mask):
+    """Returns the keys whose gradients are sent, and the events.
+
+    In the events, "c" is a run of computing. "(" and ")" start and finish a transfer of K and V,
+    and "[" and "]" one of their gradients.
+    """
+    shares = [x.requires_grad_() for x in shares_of(tensors(240, 240))]
+    out = scd.ring_attention(*shares, mask=mask, order="zigzag")
+    sent, events = [], []
+    start_passing, gradients_of = Ranks.start_passing, ring_backward.gradients_of
+
+    def compute(*arguments, **keywords):
+        events.append("c")
+        return gradients_of(*arguments, **keywords)
+
+    def start(ranks, outgoing, incoming, *backwards):
+        opening, closing = "[]" if backwards else "()"
+        events.append(opening)
+        sent.extend(d_k.shape[2] for d_k in outgoing[::2] if backwards)
+        watcher = mock.Mock(wait=lambda: events.append(closing))
+        return [watcher, *start_passing(ranks, outgoing, incoming, *backwards)]
+
+    with (
+        mock.patch.object(ring_backward, "gradients_of", compute),
+        mock.patch.object(Ranks, "start_passing", start),
+    ):
+        out.sum().backward()
+    return sum(sent), re.sub("c+", "c", "".join(events))
+
+
+def test_the_rings_backward_pass_computes_while_it_passes_and_skips_what_is_hidden(worlds):
+    later_steps = "(c)[(c)][(c)]["
+    events = f"(c){later_steps}(c)]{later_steps}(c)]{later_steps}]"
+    assert worlds(4).run(on_watched_backward, None) == [(180, events)] * 4
+    for sent, _ in worlds(4).run(on_watched_backward, sc.Mask.window(5)):
+        assert 0 < sent <= 2 * 5
 
 
 def on_watched_ring(mask, order="zigzag"):
@@ -438,21 +683,34 @@ def test_the_ring_computes_while_it_passes_and_skips_what_is_hidden(worlds):
     assert (pairs, sent) == (tuple(n * 200**2 for n in (1, 2, 3, 4)), (200, 400, 600, 0))
 
 
+def allocated(function, *arguments, **keywords):
+    """Returns a call's result, the most bytes that it had allocated, and those that remain."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = function(*arguments, **keywords)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = list(itertools.accumulate(event.nbytes() for event in events))
+    return result, max(totals), totals[-1]
+
+
 def on_ring_memory():
     masks = [None, CAUSAL, sc.Mask.window(40)]
     shapes = [(16, 1, 64), (2, 2, 64), (2, 2, 600)]  # Q is the largest, or K and V are.
     cases = itertools.product(masks, DTYPES[:2], shapes, ORDERS)
     for mask, dtype, (heads, kv_heads, keys), order in cases:
         whole = tensors(64, keys, 32, heads, kv_heads, dtype=dtype)
-        shares = [scd.shard(x.transpose(1, 2), 1, order=order) for x in whole]
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            out = scd.ring_attention(*shares, mask=mask, layout="bshd", order=order)
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        peak = max(itertools.accumulate(event.nbytes() for event in events))
-        assert out.nbytes <= peak <= 4 * sum(4 * share.numel() for share in shares)
+        shares = [scd.shard(x.transpose(1, 2), 1, order=order).requires_grad_() for x in whole]
+        bound = 4 * sum(4 * share.numel() for share in shares)
+        out, peak, kept = allocated(
+            scd.ring_attention, *shares, mask=mask, layout="bshd", order=order
+        )
+        assert out.nbytes <= peak <= bound
+        assert kept <= out.nbytes + 4 * out[..., 0].numel() + 256  # Only out and lse are kept.
+        if order == "contiguous" and mask is not CAUSAL:  # These have the largest buffers.
+            _, peak, _ = allocated(torch.autograd.grad, out.sum(), shares)
+            assert out.nbytes <= peak <= bound
 
 
-def test_the_ring_allocates_at_most_four_times_its_share(worlds):
+def test_each_pass_of_the_ring_allocates_at_most_four_times_its_share(worlds):
     worlds(4).run(on_ring_memory)
 
 
@@ -507,7 +765,8 @@ def test_benchmark(worlds, order):
 def test_documented_code_runs(worlds):
     page = (ROOT / "docs/distributed.md").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert worlds(2).run(on_script, exec, script, {}) == ["torch.Size([1, 8, 4097, 64])\n"] * 2
+    printed = "torch.Size([1, 8, 4097, 64])\ntorch.Size([8])\n"
+    assert worlds(2).run(on_script, exec, script, {}) == [printed] * 2
 
 
 def test_example_under_torchrun():
