@@ -1,9 +1,10 @@
 """The attention function that transformers' models call.
 
-Its result is that of the model's own eager function, up to rounding. A call that the kernel cannot
-serve goes to the eager function, and `stats()` counts it under the reason.
+Its result and its gradients are those of the model's own eager function, up to rounding. A call
+that the kernel cannot serve goes to the eager function, and `stats()` counts it under the reason.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,18 @@ from torch.nn.functional import pad
 from splitcore._attention import attention
 from splitcore._graphs import outside_graphs
 from splitcore._refusals import is_refusal
+from splitcore._torch.autograd import drop_in_attention
 from splitcore._torch.context import unfit_context
-from splitcore._transformers import calls, paged
+from splitcore._transformers import calls, empty_rows, paged
 from splitcore._transformers.eager import Eager, computes_usual_attention, eager_of
 from splitcore._transformers.masks import additive_form, read_mask
-from splitcore._transformers.operands import attend, compact_pair, dense_pair
+from splitcore._transformers.operands import (
+    attend,
+    attend_in_training,
+    compact_pair,
+    dense_pair,
+    safe_to_save,
+)
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
 from splitcore._transformers.weights import weights_are_wanted
 
@@ -51,7 +59,7 @@ def attention_forward(
     reason = "arguments" if others else _unfit_call(eager, module, query, key, value, mask, options)
     if reason is None:
         try:
-            out = _serve(eager, query, key, value, mask, step, options)
+            out = _serve(eager, module, query, key, value, mask, step, options)
         # We leave the checks of dtypes and shapes to C++, which is faster, and catch its refusal.
         except (TypeError, ValueError) as error:
             if not is_refusal(error):
@@ -81,18 +89,20 @@ def _unfit_call(
 ) -> str | None:
     """Returns the reason why this call must go to the eager function, or None if there is none.
 
-    The first time that a module's call passes the other checks, this also tests whether its eager
-    function is the usual formula. `eager.is_usual` remembers the answer.
+    The first time that a module's call passes the other checks in each mode, this also tests
+    whether its eager function is the usual formula. `eager.is_usual` remembers the answer.
     """
     if reason := unfit_context():
         return reason
     if type(query) is not Tensor and type(query) is not torch.nn.Parameter:
         return "tensor subclass"
     if torch.is_grad_enabled():
-        inputs = query, key, value, mask, options.get("position_bias"), options.get("s_aux")
-        if any(x is not None and x.requires_grad for x in inputs):
+        if _any_needs_gradient(options.get("scaling"), options.get("softcap")):
             return "gradients"
-    if module.training and options.get("dropout"):
+        if not query.is_cpu and _needs_gradients(query, key, value, mask, options):
+            return "device"
+    dropout = options.get("dropout")
+    if dropout and module.training and not (query.is_cpu and 0 < dropout < 1):
         return "dropout"
     if weights_are_wanted(module, options):
         return "output_attentions"
@@ -100,16 +110,31 @@ def _unfit_call(
         for name, option in options.items():
             if option is not None and name in eager.other_keywords:
                 return name
-    if eager.is_usual is None:
+    mode = module.training, bool(dropout)
+    is_usual = eager.is_usual.get(mode)
+    if is_usual is None:
         if not (query.is_cpu or query.is_cuda):
             return "device"
         if not (query.ndim == key.ndim == value.ndim == 4 and query.numel() and key.numel()):
             return "shape"
         operands = query, key, value
-        eager.is_usual = computes_usual_attention(
+        is_usual = eager.is_usual[mode] = computes_usual_attention(
             eager, module, operands, mask is not None, options
         )
-    return None if eager.is_usual else "own formula"
+    return None if is_usual else "own formula"
+
+
+def _needs_gradients(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> bool:
+    """Whether any input of the kernel requires a gradient."""
+    return _any_needs_gradient(
+        query, key, value, mask, options.get("position_bias"), options.get("s_aux")
+    )
+
+
+def _any_needs_gradient(*inputs: object) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
 def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:
@@ -123,6 +148,7 @@ def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:
 
 def _serve(
     eager: Eager,
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -136,50 +162,68 @@ def _serve(
     query_batch, heads, queries, width = query.shape
     scale = options.get("scaling")
     # Each keyword given to `attention` slows a decode step, so a default scale is left out.
-    scoring = {} if width and scale == width**-0.5 else {"scale": scale}
+    scoring: dict[str, Any] = {} if width and scale == width**-0.5 else {"scale": scale}
     if eager.applies_softcap:
         scoring["softcap"] = options.get("softcap")
     if eager.applies_sinks:
         scoring["sinks"] = options.get("s_aux")
     bias = options.get("position_bias") if eager.applies_position_bias else None
+    if module.training and options.get("dropout"):
+        scoring["dropout"] = options["dropout"]
+    has_gradients = torch.is_grad_enabled() and _needs_gradients(query, key, value, mask, options)
+    if has_gradients:
+        key, value = safe_to_save(key), safe_to_save(value)
+    needs_training_call = has_gradients or "dropout" in scoring
 
     if step is not None:
-        return _attend_varlen(step, query, key, value, **scoring)
+        kernel = drop_in_attention if needs_training_call else attention
+        return _attend_varlen(kernel, step, query, key, value, **scoring)
 
     batch, _, keys, _ = key.shape
     if query_batch == 1 != batch:  # A model may use one set of learned queries for the whole batch.
         query = query.expand(batch, -1, -1, -1)
-    keywords, empty_rows = read_mask(mask, bias, (batch, 1, queries, keys))
-    out = attend(query, key, value, **scoring, **keywords)
+    # Reentrant checkpointing runs a layer without gradients, and again with them. Both runs must
+    # treat the mask alike, so the module's mode counts too.
+    trains = has_gradients or module.training
+    keywords, empty = read_mask(mask, bias, (batch, 1, queries, keys), trains)
+    if needs_training_call:
+        out = attend_in_training(query, key, value, **scoring, **keywords)
+    else:
+        out = attend(query, key, value, **scoring, **keywords)
+        if empty is None:
+            return out
+
     # Make empty rows match eager's. With sinks they already do: the sink has all the weight, so
     # both give 0.
-    if empty_rows is not None and scoring.get("sinks") is None:
-        _fill_with_mean_value(out, empty_rows.expand(batch, heads, queries), value)
+    if scoring.get("sinks") is not None:
+        return out
+    operands, bias = (query, key, value), keywords.get("bias")
+    if empty is not None:
+        empty = empty.expand(batch, heads, queries)
+        if has_gradients:
+            return empty_rows.with_mean_value(out, empty, operands, bias, scoring)
+        empty_rows.fill_with_mean_value(out, empty, value)
+    elif bias is not None:
+        return empty_rows.with_swamped_rows_recomputed(out, operands, bias, scoring)
     return out
 
 
-def _fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
-    """Overwrites the output of each query that sees no key with the mean of the values.
-
-    The kernel gives such a query 0. Eager attention hides a key by adding the lowest finite number,
-    which swamps the score. If every key is hidden they all weigh the same, so eager gives the mean.
-
-    `rows` is boolean [batch, heads, queries], and marks those queries.
-    """
-    mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
-    torch.where(rows.mT[..., None], mean[:, None].to(out.dtype), out, out=out)
-
-
 def _attend_varlen(
-    step: paged.Step, query: Tensor, key: Tensor, value: Tensor, **scoring: Any
+    kernel: Callable[..., Any],
+    step: paged.Step,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    **scoring: Any,
 ) -> Tensor:
     """Runs one layer's attention for a step of `generate_batch`.
 
-    The sequences lie end to end on the token axis. Any padding after them gets an output of 0.
+    `kernel` takes the arguments of `attention`. The sequences lie end to end on the token axis. Any
+    padding after them gets an output of 0.
     """
     queries, keys = sum(step.q_lens), sum(step.kv_lens)
     pools = compact_pair(key, value)
     k, v = pools or (tokens[0, :keys] for tokens in dense_pair(key, value))
     q = query[0, :, :queries].transpose(0, 1)
-    out = attention(q, k, v, **scoring, **step.keywords(paged=pools is not None))
+    out = kernel(q, k, v, **scoring, **step.keywords(paged=pools is not None))
     return pad(out[None], (0, 0, 0, 0, 0, query.shape[2] - queries))

@@ -1,7 +1,7 @@
 """Works out what an attention module computes under "eager", so that we can compute the same."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -38,8 +38,9 @@ class Eager:
     # True for a sparse model that puts its selected keys in the mask only under "eager" and "sdpa",
     # and otherwise passes their indices as a keyword. See selection.py.
     gives_indices_in_place_of_mask: bool
-    # Whether the function gives the results of `usual_attention`. None until it has been tried.
-    is_usual: bool | None = None
+    # Whether the function gives the results of `usual_attention`, for each pair of (training mode,
+    # has dropout) in which it has been tried.
+    is_usual: dict[tuple[bool, bool], bool] = field(default_factory=dict)
 
 
 _by_module: WeakKeyDictionary[torch.nn.Module, Eager] = WeakKeyDictionary()
@@ -64,7 +65,6 @@ def _describe(module_class: type) -> Eager:
         applies_position_bias="position_bias" in keywords,
         other_keywords=frozenset(_SPECIAL_KEYWORDS) if is_ours else keywords - _KNOWN_KEYWORDS,
         gives_indices_in_place_of_mask=source.has_branch_for_eager_and_sdpa(module_class),
-        is_usual=is_ours or None,
     )
 
 
@@ -117,7 +117,12 @@ def computes_usual_attention(
 
     The trial uses the head counts, widths and options of a real call. It is needed because a model
     may do anything in its eager function, whatever that function is named.
+
+    With dropout, both functions draw the same random numbers, and so must drop the same weights.
+    PyTorch's generator is left as it was.
     """
+    if eager.function is usual_attention:
+        return True
     query, key, value = operands
     generator = torch.Generator().manual_seed(0)
 
@@ -136,7 +141,10 @@ def computes_usual_attention(
     given = dict(options)
     if given.get("position_bias") is not None:
         given["position_bias"] = random(1, heads, queries, keys)
+    if module.training and given.get("dropout"):
+        given["dropout"] = 0.5  # A small probability might drop none of so few weights.
     applied: dict[str, Any] = {
+        "dropout": given.get("dropout") or 0.0,
         "scaling": given.get("scaling"),
         "softcap": given.get("softcap") if eager.applies_softcap else None,
         "s_aux": given.get("s_aux") if eager.applies_sinks else None,
@@ -144,8 +152,10 @@ def computes_usual_attention(
     }
     try:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-            out = eager.function(_KnownAttributes(module), q, k, v, mask, **given)[0]
-            expected = usual_attention(module, q, k, v, mask, **applied)[0]
+            with torch.random.fork_rng(devices=[]):
+                out = eager.function(_KnownAttributes(module), q, k, v, mask, **given)[0]
+            with torch.random.fork_rng(devices=[]):
+                expected = usual_attention(module, q, k, v, mask, **applied)[0]
     except Exception:  # The function needs more than the usual inputs, such as the real shapes.
         return False
     # The margin allows for PyTorch's settings that multiply float32 matrices in fewer bits.

@@ -72,10 +72,11 @@ def defer(
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device | None = None,
+    lazy_class: type[LazyTensor] = LazyTensor,
 ) -> torch.Tensor:
     """Returns a `LazyTensor`. `make_dense` must give a tensor of this shape, dtype and device."""
     lazy: LazyTensor = torch.Tensor._make_wrapper_subclass(
-        LazyTensor, shape, dtype=dtype, device=device
+        lazy_class, shape, dtype=dtype, device=device
     )
     lazy.compact, lazy.dense, lazy.make_dense = compact, None, make_dense
     return lazy

@@ -4,8 +4,6 @@ A band lets each query see the keys from `left` before its position to `right` a
 `splitcore.Mask`. An empty row is a query that sees no key.
 """
 
-import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,13 +15,12 @@ from transformers import masking_utils as stock
 from splitcore._mask import Mask
 from splitcore._torch.context import unfit_context
 from splitcore._transformers.lazy import compact_form, defer, dense_form
+from splitcore._transformers.lazy_mask import LazyMask, compact_form_in_training
+from splitcore._transformers.patterns import Band, MaskFunction, band_of, documents_of
 
-MaskFunction = Callable[..., Any]
-
-# These stock mask functions are closures, so they are recognised by their code objects.
-_AND = stock.and_masks().__code__
-_WINDOW = stock.sliding_window_overlay(1).__code__
-_TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(1).__code__
+# A bias below this swamps the scores in training. The kernel's backward pass recovers a row's
+# weights from its float32 log-sum-exp, which is too coarse if the whole row has such a bias.
+SWAMPING_BIAS = -1000.0
 
 
 class KernelMask(NamedTuple):
@@ -51,8 +48,7 @@ def make_mask(
 ) -> Tensor | None:
     """Builds a model's mask. transformers calls this in place of its own `eager_mask`.
 
-    Returns a lazy tensor that stands for eager's additive mask, and whose compact form is a
-    `KernelMask`. Returns None where eager would have no mask. While tracing, and on the meta
+    Returns a `LazyMask`, or None where eager would have no mask. While tracing, and on the meta
     device, returns eager's mask itself.
     """
     sizes = batch_size, q_length, kv_length
@@ -78,22 +74,28 @@ def make_mask(
         return None
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
 
-    # A band's dense mask is built only if it is needed. Any other pattern is evaluated at once,
-    # because it may need `vmap`, which does not work inside the PyTorch operator that makes a lazy
-    # tensor dense.
-    band = _band_of(mask_function)
-    if band is None:
+    compact = None
+    if (band := band_of(mask_function)) is not None:
+        if used is not None:
+            used = used[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        compact = _from_band(band, q_offset - kv_offset, q_length, kv_length, used, device)
+    elif used is None and q_length == kv_length and q_offset == kv_offset == 0:
+        documents = documents_of(mask_function, batch_size, q_length)
+        compact = None if documents is None else _from_documents(*documents)
+
+    # A known pattern's dense mask is built only if it is needed. Any other pattern is evaluated at
+    # once, because it may need `vmap`, which does not work inside the PyTorch operator that makes a
+    # lazy tensor dense.
+    if compact is None:
         keep = stock.sdpa_mask(*arguments, **options)
         assert keep is not None
         compact = _from_keep(keep)
         make_dense = partial(additive_form, keep, dtype)
     else:
-        if used is not None:
-            used = used[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        compact = _from_band(band, q_offset - kv_offset, q_length, kv_length, used, device)
         options.update(use_vmap=False)
         make_dense = partial(stock.eager_mask, *arguments, dtype=dtype, **options)
-    return defer(make_dense, compact, (batch_size, 1, q_length, kv_length), dtype, device)
+    shape = batch_size, 1, q_length, kv_length
+    return defer(make_dense, compact, shape, dtype, device, LazyMask)
 
 
 def additive_form(keep: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,15 +103,17 @@ def additive_form(keep: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
-def read_mask(mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) -> KernelMask:
+def read_mask(
+    mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...], trains: bool
+) -> KernelMask:
     """Combines the mask and the position bias of one attention call into a `KernelMask`.
 
     `shape` is [batch, 1, queries, keys] for this call. A lazy mask of any other shape was made for
-    other sizes, so its dense form is used.
+    other sizes, so its dense form is used. `trains` says that a backward pass may follow.
     """
     if mask is None:
         return _NO_MASK if bias is None else KernelMask({"bias": bias})
-    compact: KernelMask | None = compact_form(mask)
+    compact: KernelMask | None = compact_form_in_training(mask) if trains else compact_form(mask)
     if compact is None or mask.shape != shape:
         mask = dense_form(mask)
         if mask.dtype is not torch.bool:
@@ -117,9 +121,14 @@ def read_mask(mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) 
         compact = _from_keep(mask)
     if bias is None:
         return compact
-    if compact.empty_rows is not None and _hides_keys(bias):
-        # Eager spreads an empty row's weight over only the keys that the bias does not hide, so the
-        # mean of all values would be wrong. Give the kernel the sum that eager uses.
+    # Give the kernel the sum that eager uses in two cases. With packed documents, the kernel would
+    # index the bias from each document's start. And if the bias hides keys too, then only the sum
+    # shows which rows are empty, and over which keys eager spreads their weight.
+    if (
+        "layout" in compact.keywords
+        or (compact.empty_rows is not None and _hides_keys(bias))
+        or (trains and bias.numel() and bias.amin() < SWAMPING_BIAS)
+    ):
         mask = additive_form(mask, bias.dtype) if mask.dtype is torch.bool else mask
         return _from_additive(bias + mask)
     return KernelMask({**compact.keywords, "bias": bias}, compact.empty_rows)
@@ -149,33 +158,14 @@ def _if_any(rows: Tensor) -> Tensor | None:
     return rows if rows.any() else None
 
 
-def _band_of(function: MaskFunction) -> dict[str, int] | None:
-    """Returns the band that a stock mask function describes, or None for any other pattern.
-
-    The result has the keys "left" and "right", but omits a side that is unbounded.
-    """
-    if function is stock.causal_mask_function:
-        return {"right": 0}
-    if function is stock.bidirectional_mask_function:
-        return {}
-    code = getattr(function, "__code__", None)
-    if code not in (_AND, _WINDOW, _TWO_SIDED_WINDOW):
-        return None
-    captured = inspect.getclosurevars(function).nonlocals
-    if code is _WINDOW:
-        return {"left": captured["sliding_window"] - 1}
-    if code is _TWO_SIDED_WINDOW:
-        return dict.fromkeys(("left", "right"), captured["sliding_window"])
-    sides: dict[str, int] = {}
-    for part in map(_band_of, captured["mask_functions"]):
-        if part is None:
-            return None
-        sides.update({side: min(size, sides.get(side, size)) for side, size in part.items()})
-    return sides
+def _from_documents(band: Band, lens: list[int]) -> KernelMask:
+    """Builds the `KernelMask` for packed documents, each of which becomes a sequence."""
+    mask = Mask(band.get("left"), band.get("right"))
+    return KernelMask({"layout": "thd", "q_lens": lens, "kv_lens": lens, "mask": mask})
 
 
 def _from_band(
-    band: dict[str, int],
+    band: Band,
     offset: int,
     queries: int,
     keys: int,

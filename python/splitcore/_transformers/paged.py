@@ -127,7 +127,8 @@ def install() -> None:
         if self.config._attn_implementation == NAME:
             allocator = self.layer_to_allocator[layer_idx]
             step = kwargs[_STEP] = _current_step(allocator, kwargs)
-            if step.reads_pool:
+            # Autograd cannot follow a read of the pool in place, but can follow the stock gather.
+            if step.reads_pool and not torch.is_grad_enabled():
                 return _write(allocator, step, layer_idx, key_states, value_states)
         return write_and_gather(self, key_states, value_states, layer_idx, kwargs)
 

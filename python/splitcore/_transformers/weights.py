@@ -7,6 +7,7 @@ accept None in place of the weights.
 import inspect
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers.utils.output_capturing import _active_collector
@@ -14,16 +15,35 @@ from transformers.utils.output_capturing import _active_collector
 # BridgeTower puts the weights of these modules in its output, whether they were asked for or not.
 _ALWAYS_WANTED = ("BridgeTowerSelfAttention", "BridgeTowerCrossAttention")
 
+# The modules in training whose weights a hook collected in their latest forward pass.
+_last_collected: WeakSet[torch.nn.Module] = WeakSet()
+
 
 def weights_are_wanted(module: torch.nn.Module, options: dict[str, Any]) -> bool:
     """Whether this call must return weights. `options` are the keywords that `module` passed."""
     if options.get("output_attentions") or type(module).__name__ in _ALWAYS_WANTED:
         return True
     collected = _active_collector.get()  # Most models collect the weights with a hook.
-    if collected and "attentions" in "".join(collected):
+    is_collected = collected is not None and "attentions" in "".join(collected)
+    if _as_in_forward_pass(module, is_collected) if module.training else is_collected:
         return True
     module_class: type = type(module)
     return _takes_output_attentions(module_class) and _current_call_wants_weights(module)
+
+
+def _as_in_forward_pass(module: torch.nn.Module, is_collected: bool) -> bool:
+    """Records `is_collected` in a forward pass, and returns that record during a backward pass.
+
+    Activation checkpointing runs a layer again in the backward pass, when nothing is collecting.
+    That run must take the same path as the first.
+    """
+    if torch._C._current_graph_task_id() != -1:
+        return is_collected or module in _last_collected
+    if is_collected:
+        _last_collected.add(module)
+    else:
+        _last_collected.discard(module)
+    return is_collected
 
 
 @cache

@@ -57,3 +57,18 @@ def test_same_output_under_the_patch(make, calls):
     with patch():
         assert_close(model(**inputs).sample, expected, rtol=1e-5, atol=1e-5)
     assert stats() == Stats(calls, {})
+
+
+@pytest.mark.parametrize(("make", "calls"), [(unet, 8), (flux, 2)])
+def test_same_gradients_under_the_patch(make, calls):
+    torch.manual_seed(0)
+    model, inputs = make()
+
+    def gradients():
+        return torch.autograd.grad(model(**inputs).sample.square().mean(), [*model.parameters()])
+
+    expected = gradients()
+    stats(reset=True)
+    with patch():
+        assert_close(gradients(), expected, rtol=1e-4, atol=1e-5)
+    assert stats() == Stats(calls, {})

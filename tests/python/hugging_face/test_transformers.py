@@ -15,6 +15,7 @@ from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
 import tiny_models
 from splitcore._bench import model_workloads
 from splitcore._transformers.attention import attention_forward
+from splitcore._transformers.eager import usual_attention
 from tiny_models import (
     CONFIGS,
     DECODERS,
@@ -154,14 +155,39 @@ def test_gaps_in_the_padding_take_one_row_of_mask(calls):
     assert [call["mask"].keep.shape for call in calls] == [(3, 1, 1, 21)] * 2
 
 
-def test_packed_sequences_go_through_a_dense_mask(calls):
-    positions = torch.cat([torch.arange(8), torch.arange(13)])[None]
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_packed_documents_become_lengths(model_type, calls):
+    positions = torch.tensor([[*range(8), *range(13)], [*range(4, 24), 0]])
     ours, eager = (
-        model(TOKENS[:1], position_ids=positions, use_cache=False).logits
-        for model in ours_and_eager("llama")
+        model(TOKENS[:2], position_ids=positions, use_cache=False).logits
+        for model in ours_and_eager(model_type)
     )
     assert_same_logits(ours, eager)
-    assert calls[0]["mask"].keep.shape == (1, 1, 21, 21)
+    assert [call["q_lens"] for call in calls] == [[8, 13, 20, 1]] * 2
+    assert all(map(is_structured, calls))
+
+
+@pytest.mark.parametrize(
+    ("ids", "bias", "lens"),
+    [
+        ([0, 0, 1, 1, 1], None, [2, 3] * 3),
+        ([0, 0, 1, 1, 0], None, None),
+        ([0, 0, 1, 1, 1], torch.arange(25.0).sin().view(5, 5), None),
+    ],
+    ids=["runs", "a document in two parts", "a position bias"],
+)
+def test_documents_that_lengths_cannot_describe_take_a_dense_mask(ids, bias, lens, calls):
+    pattern = masking_utils.and_masks(
+        masking_utils.bidirectional_mask_function,
+        masking_utils.packed_sequence_mask_function(torch.tensor([ids] * 3)),
+    )
+    mask = our_mask(batch_size=3, q_length=5, kv_length=5, mask_function=pattern)
+    ours, eager = (
+        attend(torch.nn.Module(), *random_operands(5, 5), mask, position_bias=bias)[0]
+        for attend in (attention_forward, usual_attention)
+    )
+    assert_same_logits(ours, eager)
+    assert [call.get("q_lens") for call in calls] == [lens]
 
 
 def test_a_users_own_mask(calls):

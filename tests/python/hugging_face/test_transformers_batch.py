@@ -73,6 +73,45 @@ def test_a_model_that_works_on_its_keys_gets_them_gathered(model_type, calls):
     assert {call["page_table"] for call in batched(calls)} == {None}
 
 
+def test_gradients_reach_the_values_that_go_through_the_pool():
+    """`generate_batch` turns gradients off, so this turns them on again for one decode step.
+
+    transformers' pool accepts only one write that needs a gradient, so few weights are trained.
+    """
+    ours, eager = ours_and_eager("llama")
+    forward, gradients = ours.forward, []
+
+    def last_layer(model):
+        layer = model.model.layers[1].self_attn
+        return [layer.q_proj.weight, layer.v_proj.weight]
+
+    ours.requires_grad_(False)
+    for weight in last_layer(ours):
+        weight.requires_grad_()
+
+    def forward_with_gradients(*arguments, **options):
+        if "read_index" not in options or not len(options["read_index"][0]):
+            return forward(*arguments, **options)
+        with torch.enable_grad():
+            output = forward(*arguments, **options)
+            gradients.extend(torch.autograd.grad(output.logits.sum(), last_layer(ours)))
+        return output
+
+    ours.forward = forward_with_gradients
+    (result,) = ours.generate_batch(
+        PROMPTS[:1],
+        GenerationConfig(max_new_tokens=2, do_sample=False, eos_token_id=-1),
+        ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=32),
+        warmup=False,
+    ).values()
+    cache = eager(TOKENS[:1]).cache
+    with torch.enable_grad():
+        logits = eager(torch.tensor([result.generated_tokens[:1]]), cache=cache).logits
+        expected = torch.autograd.grad(logits.sum(), last_layer(eager))
+    torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-4)
+    assert not splitcore.transformers.stats().passed_on
+
+
 def test_requests_that_wait_for_pages(calls):
     check_generate_batch(*ours_and_eager("llama"), num_blocks=9)
     assert max(len(call["q_lens"]) for call in batched(calls)) < len(PROMPTS)

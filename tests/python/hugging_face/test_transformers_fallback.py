@@ -38,32 +38,21 @@ def test_stats_count_the_calls_that_reach_the_library(calls):
     assert stats() == Stats(0, {})
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "gpt2"])
-@pytest.mark.parametrize("training", [False, True])
-def test_gradients_are_eagers(model_type, training):
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
+def test_a_call_that_is_passed_on_keeps_its_soft_cap_and_sinks_in_training(model_type):
     gradients = []
     for model in ours_and_eager(model_type):
-        torch.manual_seed(0)
         with torch.enable_grad():
-            model.train(training)(**BATCH, labels=TOKENS).loss.backward()
+            model.train()(**BATCH, labels=TOKENS, output_attentions=True).loss.backward()
         gradients.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(*gradients)
-    assert stats() == Stats(0, {"gradients": 2})
-
-
-def test_only_the_layers_that_need_gradients_are_passed_on():
-    model = make_model("gpt_oss").requires_grad_(False)
-    sinks = model.model.layers[1].self_attn.sinks.requires_grad_()
-    with torch.enable_grad():
-        model(**BATCH).logits.sum().backward()
-    assert sinks.grad.abs().min() > 0
-    assert stats() == Stats(1, {"gradients": 1})
+    assert stats() == Stats(0, {"output_attentions": 2})
 
 
 @pytest.mark.parametrize(
     ("reason", "prepare", "changes"),
     [
-        ("dropout", lambda model: model.train(), {"attention_dropout": 0.5}),
+        ("dropout", lambda model: model.train(), {"attention_dropout": 1.0}),
         ("dtype", lambda model: model.double(), {}),
         ("shape", lambda model: model, {"head_dim": 1026}),
     ],
@@ -160,6 +149,27 @@ def test_a_models_own_eager_function(function, keywords, expected, monkeypatch):
     monkeypatch.setitem(globals(), "eager_of_the_test", function)
     assert_same_logits(Attention()("splitcore"), Attention()("eager"))
     assert stats() == expected
+
+
+def with_dropout_on_the_output(module, query, key, value, attention_mask, scaling, dropout):
+    out, weights = usual(module, query, key, value, attention_mask, scaling)
+    return torch.nn.functional.dropout(out, dropout, module.training), weights
+
+
+def test_an_eager_function_is_tried_again_with_dropout(monkeypatch):
+    class Attention(torch.nn.Module):
+        num_key_value_groups = 2
+
+        def forward(self, name):
+            torch.manual_seed(0)
+            attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_of_the_test)
+            return attend(self, *random_operands(5, 30), None, scaling=0.25, dropout=0.01)[0]
+
+    monkeypatch.setitem(globals(), "eager_of_the_test", with_dropout_on_the_output)
+    module = Attention()
+    for training in (False, True):
+        assert_same_logits(module.train(training)("splitcore"), module("eager"))
+    assert stats() == Stats(1, {"own formula": 1})
 
 
 def test_a_module_without_an_eager_function():

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import splitcore.transformers
+from splitcore._torch.autograd import drop_in_attention
 from splitcore._transformers import attention as adapter
 from splitcore._transformers import operands
 
@@ -59,12 +60,16 @@ def calls(monkeypatch):
     """The keys and the keywords of each call that reached the library."""
     seen = []
 
-    def recorded(q, k, v, **options):
-        seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, **options})
-        return splitcore.attention(q, k, v, **options)
+    def recorded(attend):
+        def call(q, k, v, **options):
+            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, **options})
+            return attend(q, k, v, **options)
 
-    monkeypatch.setattr(adapter, "attention", recorded)
-    monkeypatch.setattr(operands, "attention", recorded)
+        return call
+
+    for module in adapter, operands:
+        monkeypatch.setattr(module, "attention", recorded(splitcore.attention))
+        monkeypatch.setattr(module, "drop_in_attention", recorded(drop_in_attention))
     splitcore.transformers.register()
     splitcore.transformers.stats(reset=True)
     with torch.no_grad():

@@ -1,0 +1,129 @@
+"""Gives a query that sees no key the output and the gradients that eager attention gives it.
+
+Eager attention hides a key by adding the lowest finite number, which swamps the score. If every key
+is hidden they all weigh the same, so the output is the mean of the values, where the kernel gives
+0. Autograd does not notice the swamping, and sends a gradient through those scores to q and k.
+
+Such rows affect training: with left padding, the last padded position predicts the first token.
+
+Throughout, `out` is [batch, queries, heads, width], and `rows` is boolean [batch, heads, queries].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitcore._transformers.eager import usual_attention
+from splitcore._transformers.masks import SWAMPING_BIAS
+
+
+def fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
+    """Overwrites `rows` of the output with the mean of the values. This is for inference."""
+    torch.where(rows.mT[..., None], _mean_value(out, value), out, out=out)
+
+
+def with_mean_value(
+    out: Tensor,
+    rows: Tensor,
+    operands: tuple[Tensor, Tensor, Tensor],
+    bias: Tensor | None,
+    scoring: dict[str, Any],
+) -> Tensor:
+    """Returns the output with the mean of the values in `rows`, which get eager's gradients."""
+    return _MeanValue.apply(out, rows, scoring, *operands, bias)  # type: ignore[no-any-return]
+
+
+def with_swamped_rows_recomputed(
+    out: Tensor, operands: tuple[Tensor, Tensor, Tensor], bias: Tensor, scoring: dict[str, Any]
+) -> Tensor:
+    """Returns the output, with plain PyTorch's result in each row that `bias` hides completely.
+
+    This is for a model's own additive mask, which hides keys with a large finite number. The
+    kernel's output is right in such a row, but its gradients would not be.
+    """
+    if not bias.numel():
+        return out
+    highest = bias.detach().amax(-1)
+    rows = (highest < SWAMPING_BIAS) & highest.isfinite()
+    if not rows.any():
+        return out
+    rows = rows.expand(operands[0].shape[:3])
+    queries = _queries_in(rows)
+    plain = _plain_attention(queries, *operands, bias, None, scoring).to(out.dtype)
+    return out.index_copy(1, queries, plain.where(rows.mT[:, queries, :, None], out[:, queries]))
+
+
+class _MeanValue(torch.autograd.Function):
+    """Puts the mean of the values in the empty rows, and differentiates them in plain PyTorch.
+
+    A batch can be mostly padding, and a loss uses few of its empty rows. So the backward pass
+    computes scores only for the queries at which such a row has a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, rows: Tensor, scoring: Any, *inputs: Any) -> Tensor:
+        """`inputs` are q, k, v, and the bias or None."""
+        ctx.save_for_backward(*inputs)
+        ctx.is_empty, ctx.scoring = rows.mT[..., None], {**scoring, "dropout": 0.0}
+        return torch.where(ctx.is_empty, _mean_value(out, inputs[2]), out).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        create_graph, is_needed = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        d_kernel, d_empty = d_out.masked_fill(ctx.is_empty, 0), d_out.where(ctx.is_empty, 0)
+        # A second derivative also depends on the rows whose gradient happens to be 0.
+        matters = ctx.is_empty if create_graph else d_empty != 0
+        queries = _queries_in(matters.any(3).mT)
+        if not (len(queries) and any(is_needed)):
+            return d_kernel, None, None, *[None] * len(is_needed)
+        with torch.enable_grad():
+            # Each input gets a view of its own, since a model may pass one tensor as both k and v.
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            q, k, v, bias = inputs
+            hidden = q.new_full((), torch.finfo(torch.float32).min, dtype=torch.float32)
+            plain = _plain_attention(queries, q, k, v, bias, hidden, ctx.scoring)
+        needed = [x for x, needs in zip(inputs, is_needed, strict=True) if needs]
+        found = iter(
+            torch.autograd.grad(
+                plain, needed, d_empty[:, queries].float(), create_graph=create_graph
+            )
+        )
+        return d_kernel, None, None, *(next(found) if needs else None for needs in is_needed)
+
+
+def _mean_value(out: Tensor, value: Tensor) -> Tensor:
+    """The mean of each query head's values, as [batch, 1, heads, width]."""
+    mean = value.mean(2).repeat_interleave(out.shape[2] // value.shape[1], 1)
+    return mean[:, None].to(out.dtype)
+
+
+def _queries_in(rows: Tensor) -> Tensor:
+    """The indices of the queries at which any sequence and head has one of `rows`."""
+    return rows.flatten(0, 1).any(0).nonzero()[:, 0]
+
+
+def _plain_attention(
+    queries: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    scoring: dict[str, Any],
+) -> Tensor:
+    """Computes eager's formula in float32, for only the queries whose indices are given."""
+    if bias is not None and bias.ndim > 1 and bias.shape[-2] > 1:
+        bias = bias[..., queries, :]
+    with torch.autocast("cpu", enabled=False):
+        return usual_attention(
+            torch.nn.Module(),  # A new module is in training mode, so any dropout applies.
+            query[:, :, queries].float(),
+            key.float(),
+            value.float(),
+            mask,
+            dropout=scoring.get("dropout", 0.0),
+            scaling=scoring.get("scale"),
+            softcap=scoring.get("softcap"),
+            position_bias=None if bias is None else bias.float(),
+        )[0]
