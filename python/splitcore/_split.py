@@ -11,7 +11,8 @@ from splitcore._arrays import Array, dtype_name
 from splitcore._graphs import outside_graphs
 from splitcore._native import MAX_SPLIT_PIECES
 from splitcore._numbers import check_readable, integer
-from splitcore._split_kinds import Pieces, check_plain_bytes, splitter_of
+from splitcore._split_kinds import Cuts, Pieces, check_plain_bytes, splitter_of
+from splitcore._tensor_checks import GradientsNeeded
 
 
 @outside_graphs
@@ -35,11 +36,17 @@ def split(
 
     Returns:
         A tuple of contiguous arrays of x's library, which are those of `out` if that is given.
+        If x is a PyTorch tensor that requires gradients, they take part in autograd.
     """
     cuts = None, size_entries(sizes, pieces), pieces, axis
-    return splitter_of(x.__class__).split(
-        x, cuts, tuple(out) if type(out) is list else _outputs(out)
-    )
+    try:
+        return splitter_of(x.__class__).split(
+            x, cuts, tuple(out) if type(out) is list else _outputs(out)
+        )
+    except GradientsNeeded:
+        if not getattr(x, "requires_grad", False):
+            raise
+    return _split_with_gradients(x, cuts, axis, out)
 
 
 class SplitPlan:
@@ -78,7 +85,13 @@ class SplitPlan:
             raise ValueError(f"x has shape {list(shape)}; the plan expected {list(self._shape)}")
         if (dtype := _name_of(splitter.dtype(x))) != self._dtype:
             raise TypeError(f"x has dtype {dtype}; the plan expected {self._dtype}")
-        return splitter.split(x, (self._plan, (), None, None), _outputs(out))
+        cuts = self._plan, (), None, None
+        try:
+            return splitter.split(x, cuts, _outputs(out))
+        except GradientsNeeded:
+            if not getattr(x, "requires_grad", False):
+                raise
+        return _split_with_gradients(x, cuts, self._axis, out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         sizes = tuple(shape[self._axis] for shape in self._plan.piece_shapes())
@@ -113,6 +126,14 @@ def plan_split(
         workers = _native.get_num_threads()
     entries = size_entries(sizes, pieces)
     return SplitPlan(tuple(shape), name, dtype.itemsize, entries, pieces, axis, workers)
+
+
+def _split_with_gradients(x: Array, cuts: Cuts, axis: int, out: object) -> Pieces:
+    """Splits a PyTorch tensor that requires gradients, and records the backward pass."""
+    from splitcore._torch import autograd  # PyTorch is an optional dependency.
+
+    splitter = splitter_of(x.__class__)
+    return autograd.split(lambda x: splitter.split(x, cuts, None), x, integer(axis, "axis"), out)
 
 
 @lru_cache(maxsize=64)

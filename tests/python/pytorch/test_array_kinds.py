@@ -60,12 +60,13 @@ def test_a_lazily_negated_tensor():
     assert torch.equal(sc.attention(q, k, negated), -sc.attention(q, k, v))
 
 
-def test_gradients_are_refused_and_never_dropped():
+def test_a_parameter_gives_the_same_result_with_and_without_gradients():
     q, k, v = map(to_tensor, qkv(3, 5))
     expected = sc.attention(q, k, v)
     k = torch.nn.Parameter(k)
-    with pytest.raises(ValueError, match="k requires gradients"):
-        sc.attention(q, k, v)
+    out = sc.attention(q, k, v)
+    assert out.requires_grad
+    assert torch.equal(out, expected)
     with torch.no_grad():
         assert torch.equal(sc.attention(q, k, v), expected)
 
@@ -96,7 +97,7 @@ def test_quantised_tensors(format):
     assert sc.attention(*tensors, out_dtype=torch.bfloat16).dtype == torch.bfloat16
 
 
-def test_gradients_of_any_argument_are_refused():
+def test_gradients_of_numbers_are_refused():
     q, k, v = map(to_tensor, qkv(3, 5))
     learned = torch.tensor(0.3, requires_grad=True)
     for name, value in (("scale", learned), ("softcap", learned), ("sinks", [learned] * 2)):

@@ -36,10 +36,8 @@ def test_lazy_torch_views():
         sc.split(torch.ones(1), [1], out=[torch.ones(1, dtype=z.dtype).conj().imag])
 
 
-def test_gradients_are_refused_and_overwrites_noticed():
+def test_a_learned_output_is_refused_and_overwrites_are_noticed():
     weights = torch.ones(4, requires_grad=True)
-    with pytest.raises(ValueError, match="x requires gradients"):
-        sc.split(weights, pieces=2)
     with pytest.raises(ValueError, match=r"out\[0\] requires gradients"):
         sc.split(torch.ones(4), [4], out=[weights])
     with torch.no_grad():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from splitcore._attention import merge
 from splitcore._graphs import outside_graphs
+from splitcore._tensor_checks import refuse_gradients
 from splitcore.compat._npu.checks import (
     HALF_DTYPES,
     AtLeast,
@@ -46,5 +47,6 @@ def _check_parts(lse: list[Tensor], local_out: list[Tensor]) -> None:
             (f"local_out[{index}]", part, first.dtype, first.shape),
         ):
             check_shape(name, check_tensor(name, tensor, [dtype]), tuple(shape))
+            refuse_gradients(tensor, name)
     if len(lse) > 16 or first.shape[1] > 512 or first.shape[1] % 8:
         warn_of_limit("join at most 16 parts, of a width up to 512 that 8 divides")
