@@ -1,7 +1,6 @@
 """Runs attention on PyTorch's shapes, which have any number of leading axes that broadcast."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,9 @@ Shape = Sequence[int]
 
 _CAUSAL = Mask.causal("top_left")
 
+# False while `sdpa_kernel` has turned PyTorch's fused kernel off.
+is_fused_kernel_enabled = torch._C._get_flash_sdp_enabled
+
 
 def _pytorch_fuses(q_shape: Shape, kv_shape: Shape) -> bool:
     """Whether PyTorch would choose its fused CPU kernel for operands of these shapes."""
@@ -26,7 +28,7 @@ def _pytorch_fuses(q_shape: Shape, kv_shape: Shape) -> bool:
 
 
 # Whether this PyTorch fuses grouped heads and 3-D inputs, which older versions do not.
-# `allocate_result` depends on it, because the fused and unfused paths give different strides.
+# It matters because the fused and unfused paths give different strides.
 _FUSES_GROUPED_HEADS = _pytorch_fuses((1, 2, 1, 8), (1, 1, 1, 8))
 _FEWEST_FUSED_AXES = 3 if _pytorch_fuses((1, 1, 8), (1, 1, 8)) else 4
 
@@ -75,20 +77,24 @@ def allocate_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, leadin
     PyTorch's fused kernel gives a result with q's order of axes in memory. Its unfused path gives a
     contiguous result.
     """
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape  # Each look-up makes a new object.
-    shape = (*leading, q_shape[-2], v_shape[-1])
+    shape = (*leading, q.shape[-2], v.shape[-1])
+    follows_q = not q.is_contiguous() and pytorch_would_fuse(q, k, v, mask, shape)
+    return torch.empty_like(q) if follows_q else q.new_empty(size=shape)
+
+
+def pytorch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shape: Shape) -> bool:
+    """Whether the shapes and strides suit PyTorch's fused kernel. `shape` is the result's."""
+    q_shape, k_shape = q.shape, k.shape  # Each look-up makes a new object.
     axes = len(q_shape)
-    is_fused = (
-        not q.is_contiguous()
-        and _FEWEST_FUSED_AXES <= axes == len(k_shape) <= 4
+    return (
+        _FEWEST_FUSED_AXES <= axes == len(k_shape) <= 4
         and q_shape == shape
         and (axes == 3 or q_shape[0] == k_shape[0])
         and (_FUSES_GROUPED_HEADS or q_shape[-3] == k_shape[-3])
-        and k_shape == v_shape
+        and k_shape == v.shape
         and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
         and (mask is None or mask.ndim != 3 or axes == 3)
     )
-    return torch.empty_like(q) if is_fused else q.new_empty(size=shape)
 
 
 def attend(
@@ -103,11 +109,10 @@ def attend(
     """Runs attention on operands that `leading_shape` has accepted, as one or more 4-D calls."""
     out = allocate_result(q, k, v, mask, leading)
     *batch, heads = (1,) * (2 - len(leading)) + tuple(leading)
-    kv_heads = math.lcm(*tuple(k.shape)[-3:-2], *tuple(v.shape)[-3:-2])
-    q, result = _expand(q, *batch, heads), _expand(out, *batch, heads)
-    k, v = [_expand(_with_heads(x, kv_heads), *batch, kv_heads) for x in (k, v)]
+    q, result = expand_leading(q, *batch, heads), expand_leading(out, *batch, heads)
+    k, v = with_common_heads(k, v, batch)
     if len(batch) == 1:
-        _attend_4d(q, k, v, mask, causal, scale, result)
+        attention(q, k, v, scale=scale, out=result, **mask_keywords(mask, causal))
         return out
 
     # Flattening the batch axes into one would copy the operands that broadcast. Instead, each call
@@ -115,38 +120,37 @@ def attend(
     longest = batch.index(max(batch))
     indices: list[Any] = [range(size) for size in batch]
     indices[longest] = [slice(None)]
-    masks = None if mask is None else _expand(torch.atleast_2d(mask), *batch, heads)
+    masks = None if mask is None else expand_leading(torch.atleast_2d(mask), *batch, heads)
     for at in itertools.product(*indices):
-        mask = None if masks is None else masks[at]
-        _attend_4d(q[at], k[at], v[at], mask, causal, scale, result[at])
+        masking = mask_keywords(None if masks is None else masks[at], causal)
+        attention(q[at], k[at], v[at], scale=scale, out=result[at], **masking)
     return out
 
 
-def _expand(x: Tensor, *leading: int) -> Tensor:
+def expand_leading(x: Tensor, *leading: int) -> Tensor:
     return x if tuple(x.shape)[:-2] == leading else x.expand(*leading, -1, -1)
 
 
-def _with_heads(x: Tensor, heads: int) -> Tensor:
-    """Returns k or v with `heads` heads, or with one head, which broadcasts.
+def with_common_heads(k: Tensor, v: Tensor, batch: Shape) -> list[Tensor]:
+    """Returns k and v as [*batch, heads, tokens, width], with the same number of heads.
 
     This copies only if k and v have different numbers of heads, and neither has just one.
     """
-    if x.ndim == 2 or x.shape[-3] in (1, heads):
-        return x
-    return x.repeat_interleave(heads // x.shape[-3], -3)
+    k_heads = 1 if k.ndim == 2 else k.shape[-3]
+    v_heads = 1 if v.ndim == 2 else v.shape[-3]
+    heads = k_heads
+    while heads % v_heads != 0:  # The least common multiple. Dynamo cannot trace `math.lcm`.
+        heads += k_heads
+    return [
+        expand_leading(
+            x if own in (1, heads) else x.repeat_interleave(heads // own, -3), *batch, heads
+        )
+        for x, own in ((k, k_heads), (v, v_heads))
+    ]
 
 
-def _attend_4d(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    out: Tensor,
-) -> None:
-    """Calls `attention` on [batch, heads, tokens, width], with PyTorch's conventions for masks."""
-    visible, bias = _CAUSAL if causal else None, mask
-    if mask is not None and mask.dtype is torch.bool:
-        visible, bias = Mask(keep=mask), None
-    attention(q, k, v, scale=scale, mask=visible, bias=bias, out=out)
+def mask_keywords(mask: Tensor | None, causal: bool) -> dict[str, Any]:
+    """Converts PyTorch's `attn_mask` and `is_causal` to keywords of `attention`."""
+    if mask is None:
+        return {"mask": _CAUSAL} if causal else {}
+    return {"mask": Mask(keep=mask)} if mask.dtype is torch.bool else {"bias": mask}

@@ -12,16 +12,23 @@ from splitcore._arrays import TorchKind
 from splitcore._graphs import outside_graphs
 from splitcore._native import MAX_HEADS, MAX_WIDTH, sdpa_if_plain
 from splitcore._refusals import is_refusal
-from splitcore._torch.broadcast import Shape, allocate_result, attend, leading_shape
+from splitcore._torch.broadcast import (
+    Shape,
+    allocate_result,
+    attend,
+    is_fused_kernel_enabled,
+    leading_shape,
+)
 from splitcore._torch.context import unfit_context
-from splitcore._torch.ops import define
+from splitcore._torch.define import define
 from splitcore._torch.stats import count_call
+from splitcore._torch.training import attend_in_training
 
 stock: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
-_is_fused_kernel_enabled = torch._C._get_flash_sdp_enabled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_SCALE = torch.finfo(torch.float32).max
+_MAX_DROPOUT = 1 - 2**-24  # The largest float32 below 1.
 _SHORTCUTS = TorchKind(torch).shortcuts
 
 
@@ -38,12 +45,12 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Computes `torch.nn.functional.scaled_dot_product_attention` on splitcore's kernels.
 
-    A call that needs something that splitcore does not offer, such as gradients, is passed on to
+    A call that needs something that splitcore does not offer, such as float64, is passed on to
     PyTorch. So is an invalid call, which then raises PyTorch's own error. `stats()` counts the
     calls that were served and those that were passed on.
     """
     reason = unfit_context() or _unfit_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if reason is None and not is_dynamo_compiling():
+    if reason is None and dropout_p == 0 and not is_dynamo_compiling():
         out = _try_fast_path(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if out is not None:
             count_call(None)
@@ -57,10 +64,13 @@ def scaled_dot_product_attention(
         mask_shape = None if mask is None else mask.shape
         leading = leading_shape(q.shape, k.shape, v.shape, mask_shape, enable_gqa)
         reason = _unfit_dtypes(q, k, v, mask) or _unfit_sizes(q, v, leading)
-        if reason is None and is_dynamo_compiling():
-            return _serve_compiled(q, k, v, mask, leading, is_causal, scale)
-        if reason is None:
-            return _for_chosen_back_end(_serve(q, k, v, mask, leading, is_causal, scale))
+        if reason is None and leading is not None:
+            call = q, k, v, mask, leading, is_causal, scale
+            if dropout_p != 0 or _needs_gradients(q, k, v, mask):
+                return attend_in_training(*call, float(dropout_p))
+            if is_dynamo_compiling():
+                return _serve_compiled(*call)
+            return _for_chosen_back_end(_serve(*call))
 
     out = stock(
         query,
@@ -101,7 +111,7 @@ def _try_fast_path(
 
 def _for_chosen_back_end(out: Tensor) -> Tensor:
     """Makes `out` contiguous if `sdpa_kernel` has turned fusion off, as PyTorch's result is."""
-    return out if _is_fused_kernel_enabled() else out.contiguous()
+    return out if is_fused_kernel_enabled() else out.contiguous()
 
 
 def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
@@ -112,13 +122,20 @@ def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
             return "device"
         if x.is_nested or x.layout is not torch.strided:
             return "layout"
-        if x.requires_grad and torch.is_grad_enabled():
-            return "gradients"
     return None
 
 
+def _needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (mask is not None and mask.requires_grad)
+    )
+
+
 def _unfit_options(mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any) -> str | None:
-    if dropout != 0:
+    if dropout != 0 and not _is_servable_dropout(dropout):
         return "dropout"
     if type(causal) is not bool or type(grouped) is not bool or (causal and mask is not None):
         return "arguments"
@@ -126,6 +143,11 @@ def _unfit_options(mask: Any, dropout: Any, causal: Any, scale: Any, grouped: An
         return None
     is_number = isinstance(scale, (float, Real))
     return None if is_number and -_MAX_SCALE <= scale <= _MAX_SCALE else "arguments"
+
+
+def _is_servable_dropout(dropout: Any) -> bool:
+    is_number = isinstance(dropout, (float, Real))
+    return is_number and bool(0 < dropout <= _MAX_DROPOUT)
 
 
 def _unfit_dtypes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:

@@ -1,5 +1,6 @@
 """`splitcore.compat.flash_attn`, against flash-attn's documented results in float64."""
 
+import functools
 import itertools
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import grad
 from torch.testing import assert_close
 
 from splitcore.compat import flash_attn, install
@@ -41,7 +43,9 @@ def one_sequence(
         scores = scores - alibi_slopes[:, None, None] * ahead.abs()
     left, right = (torch.inf if side == -1 else side for side in window_size)
     scores = scores.where((-left <= ahead) & (ahead <= (0 if causal else right)), -torch.inf)
-    out = torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(0), v)
+    is_empty = (scores == -torch.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    out = torch.einsum("hij,jhd->ihd", weights, v)
     return out, scores.logsumexp(-1).nan_to_num(neginf=torch.inf)
 
 
@@ -132,22 +136,70 @@ def test_varlen_functions(q_lens, kv_lens, options):
     check(flash_attn.flash_attn_varlen_qkvpacked_func, (qkv, totals(q_lens), max(q_lens)), own)
 
 
+def assert_gradients_match(out, expected, inputs):
+    d_out = torch.randn_like(out)
+    assert_close(grad(out, inputs, d_out), grad(expected, inputs, d_out.double()))
+
+
+@settings(max_examples=30)
+@given(lengths, lengths, options)
+def test_gradients(q_lens, kv_lens, options):
+    qkv = torch.randn(3, 5, 3, 4, 8, requires_grad=True)
+    outs, _ = expected_for(*qkv.unbind(2), options)
+    out = flash_attn.flash_attn_qkvpacked_func(qkv, **options)
+    assert_gradients_match(out, torch.stack(outs), qkv)
+
+    q = torch.randn(sum(q_lens), 4, 8, requires_grad=True)
+    kv = torch.randn(sum(kv_lens), 2, 2, 8, requires_grad=True)
+    outs, _ = expected_for(q.split(q_lens), *(x.split(kv_lens) for x in kv.unbind(1)), options)
+    both = (totals(q_lens), totals(kv_lens), max(q_lens), max(kv_lens))
+    out = flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *both, **options)
+    assert_gradients_match(out, torch.cat(outs), (q, kv))
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_dropout_drops_the_same_weights_in_both_passes(varlen):
+    # With these values, the result is the weights.
+    q, k = torch.randn(2, 8, 4, 8)
+    v = torch.eye(8)[:, None].repeat(1, 4, 1).requires_grad_()
+    if varlen:
+        weights = flash_attn.flash_attn_varlen_func(q, k, v, *[ints([0, 8])] * 2, 8, 8, 0.25)
+    else:
+        weights = flash_attn.flash_attn_func(q[None], k[None], v[None], 0.25)[0]
+    kept = weights != 0
+    assert 0.65 < kept.float().mean() < 0.85
+    assert_matches(weights, one_sequence(q, k, v)[0] * kept / 0.75)
+    assert_close(grad(weights.sum(), v)[0][..., 0], weights.sum(0).T)
+
+
+def test_slopes_are_constants():
+    x, slopes = torch.randn(1, 3, 4, 8, requires_grad=True), torch.rand(4, requires_grad=True)
+    out = flash_attn.flash_attn_func(x, x, x, alibi_slopes=slopes)[0]
+    assert grad(out.sum(), slopes, retain_graph=True, allow_unused=True) == (None,)
+    assert_gradients_match(out, one_sequence(*[x[0]] * 3, alibi_slopes=slopes)[0], x)
+
+
 def test_tokens_outside_the_totals_give_zeros():
-    qkv = torch.randn(9, 3, 4, 8)
+    qkv = torch.randn(9, 3, 4, 8, requires_grad=True)
     out = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, ints([1, 6]), 5)
     assert_matches(out[1:6], one_sequence(*qkv[1:6].unbind(1))[0])
     assert not out[[0, 6, 7, 8]].any()
+    assert_gradients_match(out[1:6], one_sequence(*qkv[1:6].unbind(1))[0], qkv)
 
 
 def test_compiles_whole():
     def both(qkv, cu_seqlens):
-        padded = flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, return_attn_probs=True)
-        return padded, flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], cu_seqlens, 5)
+        out, lse, _ = flash_attn.flash_attn_qkvpacked_func(qkv, 0.1, return_attn_probs=True)
+        return out, lse, flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], cu_seqlens, 5, 0.2)
 
     compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
-    for ends in ([0, 2, 7], [0, 4, 5]):
-        arguments = (torch.randn(2, 7, 3, 4, 8), ints(ends))
-        assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
+    for ends in ([0, 2, 7], [1, 4, 5]):
+        qkv, results = torch.randn(2, 7, 3, 4, 8, requires_grad=True), []
+        for function in (compiled, both):
+            torch.manual_seed(1)
+            outs = function(qkv, ints(ends))
+            results.append((outs, grad(sum(x.sin().sum() for x in outs), qkv)))
+        assert_close(*results, rtol=0, atol=0)
 
 
 @settings(max_examples=200)
@@ -272,7 +324,8 @@ def test_kvcache_with_one_length_or_none(length):
         ({"q": torch.ones(2, 1, 4, 6)}, "width"),
         ({"q": torch.ones(2, 4, 8)}, "4 axes"),
         ({"q": torch.ones(2, 1, 4, 8).half()}, "float16"),
-        ({"q": torch.ones(2, 1, 4, 8, requires_grad=True)}, "gradients"),
+        ({"q": torch.ones(2, 1, 4, 8, requires_grad=True)}, "no backward pass"),
+        ({"rotary_cos": COS.clone().requires_grad_(), "rotary_sin": SIN}, "no backward pass"),
         ({"v": torch.ones(2, 1, 2, 6)}, "width"),
         ({"v": torch.ones(2, 2, 2, 8)}, "tokens"),
         (dict.fromkeys("kv", torch.ones(2, 7, 2, 8)), "k has 7 tokens"),
@@ -307,12 +360,15 @@ def test_a_refused_call_leaves_the_cache_unwritten(change, message):
 def test_other_refusals():
     qkv = torch.ones(6, 3, 2, 8)
     varlen = flash_attn.flash_attn_varlen_qkvpacked_func
+    paged = functools.partial(flash_attn.flash_attn_varlen_func, block_table=ints([[0]]))
+    ends = [ints([0, 3])] * 2
     for call, message in [
-        (lambda: flash_attn.flash_attn_qkvpacked_func(qkv[None], 0.1), "dropout_p"),
+        (lambda: flash_attn.flash_attn_qkvpacked_func(qkv[None], 1.0), "dropout_p"),
         (lambda: flash_attn.flash_attn_qkvpacked_func(qkv), "qkv has shape"),
         (lambda: varlen(qkv, ints([0, 4, 2]), 4), "running totals"),
         (lambda: varlen(qkv, ints([0, 7]), 7), "ends at 7"),
-        (lambda: varlen(qkv.clone().requires_grad_(), ints([0, 6]), 6), "gradients"),
+        (lambda: paged(qkv[0].clone().requires_grad_(), qkv, qkv, *ends, 3, 3), "page_table"),
+        (lambda: rotary.apply_rotary_emb_qkv_(qkv, COS, SIN, num_heads_q=1), "qkv has 2 heads"),
         (lambda: bert_padding.unpad_input(qkv, torch.ones(6, 2)), "mask has shape"),
         (lambda: rotary.apply_rotary_emb(qkv, COS, SIN, seqlen_offsets=-1), "positions -1"),
         (lambda: rotary.RotaryEmbedding(8, scale_base=512), "XPos"),
@@ -343,7 +399,7 @@ def test_padding_helpers():
 def test_rotary(interleaved, offsets):
     angles = torch.arange(9.0)[:, None] * 100 ** -(torch.arange(3) / 3)
     tables = (angles.cos(), angles.sin())
-    qkv = torch.randn(2, 4, 3, 2, 8)
+    qkv = torch.randn(2, 4, 3, 2, 8, requires_grad=True)
     expected = qkv.double()
     for b, first in enumerate(torch.as_tensor(offsets).expand(2).tolist()):
         for part in range(2):
@@ -364,6 +420,8 @@ def test_rotary(interleaved, offsets):
         copy = qkv.clone()
         call(copy)
         assert_matches(copy, expected)
+        d_out = torch.randn_like(copy)
+        assert_close(grad(copy, qkv, d_out), grad(expected, qkv, d_out.double(), retain_graph=True))
 
 
 INSTALLED = """

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import grad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -38,8 +39,10 @@ def through_functional(*arguments, **options):
     return functional.scaled_dot_product_attention(*arguments, **options)
 
 
-def definition(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, **_):
-    """Attention in float64, from plain matrix products."""
+def definition(
+    q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, factors=1, **_
+):
+    """Attention in float64, from plain matrix products. `factors` multiply the weights."""
     q, k, v = q.double(), k.double(), v.double()
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -49,7 +52,8 @@ def definition(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         scores = scores.where(attn_mask, -torch.inf) if is_bool else scores + attn_mask
-    return scores.softmax(-1).nan_to_num(0) @ v
+    is_empty = (scores == -torch.inf).all(-1, keepdim=True)
+    return (scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) * factors) @ v
 
 
 def assert_serves(q, k, v, **options):
@@ -64,6 +68,31 @@ def assert_serves(q, k, v, **options):
     expected = definition(q, k, v, **options)
     slack = 1e-5 * max(1, float(v.abs().max()) if v.numel() else 0)
     assert_close(out.double(), expected, rtol=torch.finfo(q.dtype).eps, atol=slack)
+    return out
+
+
+def assert_trains(q, k, v, **options):
+    """Checks that we serve the call with gradients, and that they and the result are accurate.
+
+    With dropout, a first call from the same state of the generator shows which weights are kept.
+    """
+    inputs = [x for x in (q, k, v, options.get("attn_mask")) if x is not None and x.requires_grad]
+    factors = 1
+    if dropout := options.get("dropout_p"):
+        identity = torch.eye(k.shape[-2], dtype=v.dtype).expand(*v.shape[:-1], -1)
+        with torch.random.fork_rng([]), torch.no_grad():
+            factors = (ours(0 * q, k, identity, **options) != 0).double() / (1 - dropout)
+    stats(reset=True)
+    out = ours(q, k, v, **options)
+    assert stats() == Stats(1, {})
+    expected, d_out = definition(q, k, v, **options, factors=factors), torch.randn_like(out)
+    got = [out, *grad(out, inputs, d_out)]
+    exact = [expected.to(out.dtype), *grad(expected, inputs, d_out.double())]
+    # The gradients of q and k are sums of products of two inputs, which may cancel. Rounding the
+    # result changes each product by up to an ulp.
+    largest = max(float(x.detach().abs().max()) for x in (q, k, v) if x.numel())
+    eps = max(torch.finfo(q.dtype).eps, 1e-5)
+    assert_close(got, exact, rtol=2 * eps, atol=eps * max(largest, 2) ** 2)
     return out
 
 
@@ -126,11 +155,22 @@ def test_every_broadcast_form_has_pytorchs_values_and_strides(call):
     assert moving_strides(out) == moving_strides(stock(q, k, v, **options))
 
 
+@settings(max_examples=150)
+@given(calls(), st.sets(st.integers(0, 3), min_size=1), st.sampled_from([0, 0, 0.25]))
+def test_every_broadcast_form_has_gradients_and_pytorchs_strides(call, learned, dropout):
+    q, k, v, options = call
+    for x in [(q, k, v, options.get("attn_mask"))[index] for index in learned]:
+        (x if x is not None and x.is_floating_point() else q).requires_grad_()
+    out = assert_trains(q, k, v, dropout_p=dropout, **options)
+    assert moving_strides(out) == moving_strides(stock(q, k, v, dropout_p=dropout, **options))
+
+
 @pytest.mark.parametrize("leading", [(2, 4), (4,)])
 def test_the_result_is_contiguous_where_the_fused_kernel_is_turned_off(leading):
     q = torch.randn(5, *leading, 8).movedim(0, -2)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert assert_serves(q, q, q).stride() == stock(q, q, q).stride()
+        assert assert_trains(q.requires_grad_(), q, q).stride() == stock(q, q, q).stride()
 
 
 def opinfo_samples(name, dtype):
@@ -147,13 +187,13 @@ def opinfo_samples(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_opinfo_attention_samples(dtype):
     samples = opinfo_samples("nn.functional.scaled_dot_product_attention", dtype)
-    assert any(not options["dropout_p"] for _, options in samples)
+    assert {bool(options["dropout_p"]) for _, options in samples} == {False, True}
     for arguments, options in samples:
-        if options["dropout_p"]:
-            assert_passes_on("dropout", arguments, options)
-        elif dtype is torch.float64:
+        if dtype is torch.float64:
             assert_passes_on("dtype", arguments, options)
-        else:
+            continue
+        assert_trains(*[x.detach().requires_grad_() for x in arguments], **options)
+        if not options["dropout_p"]:
             out = assert_serves(*arguments, **options)
             # The samples reach 9, and PyTorch rounds 16-bit weights.
             slack = 9 * max(2 * torch.finfo(dtype).eps, 1e-5)
@@ -176,6 +216,7 @@ def test_opinfo_split_samples(dtype):
 def test_masks_of_few_axes(shape):
     assert_serves(*qkv(), attn_mask=torch.randn(shape))
     assert_serves(*(x[0] for x in qkv()), attn_mask=torch.randn(shape) > 0)
+    assert_trains(*qkv(), attn_mask=torch.randn(shape, requires_grad=True))
 
 
 @pytest.mark.parametrize("queries", [3, 70])
@@ -192,6 +233,7 @@ def test_rows_that_see_nothing_are_as_pytorch_gives_them(hidden, queries):
 def test_no_tokens(queries, keys):
     assert_serves(*qkv(queries, keys))
     assert_serves(*(x[0] for x in qkv(queries, keys)), is_causal=True)
+    assert_trains(*(x.requires_grad_() for x in qkv(queries, keys)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -221,6 +263,7 @@ KEEP = torch.ones(3, 5, dtype=torch.bool)
         ((Q, K, V, KEEP[None]), {"is_causal": True}),
         ((Q, K, V), {"is_causal": 1}),
         ((Q, K, V), {"dropout_p": None}),
+        ((Q, K, V), {"dropout_p": 1.5}),
         ((Q, K, V), {"scale": "1"}),
         ((Q, K, V, KEEP.long()), {}),
         ((Q, K, V, KEEP.bfloat16()), {}),
@@ -256,7 +299,7 @@ class Subclass(torch.Tensor):
 @pytest.mark.parametrize(
     ("reason", "arguments", "options"),
     [
-        ("dropout", (Q, K, V), {"dropout_p": 0.5}),
+        ("dropout", (Q, K, V), {"dropout_p": 1.0}),
         ("dtype", qkv(dtype=torch.float64), {}),
         ("device", [x.to("meta") for x in (Q, K, V)], {}),
         ("tensor subclass", (Q, K, V.as_subclass(Subclass)), {}),
@@ -278,13 +321,55 @@ def test_passes_on_what_we_do_not_offer(reason, arguments, options):
 
 
 @pytest.mark.parametrize("learned", range(4))
-def test_gradients_come_from_pytorch(learned):
+def test_a_parameter_has_first_second_and_batched_derivatives(learned):
     arguments = [*qkv(), torch.randn(3, 5)]
     x = arguments[learned] = torch.nn.Parameter(arguments[learned])
-    assert_close(*(torch.autograd.grad(f(*arguments).sum(), x) for f in (ours, stock)))
+    d_outs = torch.randn(2, 2, 4, 3, 8)
+
+    def derivatives(out):
+        (first,) = grad(out.sin().sum(), x, create_graph=True)
+        batched = grad(out, x, d_outs, retain_graph=True, is_grads_batched=True)
+        return first, batched, grad(first.square().sum(), x)
+
+    expected = derivatives(definition(*arguments).float())
+    assert_close(derivatives(ours(*arguments)), expected, rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         assert_close(ours(*arguments), stock(*arguments))
-    assert stats() == Stats(1, {"gradients": 1})
+    assert stats() == Stats(2, {})
+
+
+def test_tokens_before_heads_are_not_copied_in_either_pass():
+    stored = [torch.randn(2, 5, 4, 8, requires_grad=True) for _ in range(3)]
+    with torch.profiler.profile() as profile:
+        out = ours(*(x.transpose(1, 2) for x in stored)).transpose(1, 2)
+        found = grad(out, stored, torch.ones(2, 5, 4, 8))
+    assert all(x.is_contiguous() for x in (out, *found))
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
+def test_what_pytorch_lets_a_program_overwrite_before_the_backward_pass():
+    q = Q.clone().requires_grad_()
+    found = []
+    for function in (ours, stock):
+        keep = KEEP.tril()
+        total = function(q, K, V, keep).sum() + function(q, K, V[..., :4]).mul_(2).sum()
+        keep.fill_(True)
+        found.append(grad(total, q))
+    assert_close(*found)
+
+
+def test_a_patched_layer_trains_under_autocast():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0)
+    x, d_out = torch.randn(2, 5, 3, 16)
+
+    def gradients():
+        with torch.autocast("cpu"):
+            return grad(layer(x), list(layer.parameters()), d_out)
+
+    expected = gradients()
+    with patch():
+        assert_close(gradients(), expected, rtol=0.05, atol=0.05)
+    assert stats() == Stats(1, {})
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -409,19 +494,45 @@ def test_compiles_whole_for_any_length_and_follows_the_patch():
     assert stats() == Stats(4, {})
 
 
+def test_compiled_training_for_any_length():
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((5, "default"), (11, "fail_on_recompile")):
+        *operands, mask = block_inputs(tokens)
+        operands = [x.requires_grad_() for x in operands]
+        expected = grad(block(*operands, mask).sin().sum(), operands)
+        with patch(), torch.compiler.set_stance(stance):
+            assert_close(grad(compiled(*operands, mask).sin().sum(), operands), expected)
+    assert stats() == Stats(2, {})
+
+
+def test_compiled_dropout_and_a_learned_mask_match_eager_calls():
+    def attend(q, bias):
+        return ours(q, K, V[:, :1], bias, dropout_p=0.3)
+
+    inputs = torch.randn(3, 2, 4, 3, 8, requires_grad=True), torch.randn(3, 5, requires_grad=True)
+    results = []
+    for function in (attend, torch.compile(attend, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        out = function(*inputs)
+        results.append((out, grad(out.sin().sum(), inputs)))
+    assert_close(*results)
+    assert stats() == Stats(2, {})
+
+
 def test_compiled_calls_broadcast_autocast_and_pass_on():
     def mixed(q, k, v, learned):
         with torch.autocast("cpu"):
             rounded = through_functional(q[0], k, v[:, :1], is_causal=True)
-        return rounded, through_functional(learned, k, v)
+        return rounded, through_functional(learned, k.double(), v.double())
 
-    learned = Q.clone().requires_grad_()
+    learned = Q.double().requires_grad_()
     expected = mixed(Q, K, V, learned)
     with patch():
         rounded, out = torch.compile(mixed, fullgraph=True, backend="aot_eager")(Q, K, V, learned)
     assert_close(rounded, expected[0], rtol=0.02, atol=0.02)
     assert_close(*(torch.autograd.grad(x.sum(), learned) for x in (out, expected[1])))
-    assert stats() == Stats(1, {"gradients": 1})
+    assert stats() == Stats(1, {"dtype": 1})
 
 
 @pytest.mark.parametrize("module", ["splitcore.torch", "splitcore.compat.flash_attn"])

@@ -1,4 +1,4 @@
-"""The functions of flash-attn 2.8, for inference on the CPU."""
+"""The functions of flash-attn 2.8, on the CPU."""
 
 from splitcore._extras import require
 

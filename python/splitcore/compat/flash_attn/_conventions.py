@@ -45,11 +45,16 @@ def read_cu_seqlens(totals: Tensor, name: str, tokens: int | None) -> tuple[slic
     return slice(ends[0], ends[-1]), lengths_between(name, ends)
 
 
-def unstack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:
-    """Returns the q, k and v of a `qkv` tensor, or the k and v of a `kv` tensor, as views."""
+def check_stacked(packed: Tensor, name: str, parts: int, rank: int) -> None:
+    """Checks the shape of a `qkv` tensor, which has 3 parts, or of a `kv` tensor, which has 2."""
     if packed.ndim != rank or packed.shape[-3] != parts:
         tokens = "batch, tokens" if rank == 5 else "tokens"
         raise ValueError(
             f"{name} has shape {list(packed.shape)}; expected [{tokens}, {parts}, heads, width]"
         )
+
+
+def unstack(packed: Tensor, name: str, parts: int, rank: int) -> tuple[Tensor, ...]:
+    """Returns the q, k and v of a `qkv` tensor, or the k and v of a `kv` tensor, as views."""
+    check_stacked(packed, name, parts, rank)
     return packed.unbind(-3)

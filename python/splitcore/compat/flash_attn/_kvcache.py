@@ -46,10 +46,14 @@ def flash_attn_with_kvcache(
     Each sequence's new tokens start at slot `cache_seqlens`, which includes any left padding. If
     several new tokens go to one slot, the last is kept. That happens when an engine points the
     dummy rows of a batch at one scratch page. A refused call leaves the cache untouched.
+
+    As in flash-attn, there is no backward pass, so a tensor that needs a gradient is refused.
     """
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; expected 4 axes")
+        if getattr(x, "requires_grad", False):
+            _refuse_gradients(name)
     given_together(k=k, v=v)
     require_with("k", k, cache_seqlens=cache_seqlens)
     given_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -77,6 +81,8 @@ def flash_attn_with_kvcache(
 
     if k is not None:
         if rotary_cos is not None and rotary_sin is not None:
+            if rotary_cos.requires_grad or rotary_sin.requires_grad:
+                _refuse_gradients("rotary_cos or rotary_sin")
             rotation = (rotary_cos, rotary_sin, rotary_interleaved)
             first = np.array(starts, np.int64)[:, None]
             k = _rotate_checked("k", k, first + np.arange(new), *rotation)
@@ -91,6 +97,15 @@ def flash_attn_with_kvcache(
         return attention(q, k_cache, v_cache, **options)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
     return out, heads_first(lse)
+
+
+def _refuse_gradients(name: str) -> None:
+    """Raises, if gradients are enabled, for the argument `name`, which requires them."""
+    if torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires gradients, but flash_attn_with_kvcache has no backward pass; "
+            "expected a detached tensor, or a call under torch.no_grad()"
+        )
 
 
 def _rotate_checked(

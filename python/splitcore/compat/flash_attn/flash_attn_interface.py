@@ -73,7 +73,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over sequences that lie end to end, with their boundaries in `cu_seqlens_*`.
 
-    With `block_table`, k and v are pools of pages: [pages, slots, heads, width].
+    With `block_table`, k and v are pools of pages: [pages, slots, heads, width]. There are then no
+    gradients, as in flash-attn.
     """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     out, lse = varlen_operator(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, **options)
@@ -170,14 +171,18 @@ def _options(
     softcap: float,
     slopes: Tensor | None,
 ) -> dict[str, Any]:
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}; expected 0, as after model.eval()")
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p is {dropout_p}; expected at least 0 and less than 1")
     left, right = band(causal, window_size)
+    # flash-attn treats the slopes as constants, even if they require gradients.
+    if isinstance(slopes, Tensor) and slopes.requires_grad:
+        slopes = slopes.detach()
     cap = optional_cap(softcap)
-    return {"left": left, "right": right, "scale": scale, "softcap": cap, "alibi_slopes": slopes}
+    options = {"left": left, "right": right, "scale": scale, "softcap": cap, "alibi_slopes": slopes}
+    return options if dropout_p == 0 else {**options, "dropout": dropout_p}
 
 
 def _result(out: Tensor, lse: Tensor, with_lse: bool) -> Any:
-    # The third result is the dropout pattern, which is empty in flash-attn too when there is no
-    # dropout.
+    # The third result is empty, as it is in flash-attn without dropout. With dropout, flash-attn
+    # returns the weights there, for its own tests and in a form that follows its kernel's tiles.
     return (out, heads_first(lse), out.new_empty(0)) if with_lse else out

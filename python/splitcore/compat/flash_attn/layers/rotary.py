@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitcore._torch.context import unfit_context
-from splitcore.compat.flash_attn._conventions import read_cu_seqlens, unstack
+from splitcore.compat.flash_attn._conventions import check_stacked, read_cu_seqlens
 from splitcore.compat.flash_attn._rotation import rotate
 
 __all__ = [
@@ -67,11 +67,18 @@ def apply_rotary_emb_qkv_(
     `qkv` is [batch, tokens, 3, heads, width]. With `num_heads_q` it may instead be [batch, tokens,
     heads, width], where the head axis holds q's heads, then k's, then v's.
     """
+    # Each view is made alone, because autograd forbids writing to those of `split` and `unbind`.
     if qkv.ndim == 4 and num_heads_q is not None:
         kv_heads = (qkv.shape[2] - num_heads_q) // 2
-        q, k, _ = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+        if kv_heads < 0 or num_heads_q + 2 * kv_heads != qkv.shape[2]:
+            raise ValueError(
+                f"qkv has {qkv.shape[2]} heads; expected the {num_heads_q} of q, and then as many "
+                "for k as for v"
+            )
+        q, k = qkv.narrow(2, 0, num_heads_q), qkv.narrow(2, num_heads_q, kv_heads)
     else:
-        q, k, _ = unstack(qkv, "qkv", 3, rank=5)
+        check_stacked(qkv, "qkv", 3, rank=5)
+        q, k = qkv[:, :, 0], qkv[:, :, 1]
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     # Rotate both before writing either, so that a refused call changes nothing.
     turned = [
@@ -91,8 +98,8 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Rotates the k of `kv` in place. `kv` is [batch, tokens, 2, heads, width]."""
-    k, _ = unstack(kv, "kv", 2, rank=5)
-    apply_rotary_emb(k, cos, sin, interleaved, True, seqlen_offsets)
+    check_stacked(kv, "kv", 2, rank=5)
+    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
     return kv
 
 
