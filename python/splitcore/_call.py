@@ -77,7 +77,8 @@ def borrow_options(
     if (
         scale is bias is softcap is alibi_slopes is sinks is None
         and q_lens is kv_lens is q_starts is kv_starts is None
-        and page_table is shared_prefix is qk_extra is seed is None
+        and page_table is shared_prefix is qk_extra is None
+        and seed is None
         and compute == "exact"
         and dropout.__class__ is float
         and dropout == 0

@@ -19,7 +19,7 @@ void write_key(const BackwardContext& context, const KeyRange& range, int64_t ke
 }  // namespace
 
 BackwardDriver::BackwardDriver(Arena& arena, const BackwardContext& context)
-    : context_(context), tiles_(arena, context) {
+    : context_(context), tiles_(arena, context, ScoreTiles::Sums::kWanted) {
   const int64_t tile_bytes = (context.tiling.ranges.strip_keys + kMaxLanes) * kTilePitchBytes;
   weight_tile_ = arena.take<std::byte>(tile_bytes);
   gradient_tile_ = arena.take<std::byte>(tile_bytes);
@@ -27,14 +27,14 @@ BackwardDriver::BackwardDriver(Arena& arena, const BackwardContext& context)
   carried_row_ = arena.take<float>(kMaxWidth);
 }
 
-// Zeroes the tiles, for the keys and rows that no panel will write.
-void BackwardDriver::clear_tiles(const StripKeys& strip) {
-  const BackwardProducts& products = context_.products;
-  const Panel& last = tiles_.panels().back();
-  const int rows = round_up(last.first_block_row + last.kernels->rows, products.row_multiple);
-  for (int64_t key = strip.first; key < strip.first + strip.count() + kMaxLanes; ++key) {
+// Zeroes a rectangle of both tiles. `keys` count from the strip's first.
+void BackwardDriver::clear_tiles(Range keys, Range rows) {
+  if (rows.empty()) return;
+  const int bytes = context_.products.tile_element_bytes;
+  for (int64_t key = keys.begin; key < keys.end; ++key) {
     for (std::byte* const tile : {weight_tile_, gradient_tile_}) {
-      std::fill_n(tile + key * kTilePitchBytes, rows * products.tile_element_bytes, std::byte{0});
+      std::fill_n(tile + key * kTilePitchBytes + rows.begin * bytes, rows.size() * bytes,
+                  std::byte{0});
     }
   }
 }
@@ -43,7 +43,10 @@ void BackwardDriver::clear_tiles(const StripKeys& strip) {
 void BackwardDriver::add_strip(const StripKeys& strip, float* key_sums) {
   const BackwardProducts& products = context_.products;
   const std::span pairs = context_.call.pairs;
-  clear_tiles(strip);
+  const int multiple = products.row_multiple;
+  // What `add_to_keys` reads of the tiles. Whatever no panel writes there is cleared.
+  const Range all_keys{strip.first,
+                       strip.first + round_up(strip.count(), products.tile_key_multiple)};
   Range rows;
   for (const Panel& panel : tiles_.panels()) {
     const std::optional<StripKeys> keys = tiles_.score(panel, strip.strip);
@@ -58,16 +61,22 @@ void BackwardDriver::add_strip(const StripKeys& strip, float* key_sums) {
     for (size_t pair = 0; pair < pairs.size(); ++pair) {
       if (pairs[pair].d_rows) tiles_.pair(pair).add_to_rows(panel, *keys, tiles_.gradients());
     }
-    rows = hull(rows, {panel.first_block_row, panel.first_block_row + panel.kernels->rows});
+    const Range own_rows{panel.first_block_row, panel.first_block_row + panel.kernels->rows};
+    if (rows.empty()) rows.begin = rows.end = own_rows.begin / multiple * multiple;
+    clear_tiles(all_keys, {rows.end, own_rows.begin});
+    clear_tiles({all_keys.begin, keys->first}, own_rows);
+    clear_tiles({keys->first + keys->count(), all_keys.end}, own_rows);
+    rows.end = own_rows.end;
   }
   if (rows.empty()) return;
 
-  const int multiple = products.row_multiple;
-  rows = {rows.begin / multiple * multiple, round_up(rows.end, multiple)};
+  clear_tiles(all_keys, {rows.end, round_up(rows.end, multiple)});
+  rows.end = round_up(rows.end, multiple);
   for (size_t pair = 0; pair < pairs.size(); ++pair) {
     if (!pairs[pair].d_keys) continue;
     const std::byte* const tile = pair == kValuePair ? weight_tile_ : gradient_tile_;
-    tiles_.pair(pair).add_to_keys(tile + strip.first * kTilePitchBytes, strip.count(), rows,
+    tiles_.pair(pair).add_to_keys(tile + strip.first * kTilePitchBytes,
+                                  static_cast<int>(all_keys.size()), rows,
                                   key_sums + context_.tiling.first_column[pair]);
   }
 }

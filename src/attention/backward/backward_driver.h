@@ -18,7 +18,7 @@ class BackwardDriver {
 
  private:
   void add_strip(const StripKeys& strip, float* key_sums);
-  void clear_tiles(const StripKeys& strip);
+  void clear_tiles(Range keys, Range rows);
   void write_row_sums(size_t pair, const Panel& panel, Range keys);
 
   const BackwardContext& context_;

@@ -24,7 +24,7 @@ BiasGradient::BiasGradient(Arena& arena, const BackwardContext& context,
           std::min(2 * context.tiling.ranges.strip_keys, context.tiling.ranges.most_keys)),
       row_patches_(ceil_div(gradient.tokens, patch_rows_)),
       column_patches_(ceil_div(gradient.width, patch_columns_)),
-      tiles_(arena, context),
+      tiles_(arena, context, ScoreTiles::Sums::kNone),
       by_row_(arena.take<float>(kMaxPanelRows * kMaxStripKeys)),
       sums_(arena.take<double>(patch_rows_ * patch_columns_)) {}
 

@@ -59,7 +59,7 @@ class PackedPair {
   float* sums_of(const Panel& panel) const;
 
   const BackwardContext& context_;
-  const OperandPair& operands_;
+  OperandPair operands_;
   int pitch_;
   int padded_width_;
   float* staged_;

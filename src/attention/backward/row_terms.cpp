@@ -11,14 +11,15 @@ namespace {
 // Below this size, the lse's rounding changes a weight by at most 4 parts in a million.
 bool is_coarse(float lse) { return std::abs(lse) >= 128 && std::isfinite(lse); }
 
-// The rounding of a 16-bit `out` gives all of a row's score gradients a common error. Over many
-// rows and keys, that is less than plain autograd's errors. It is not in a very short sequence, nor
-// in a gradient that sums a whole row, where the true terms cancel and the error does not.
+// The rounding of `out` gives all of a row's score gradients a common error, and the row's gradient
+// gets that error times the mean key. In 16 bits that can be many times plain autograd's error,
+// because real keys and values have large means. In float32 it shows only in a very small sequence,
+// and in a bias that sums a whole row, where the true terms cancel and the error does not.
 bool is_out_too_coarse(const BackwardCall& call, const Band& band) {
-  constexpr int64_t kFewTokens = 16;
-  if (call.d_bias && call.d_bias->width == 1) return true;
-  return call.out.dtype != DType::kFloat32 &&
-         (call.d_sinks || band.queries() <= kFewTokens || band.keys().size() <= kFewTokens);
+  constexpr int64_t kFewElements = 256;
+  const int64_t tokens = std::min(band.queries(), band.keys().size());
+  return call.out.dtype != DType::kFloat32 || tokens * call.forward.qk_width() <= kFewElements ||
+         (call.d_bias && call.d_bias->width == 1);
 }
 
 float sink_of(const RunContext& run, int64_t head) {
@@ -31,7 +32,7 @@ float sink_of(const RunContext& run, int64_t head) {
 
 RowPreparer::RowPreparer(Arena& arena, const BackwardContext& context)
     : context_(context),
-      tiles_(arena, context),
+      tiles_(arena, context, ScoreTiles::Sums::kNone),
       out_(arena.take<float>(kMaxWidth)),
       d_out_(arena.take<float>(kMaxWidth)),
       sums_(arena.take<float>(context.tiling.block_rows)) {}

@@ -7,7 +7,7 @@
 
 namespace splitcore {
 
-ScoreTiles::ScoreTiles(Arena& arena, const BackwardContext& context)
+ScoreTiles::ScoreTiles(Arena& arena, const BackwardContext& context, Sums sums)
     : context_(context), mask_(arena, context.forward.tiling) {
   const Tiling& forward = context.forward.tiling;
   const int strip_keys = context.tiling.ranges.strip_keys;
@@ -15,7 +15,9 @@ ScoreTiles::ScoreTiles(Arena& arena, const BackwardContext& context)
   auto* const staged =
       arena.take<float>(std::max(strip_keys, kMaxPanelRows) * Tiling::pitch(widest));
   for (size_t index = 0; index < context.call.pairs.size(); ++index) {
-    pairs_[index].emplace(arena, context, context.call.pairs[index], staged);
+    OperandPair operands = context.call.pairs[index];
+    if (sums == Sums::kNone) operands.d_rows = operands.d_keys = std::nullopt;
+    pairs_[index].emplace(arena, context, operands, staged);
   }
   const int most_panels = context.tiling.block_rows / forward.panel_rows;
   panel_storage_ = arena.take<Panel>(most_panels);

@@ -30,7 +30,10 @@ struct HeadRows {
 // holds a key range and a row block, either of which can be replaced without the other.
 class ScoreTiles {
  public:
-  ScoreTiles(Arena& arena, const BackwardContext& context);
+  // Whether the pairs are also packed for `add_to_rows` and `add_to_keys`.
+  enum class Sums : bool { kNone, kWanted };
+
+  ScoreTiles(Arena& arena, const BackwardContext& context, Sums sums);
 
   // At most `KeyRangeSizes::most_keys`.
   void load_keys(const KeyRange& range);

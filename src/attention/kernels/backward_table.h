@@ -42,7 +42,10 @@ struct BackwardProducts {
   };
 
   int key_multiple;
-  int row_multiple;        // `add_to_keys` takes rows from one multiple of this to another.
+  // `add_to_keys` takes a multiple of this many keys, which is at most kMaxLanes, and rows from one
+  // multiple of `row_multiple` to another.
+  int tile_key_multiple;
+  int row_multiple;
   int tile_element_bytes;  // A tile holds float32 or bfloat16.
   PackStrip pack_keys;
   PackStrip pack_values;
@@ -50,7 +53,7 @@ struct BackwardProducts {
   // rows.
   void (*pack_rows)(const RowList& staged, int first_row, const PackedRows& packed);
   // sums[key][column] += the sum of tile[key][row] * packed[row][column], over the rows
-  // [first_row, end_row). It may take up to kMaxLanes keys more, for which the tile must be zero.
+  // [first_row, end_row).
   void (*add_to_keys)(const std::byte* tile, int keys, const PackedRows& packed, int first_row,
                       int end_row, float* sums, int pitch);
   Panel prefill[kPrefillPanels];

@@ -17,7 +17,9 @@ def inputs_of(q, k, v, options):
 
 
 def _tensor(array, dtype):
-    return torch.tensor(np.ascontiguousarray(array, np.float64).reshape(array.shape).copy()).to(dtype)
+    return torch.tensor(np.ascontiguousarray(array, np.float64).reshape(array.shape).copy()).to(
+        dtype
+    )
 
 
 def _sequence_loss(x, d_out, d_lse, sequence, q_span, kv_span, options):
@@ -104,7 +106,8 @@ def assert_accurate_gradients(gradients, q, k, v, d_out, d_lse=None, **options):
     for name, x in inputs_of(q, k, v, options).items():
         got = getattr(gradients, name)
         assert (got.shape, got.dtype) == (x.shape, x.dtype)
-        tolerance = 2 * abs(plain[name] - exact[name]).max(initial=0) + 1e-5
+        errors = abs(plain[name] - exact[name])
+        tolerance = 2 * errors[np.isfinite(errors)].max(initial=0) + 1e-5
         np.testing.assert_allclose(
             got.astype(np.float64), exact[name], rtol=0, atol=tolerance, err_msg=name
         )

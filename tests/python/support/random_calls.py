@@ -32,7 +32,9 @@ class RandomCall:
         self.kv_lens = [
             self.pick(0, *rng.integers(1, most_keys, 7).tolist()) for _ in range(self.batch)
         ]
-        self.format = self.pick(*CODE_DTYPES, "int8") if self.has_caches and self.chance(0.4) else None
+        self.format = (
+            self.pick(*CODE_DTYPES, "int8") if self.has_caches and self.chance(0.4) else None
+        )
         self.options = {"layout": self.layout, "q_lens": self.q_lens, "kv_lens": self.kv_lens}
         self._draw_operands()
         self._draw_mask()

@@ -14,6 +14,7 @@ struct FloatTileProduct {
     static constexpr int kBits = 32;
   };
   static constexpr int kDepthMultiple = 1;
+  static constexpr int kGroupKeys = kRegisters == 32 ? 12 : 6;  // In a register tile.
 
   static void enter() noexcept {}
   static void leave() noexcept {}
@@ -21,7 +22,6 @@ struct FloatTileProduct {
   template <int kVectors, class Finish>
   SPLITCORE_INLINE static void multiply(WordRows tile, const uint32_t* panel,
                                         const Lookahead& /*ahead*/, const Finish& finish) {
-    constexpr int kGroupKeys = kRegisters == 32 ? 12 : 6;
     constexpr int kPitch = kTilePitchBytes / sizeof(float);
     for (int64_t first = 0; first < tile.count; first += kGroupKeys) {
       const float* const of_keys = reinterpret_cast<const float*>(tile.base) + first * kPitch;
@@ -85,7 +85,7 @@ constexpr BackwardProducts make_float_backward() {
   forward.prefill[0] = FloatStrips::kPanel<1>;
   forward.prefill[1] = FloatStrips::kPanel<2>;
   forward.prefill[2] = FloatStrips::kPanel<3>;
-  return make_backward_products<FloatTileProduct>(forward);
+  return make_backward_products<FloatTileProduct>(forward, FloatTileProduct::kGroupKeys);
 }
 
 }  // namespace

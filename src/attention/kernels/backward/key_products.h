@@ -67,9 +67,7 @@ struct KeyProducts {
 
   static void add_to_keys(const std::byte* tile, int keys, const PackedRows& packed, int first_row,
                           int end_row, float* sums, int pitch) noexcept {
-    // A dot product would repeat the last key to fill its group, and add that to later keys' sums.
-    const WordRows of_keys{{tile + first_row * kElementBytes,
-                            kWordRows == 1 ? keys : rounded_up(keys, kMaxLanes),
+    const WordRows of_keys{{tile + first_row * kElementBytes, keys,
                             (end_row - first_row) / kWordRows, kTilePitchBytes}};
     for (int column = 0; column < packed.width; column += kChunkColumns) {
       const auto add = [=](int64_t key, int v, Vec products) __attribute__((always_inline)) {
@@ -88,9 +86,10 @@ struct KeyProducts {
 };
 
 // The products of the backward pass: three that it shares with the forward pass's kernels, and two
-// on `Product`.
+// on `Product`, which takes its rows in groups of up to `group_keys`.
 template <class Product>
-constexpr BackwardProducts make_backward_products(const DotKernels& forward) {
+constexpr BackwardProducts make_backward_products(const DotKernels& forward,
+                                                  int group_keys = kLanes) {
   using Keys = KeyProducts<Product>;
   const auto panel = [&]<int kVectors> {
     const DotKernels::Panel& of_size = forward.prefill[kVectors - 1];
@@ -98,6 +97,7 @@ constexpr BackwardProducts make_backward_products(const DotKernels& forward) {
                                    Keys::template copy_to_tile<kVectors * kLanes>};
   };
   return {.key_multiple = forward.key_multiple,
+          .tile_key_multiple = group_keys,
           .row_multiple = Keys::kRowMultiple,
           .tile_element_bytes = Keys::kElementBytes,
           .pack_keys = forward.pack_keys[kFloat32Row],

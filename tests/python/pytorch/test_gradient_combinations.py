@@ -1,0 +1,31 @@
+"""`attention_backward` on seeded random combinations of every option, against autograd."""
+
+import numpy as np
+import pytest
+
+import splitcore as sc
+from arrays import scrambled
+from gradient_reference import assert_accurate_gradients
+from random_calls import RandomCall
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+class TrainingCall(RandomCall):
+    has_caches = False
+    key_limits = (5, 70, 330, 330, 1500)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_gradients_match_float64_autograd(seed):
+    call = TrainingCall(seed)
+    q, k, v, options, rng = call.q, call.k, call.v, call.options, call.rng
+    if call.chance(0.3):
+        options |= {"dropout": call.pick(0.1, 0.5), "seed": seed}
+    sc.set_num_threads(call.pick(1, 2, 7, 64))
+    out, lse = sc.attention(q, k, v, return_lse=True, **options)
+    d_out = rng.standard_normal(out.shape).astype(out.dtype)
+    d_lse = rng.standard_normal(lse.shape).astype(np.float32) if call.chance(0.3) else None
+    saved = [x if x is None else scrambled(x, rng) for x in (out, lse, d_out, d_lse)]
+    gradients = sc.attention_backward(q, k, v, *saved, **options)
+    assert_accurate_gradients(gradients, q, k, v, d_out, d_lse, **options)
