@@ -4,7 +4,7 @@ project(splitcore VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Fused, load-balanced 
 option(SPLITCORE_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(SPLITCORE_BUILD_BENCHMARKS "Build the programs in bench/ (needs Google Benchmark)" OFF)
 option(SPLITCORE_BUILD_PYTHON "Build the Python extension (needs nanobind)" OFF)
-option(SPLITCORE_UNITY_BUILD "Compile the library as one file, which is faster from scratch" OFF)
+option(SPLITCORE_UNITY_BUILD "Compile each target as one file, which is faster from scratch" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -4,8 +4,7 @@ BIN := .venv/bin
 SYSTEM := scripts/install-system-packages.sh
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cpp' \
 	-o -name '*.cu')
-INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python \
-	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON --editable
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/python --editable
 PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 TEST_PACKAGES := g++ libgtest-dev libboost-context-dev libbenchmark-dev
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
@@ -59,9 +58,8 @@ lint: install-dev
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	cmake --preset release
-	run-clang-tidy -quiet -p build/release
-	run-clang-tidy -quiet -p build/python python/binding
+	cmake --preset lint
+	run-clang-tidy -quiet -p build/lint '^(?!.*/nanobind/)'
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 
 format: install-dev

@@ -25,6 +25,7 @@ target_include_directories(splitcore_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(splitcore_tests PRIVATE splitcore::splitcore GTest::gtest_main)
 # g++ 12 takes the integer in a std::variant for the pointer of its vector.
 target_compile_options(splitcore_tests PRIVATE -Wno-free-nonheap-object)
+set_target_properties(splitcore_tests PROPERTIES UNITY_BUILD ${SPLITCORE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 add_subdirectory(simd)
 
 if(CMAKE_CROSSCOMPILING)

@@ -54,7 +54,8 @@ void init_options(BorrowedOptions* self, std::optional<double> scale, nb::handle
                   std::optional<double> softcap, nb::handle alibi_slopes, nb::handle sinks,
                   nb::handle q_lens, nb::handle kv_lens, nb::handle q_starts, nb::handle kv_starts,
                   nb::handle page_table, const Pair& shared_prefix, const Pair& qk_extra,
-                  nb::handle compute, double dropout, std::optional<uint64_t> seed) {
+                  nb::handle compute, double dropout, std::optional<uint64_t> seed,
+                  nb::handle out_residue) {
   BorrowedOptions options;
   BorrowedViews& views = options.views;
   options.scoring = {.scale = as_float(scale),
@@ -71,6 +72,7 @@ void init_options(BorrowedOptions* self, std::optional<double> scale, nb::handle
   options.page_table = views.optional_view(page_table, "page_table");
   options.shared_prefix = borrow_pair<SharedPrefix>(views, shared_prefix, "shared_prefix");
   options.qk_extra = borrow_pair<QkExtra>(views, qk_extra, "qk_extra");
+  options.out_residue = views.optional_mutable_view(out_residue, "out_residue");
   new (self) BorrowedOptions(std::move(options));
 }
 
@@ -104,7 +106,7 @@ void bind_attention_options(nb::module_& module) {
            "alibi_slopes"_a.none(), "sinks"_a.none(), "q_lens"_a.none(), "kv_lens"_a.none(),
            "q_starts"_a.none(), "kv_starts"_a.none(), "page_table"_a.none(),
            "shared_prefix"_a.none(), "qk_extra"_a.none(), "compute"_a.none(), "dropout"_a,
-           "seed"_a.none());
+           "seed"_a.none(), "out_residue"_a.none());
 }
 
 }  // namespace splitcore::binding

@@ -35,6 +35,7 @@ struct BorrowedOptions {
   std::optional<TensorView> page_table;
   std::optional<SharedPrefix> shared_prefix;
   std::optional<QkExtra> qk_extra;
+  std::optional<MutableTensorView> out_residue;  // Private: see `AttentionCall::out_residue`.
 };
 
 // Returns the library's `Inputs`, with q, k and v borrowed through `views`. `options` may be null.

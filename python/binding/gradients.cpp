@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "attention/backward/run_backward.h"
 #include "attention/cpu/panel_terms.h"
 #include "attention_options.h"
 #include "bindings.h"
@@ -29,8 +30,10 @@ void run_attention_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle
   const Gradients targets{field(0), field(1), field(2), field(3), field(4), field(5), field(6)};
   AttentionOptions all = attention_options(options, mask);
   all.batch_invariant = batch_invariant;
+  std::optional<TensorView> residue;
+  if (options != nullptr) residue = options->out_residue;
   const NativeCall native;
-  attention_backward(inputs, result, incoming, targets, all);
+  run_backward(check_backward(inputs, result, incoming, targets, all, residue), nullptr);
 }
 
 // Runs `merge_backward`. The caller has checked that the four lists have the same length.

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from splitcore import _native
 from splitcore._arrays import Array, as_floats, borrow, dtype_name, is_on_gpu, kind_of
-from splitcore._call import AttentionKeywords, borrow_options
+from splitcore._call import AttentionKeywords, attend, borrow_options
 from splitcore._graphs import outside_graphs
 from splitcore._mask import borrow_mask
-from splitcore._quantized import Quantized
+from splitcore._quantized import Layout, Quantized
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -67,7 +67,39 @@ def attention_backward(
         expected = dtype_name(out_dtype, "out_dtype")
         if (given := _native.describe(borrow(out, "out"), "out")[1]) != expected:
             raise TypeError(f"out has dtype {given}; expected {expected}, as out_dtype says")
+    refuse_without_gradients(q, k, v, options)
     return gradients_of(q, k, v, out, lse, d_out, d_lse, options)
+
+
+def attention_for_backward(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], out_dtype: Any = None, out: Any = None
+) -> tuple[Any, Any, Any]:
+    """Runs `attention` on PyTorch tensors, and returns (out, lse, residue).
+
+    The residue is what the rounding of a 16-bit `out` took from each element, or None for float32.
+    Given to `gradients_of` as the option `out_residue`, it saves two of seven matrix products.
+    """
+    residue = None
+    if q.itemsize == 2 and (out_dtype is None or dtype_name(out_dtype, "out_dtype") != "float32"):
+        shape = (*q.shape[:-1], *v.shape[-1:])
+        residue, _ = kind_of(q.__class__).allocate(q, shape, "bfloat16")
+    layout, native_options, mask, is_invariant = _borrow_keywords(q, options, out_residue=residue)
+    out, lse = attend(q, k, v, layout, native_options, mask, True, out, out_dtype, is_invariant)
+    return out, lse, residue
+
+
+def _borrow_keywords(
+    q: Array, options: Mapping[str, Any], **more: Any
+) -> tuple[Layout, _native.Options | None, _native.Mask | None, bool]:
+    """Returns the layout, the options, the mask and `batch_invariant`, as C++ takes them."""
+    mask = options.get("mask")
+    others = {name: value for name, value in options.items() if name not in _OTHER_KEYWORDS}
+    return (
+        options.get("layout", "bhsd"),
+        borrow_options(q, **others, **more),
+        None if mask is None else borrow_mask(mask),
+        bool(options.get("batch_invariant")),
+    )
 
 
 def gradients_of(
@@ -88,11 +120,8 @@ def gradients_of(
     gradients are float32 whatever the inputs are. k and v may be only some of the keys that `out`
     and `lse` cover, and the result is then their part of the gradients.
     """
-    refuse_without_gradients(q, k, v, options)
-    native_options = borrow_options(
-        q, **{name: value for name, value in options.items() if name not in _OTHER_KEYWORDS}
-    )
-    mask, sinks = options.get("mask"), options.get("sinks")
+    keywords = _borrow_keywords(q, options)
+    sinks = options.get("sinks")
     q_extra, k_extra = options.get("qk_extra") or (None, None)
     inputs = {
         "q": q,
@@ -113,10 +142,7 @@ def gradients_of(
         borrow(q, "q"),
         borrow(k, "k"),
         borrow(v, "v"),
-        options.get("layout", "bhsd"),
-        native_options,
-        None if mask is None else borrow_mask(mask),
-        bool(options.get("batch_invariant")),
+        *keywords,
         borrow(out, "out"),
         borrow(lse, "lse"),
         borrow(d_out, "d_out"),

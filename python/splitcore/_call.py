@@ -69,16 +69,18 @@ def borrow_options(
     compute: Compute = "exact",
     dropout: float = 0.0,
     seed: int | None = None,
+    out_residue: Array | None = None,
 ) -> _native.Options | None:
     """Returns the options in the form that C++ takes, or None if all have their defaults.
 
     A list given for `alibi_slopes`, `sinks` or `page_table` becomes an array on q's device.
+    `out_residue` is private: see `attention_for_backward`.
     """
     if (
         scale is bias is softcap is alibi_slopes is sinks is None
         and q_lens is kv_lens is q_starts is kv_starts is None
         and page_table is shared_prefix is qk_extra is None
-        and seed is None
+        and seed is out_residue is None
         and compute == "exact"
         and dropout.__class__ is float
         and dropout == 0
@@ -101,6 +103,7 @@ def borrow_options(
         compute,
         dropout if dropout.__class__ is float else real(dropout, "dropout"),
         None if seed is None else as_seed(seed),
+        None if out_residue is None else borrow(out_residue, "out_residue"),
     )
 
 

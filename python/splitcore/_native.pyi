@@ -82,6 +82,7 @@ class Options:
         compute: str,
         dropout: float,
         seed: int | None,
+        out_residue: object,
     ) -> None: ...
 
 class Plan:

@@ -13,8 +13,15 @@ PendingAttention::PendingAttention(const Inputs& inputs)
 
 Dims PendingAttention::output_shape() const { return result_shape(inputs_, call_); }
 
-void PendingAttention::run(const Outputs& outputs, const AttentionOptions& options) {
+void PendingAttention::run(const Outputs& outputs, const AttentionOptions& options,
+                           const std::optional<MutableTensorView>& out_residue) {
   CallMemory memory("q", inputs_.q.data);
+  if (out_residue) {
+    check_tensor("out_residue", *out_residue, {DType::kBFloat16});
+    check_shape("out_residue", out_residue->shape, output_shape());
+    memory.add_output("out_residue", *out_residue);
+    call_.out_residue = as_rows(*out_residue, AxisOrder::of(inputs_.layout));
+  }
   check_options(inputs_, outputs, {options.sequences, options.mask, options.scoring}, memory,
                 call_);
   plan_of_call(call_, options)->run(call_, {}, options.executor, options.stream);

@@ -16,7 +16,9 @@ class PendingAttention {
   Dims output_shape() const;
 
   // Each of these checks the other arguments and runs the call, as `attention` or `Plan::run` does.
-  void run(const Outputs& outputs, const AttentionOptions& options);
+  // `out_residue` is bfloat16 and shaped like the result: see `AttentionCall::out_residue`.
+  void run(const Outputs& outputs, const AttentionOptions& options,
+           const std::optional<MutableTensorView>& out_residue = {});
   void run(const AttentionPlan& plan, const Outputs& outputs, const RunOptions& options);
 
  private:

@@ -93,7 +93,11 @@ def _ring(call: ShardedCall, inputs: Inputs) -> Node:
     # The out that is saved is the one that the caller gets, so saving it takes no memory.
     out, lse = call.in_callers_memory_order(result.out.to(inputs.q.dtype)), result.lse
     results = (out, lse) if call.return_lse else (out,)
-    return Node(results, (*inputs, out, lse), partial(ring_backward, call))
+    # See `attention_for_backward` for the residue. With float32, it is zeros that take no memory.
+    is_rounded = bool(call.wanted) and out.dtype is not torch.float32
+    residue = (result.out.sub_(out) if is_rounded else out.new_zeros(())).bfloat16()
+    saved = (*inputs, out, lse, residue.expand(out.shape))
+    return Node(results, saved, partial(ring_backward, call))
 
 
 def _step(ranks: Ranks, hop: Hop, held: list[KvRun], result: RunningResult) -> list[KvRun]:

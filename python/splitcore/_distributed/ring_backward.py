@@ -38,15 +38,15 @@ def ring_backward(
 ) -> OptionalTensors:
     """Returns the gradients of this rank's q, k and v, and its queries' part of that of the sinks.
 
-    `saved` is q, k, v, sinks, out and lse. `d_results` is the gradient of out, and that of lse if
-    lse was returned.
+    `saved` is q, k, v, sinks, out, lse and out's residue. `d_results` is the gradient of out, and
+    that of lse if lse was returned.
     """
-    q, k, v, sinks, out, lse = saved
+    q, k, v, sinks, out, lse, residue = saved
     d_out, d_lse = d_results if call.return_lse else (d_results[0], torch.zeros_like(lse))
     d_sinks = None
     if "sinks" in call.wanted:  # This gradient depends on no key.
         no_k, no_v = (slice_of(x, TOKENS, range(0)) for x in (k, v))
-        options = {"sinks": sinks}
+        options = {"sinks": sinks, "out_residue": residue}
         d_sinks = gradients_of(q, no_k, no_v, out, lse, d_out, d_lse, options, ["sinks"]).sinks
     # A sum that is not wanted has a width of 0, so it takes no memory and is never sent.
     sums = {
@@ -55,7 +55,7 @@ def ring_backward(
     }
     if call.wanted != ("sinks",):
         band = Band.of(call.mask, len(q), call.queries.total, call.keys.total)
-        blocks = _Blocks(call, band, (q, out, lse, d_out, d_lse, sums["q"]))
+        blocks = _Blocks(call, band, (q, out, lse, residue, d_out, d_lse, sums["q"]))
         _go_round(call, band, blocks, own_runs(call, k, v), own_runs(call, sums["k"], sums["v"]))
     return [*(x.to(q.dtype) if name in call.wanted else None for name, x in sums.items()), d_sinks]
 
@@ -63,7 +63,7 @@ def ring_backward(
 class _Blocks:
     """Computes the gradients of this rank's queries over one run of keys at a time.
 
-    `tensors` are this rank's q, out, lse, d_out and d_lse, and the sum for q's gradient.
+    `tensors` are this rank's q, out, lse, residue, d_out and d_lse, and the sum for q's gradient.
     """
 
     def __init__(self, call: ShardedCall, band: Band, tensors: Sequence[torch.Tensor]) -> None:
@@ -73,9 +73,10 @@ class _Blocks:
 
     def add(self, kv: KvRun, d_kv: KvRun) -> None:
         """Adds to q's gradient and to `d_kv`, which must cover the keys that are seen in `kv`."""
-        for rows, keys, (q, out, lse, d_out, d_lse, d_q) in self._rows.seeing(kv.keys):
+        for rows, keys, (q, out, lse, residue, d_out, d_lse, d_q) in self._rows.seeing(kv.keys):
             (_, k, v), (_, d_k, d_v) = kv.cut(keys), d_kv.cut(keys)
-            options = self._scoring | {"mask": self._band.block_mask(rows, keys)}
+            mask = self._band.block_mask(rows, keys)
+            options = self._scoring | {"mask": mask, "out_residue": residue}
             parts = gradients_of(
                 q, k, v, out, lse, d_out, d_lse, options, self._wanted, float32=True
             )

@@ -4,6 +4,7 @@ Those functions come here only when a tensor needs a gradient, so inference neve
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -146,18 +147,18 @@ class _Attention(_ReverseMode):
     ) -> Any:
         q, k, v, options = put_together(tensors, settings)
         # Detached tensors pass the quick checks in C++.
-        results = _attention.attention(
-            q.detach(), k.detach(), v.detach(), return_lse=True, out_dtype=out_dtype, **options
+        *results, residue = _backward.attention_for_backward(
+            q.detach(), k.detach(), v.detach(), options, out_dtype
         )
         ctx.settings, ctx.has_second_derivatives = settings, has_second_derivatives
-        ctx.save_for_backward(*results, *tensors)
+        ctx.save_for_backward(*results, residue, *tensors)
         ctx.set_materialize_grads(False)
-        return results
+        return tuple(results)
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-        out, lse, *tensors = ctx.saved_tensors
+        out, lse, residue, *tensors = ctx.saved_tensors
         needed, settings = ctx.needs_input_grad[3:], ctx.settings
         makes_graph = torch.is_grad_enabled()
         if (makes_graph and ctx.has_second_derivatives) or not are_ordinary(d_out, d_lse):
@@ -166,11 +167,10 @@ class _Attention(_ReverseMode):
                 return plain_attention(*put_together(tensors, settings), out.dtype)
 
             gradients = recomputed_gradients(recompute, tensors, needed, (d_out, d_lse))
-        elif makes_graph:
-            with torch.no_grad():
-                gradients = _fused_gradients(tensors, settings, needed, out, lse, d_out, d_lse)
         else:
-            gradients = _fused_gradients(tensors, settings, needed, out, lse, d_out, d_lse)
+            with torch.no_grad() if makes_graph else nullcontext():
+                options = {**settings, "out_residue": residue}
+                gradients = _fused_gradients(tensors, options, needed, out, lse, d_out, d_lse)
         if makes_graph and not ctx.has_second_derivatives:
             gradients = without_second_derivatives(gradients, (*tensors, d_out, d_lse))
         return None, None, None, *gradients

@@ -203,8 +203,6 @@ def _serve(
         if has_gradients:
             return empty_rows.with_mean_value(out, empty, operands, bias, scoring)
         empty_rows.fill_with_mean_value(out, empty, value)
-    elif bias is not None:
-        return empty_rows.with_swamped_rows_recomputed(out, operands, bias, scoring)
     return out
 
 

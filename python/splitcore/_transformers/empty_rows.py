@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from splitcore._transformers.eager import usual_attention
-from splitcore._transformers.masks import SWAMPING_BIAS
 
 
 def fill_with_mean_value(out: Tensor, rows: Tensor, value: Tensor) -> None:
@@ -32,26 +31,6 @@ def with_mean_value(
 ) -> Tensor:
     """Returns the output with the mean of the values in `rows`, which get eager's gradients."""
     return _MeanValue.apply(out, rows, scoring, *operands, bias)  # type: ignore[no-any-return]
-
-
-def with_swamped_rows_recomputed(
-    out: Tensor, operands: tuple[Tensor, Tensor, Tensor], bias: Tensor, scoring: dict[str, Any]
-) -> Tensor:
-    """Returns the output, with plain PyTorch's result in each row that `bias` hides completely.
-
-    This is for a model's own additive mask, which hides keys with a large finite number. The
-    kernel's output is right in such a row, but its gradients would not be.
-    """
-    if not bias.numel():
-        return out
-    highest = bias.detach().amax(-1)
-    rows = (highest < SWAMPING_BIAS) & highest.isfinite()
-    if not rows.any():
-        return out
-    rows = rows.expand(operands[0].shape[:3])
-    queries = _queries_in(rows)
-    plain = _plain_attention(queries, *operands, bias, None, scoring).to(out.dtype)
-    return out.index_copy(1, queries, plain.where(rows.mT[:, queries, :, None], out[:, queries]))
 
 
 class _MeanValue(torch.autograd.Function):

@@ -58,7 +58,8 @@ void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dt
 
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
-                            const AttentionOptions& options) {
+                            const AttentionOptions& options,
+                            const std::optional<TensorView>& out_residue) {
   const Scoring& scoring = options.scoring;
   check_differentiable(inputs, scoring.compute);
   BackwardCall call;
@@ -90,6 +91,10 @@ BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
   check_saved("lse", result.lse, {DType::kFloat32}, without_last_axis(shape), memory);
   check_incoming(incoming, shape, result.out.dtype, memory);
   call.out = as_rows(result.out, axes);
+  if (out_residue) {
+    check_saved("out_residue", *out_residue, {DType::kBFloat16}, shape, memory);
+    call.out_residue = as_rows(*out_residue, axes);
+  }
   call.lse = as_rows(result.lse, axes.without_elements());
   if (incoming.lse) call.d_lse = as_rows(*incoming.lse, axes.without_elements());
   check_input_options(inputs, {options.sequences, options.mask, scoring}, memory, forward);

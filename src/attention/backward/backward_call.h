@@ -31,6 +31,7 @@ enum PairIndex : uint8_t { kScorePair, kValuePair, kExtraPair, kMostPairs };
 struct BackwardCall {
   AttentionCall forward;  // The call that is differentiated, without its outputs.
   RowArray out;
+  std::optional<RowArray> out_residue;  // See `AttentionCall::out_residue`.
   RowArray lse;
   std::optional<RowArray> d_lse;
   std::vector<OperandPair> pairs;  // kExtraPair is there only with `qk_extra`.
@@ -43,7 +44,8 @@ struct BackwardCall {
 
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
-                            const AttentionOptions& options);
+                            const AttentionOptions& options,
+                            const std::optional<TensorView>& out_residue = {});
 
 // Checks the gradients that arrive at a result of this shape and dtype, and adds them as inputs.
 void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,

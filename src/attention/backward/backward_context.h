@@ -41,8 +41,8 @@ struct BackwardContext {
   const BackwardTiling& tiling;
   const BackwardProducts& products;
   RowTerms* row_terms = nullptr;  // One for each row of `out`.
-  // For each pair that has `d_rows`: float32 sums that carry that gradient between rounds.
-  std::array<MutableRowArray, kMostPairs> carried_sums{};
+  // For each pair with a 16-bit `d_rows`: see `BackwardDriver::carry_sums`.
+  std::array<MutableRowArray, kMostPairs> carried_low_halves{};
   // For each pair: where each KV head's `d_keys` is written. That is `d_keys` itself, unless the
   // heads share one k_extra.
   std::array<std::optional<MutableRowArray>, kMostPairs> head_gradients{};

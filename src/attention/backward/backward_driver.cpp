@@ -1,6 +1,7 @@
 #include "attention/backward/backward_driver.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace splitcore {
 namespace {
@@ -14,6 +15,22 @@ void write_key(const BackwardContext& context, const KeyRange& range, int64_t ke
                         sums + context.tiling.first_column[pair], context.call.pairs[pair].scale);
     }
   }
+}
+
+// Calls visit(column, high, low) with the elements of one row of two 16-bit arrays. `lows` is
+// dense.
+template <class Visit>
+void for_each_half(const MutableRowArray& highs, const MutableRowArray& lows, RowIndex at,
+                   const Visit& visit) {
+  auto* const high = reinterpret_cast<uint16_t*>(highs.row(at));
+  auto* const low = reinterpret_cast<uint16_t*>(lows.row(at));
+  const auto visit_all = [&, width = highs.width](int64_t stride) {
+    for (int64_t column = 0; column < width; ++column)
+      visit(column, high[column * stride], low[column]);
+  };
+  // The compiler vectorises the loop whose stride is a constant.
+  if (highs.has_dense_rows()) return visit_all(1);
+  visit_all(highs.element_stride_bytes / int64_t{sizeof(uint16_t)});
 }
 
 }  // namespace
@@ -81,31 +98,90 @@ void BackwardDriver::add_strip(const StripKeys& strip, float* key_sums) {
   }
 }
 
+// Keeps a row's float32 sums until the next round, in the memory of its gradient. A 16-bit gradient
+// takes the high half of each float's bits, and the workspace the low half.
+void BackwardDriver::carry_sums(size_t pair, RowIndex at, const float* sums) const {
+  const MutableRowArray& gradient = *context_.call.pairs[pair].d_rows;
+  if (gradient.dtype == DType::kFloat32) return context_.write_row(gradient, at, sums, 1);
+  for_each_half(gradient, context_.carried_low_halves[pair], at,
+                [sums](int64_t column, uint16_t& high, uint16_t& low) {
+                  const auto bits = std::bit_cast<uint32_t>(sums[column]);
+                  high = bits >> 16;
+                  low = bits & 0xFFFF;
+                });
+}
+
+void BackwardDriver::read_carried_sums(size_t pair, RowIndex at, float* sums) const {
+  const MutableRowArray& gradient = *context_.call.pairs[pair].d_rows;
+  if (gradient.dtype == DType::kFloat32) return context_.read_row(read_only(gradient), at, sums);
+  for_each_half(gradient, context_.carried_low_halves[pair], at,
+                [sums](int64_t column, uint16_t high, uint16_t low) {
+                  sums[column] = std::bit_cast<float>(uint32_t{high} << 16 | low);
+                });
+}
+
 // Adds a panel's sums over `keys` to those of earlier rounds. In the last round that a row sees, it
 // writes the row's gradient.
 void BackwardDriver::write_row_sums(size_t pair, const Panel& panel, Range keys) {
   const PackedPair& packed = tiles_.pair(pair);
   const OperandPair& operands = packed.operands();
   if (!operands.d_rows) return;
-  const MutableRowArray& carried = context_.carried_sums[pair];
   float* sums = packed.unpack_row_sums(panel);
   for (int index = 0; index < panel.used_rows; ++index, sums += packed.pitch()) {
     const QueryRow row = panel.rows[index];
     const RowIndex at = context_.forward.index_of(row);
     const KeySet seen = context_.band_of(row.sequence).coverage({row.query, row.query + 1}).by_any;
     if (seen.count_before(keys.begin) > 0) {
-      context_.read_row(read_only(carried), at, carried_row_);
+      read_carried_sums(pair, at, carried_row_);
       context_.forward.kernels.vectors.blend(sums, 1, carried_row_, 1, operands.width());
     }
     if (seen.count_before(keys.end) < seen.size()) {
-      context_.write_row(carried, at, sums, 1);
+      carry_sums(pair, at, sums);
     } else {
       context_.write_row(*operands.d_rows, at, sums, operands.scale);
     }
   }
 }
 
-void BackwardDriver::run(const BackwardItem& item, float* slots, StopCheck& stop) {
+HeadRows BackwardDriver::block_from(const BackwardItem& item, int64_t first_row) const {
+  const int64_t group = context_.forward.call.group;
+  return {item.range.sequence, item.range.kv_head * group, group,
+          intersect(item.rows, {first_row, first_row + context_.tiling.block_rows})};
+}
+
+// Lists what is read and written between this row block's arithmetic and the next's, in that order.
+void BackwardDriver::list_upcoming(const BackwardItem& item, const HeadRows& block,
+                                   const BackwardItem* next) {
+  UpcomingRows& upcoming = tiles_.upcoming();
+  const auto add_rows = [&](const auto& array, const HeadRows& rows) {
+    upcoming.add(array, rows.rows.size(),
+                 [&](int64_t row) { return context_.forward.index_of(rows.row(row)); });
+  };
+  const auto add_keys = [&](const auto& array, const KeyRange& range) {
+    upcoming.add(array, range.keys.size(),
+                 [&](int64_t key) { return context_.index_of(range, range.keys.begin + key); });
+  };
+  const std::span pairs = context_.call.pairs;
+  upcoming.clear();
+  for (const OperandPair& pair : pairs) {
+    if (pair.d_rows) add_rows(*pair.d_rows, block);
+  }
+  if (block.rows.end < item.rows.end) {
+    for (const OperandPair& pair : pairs) add_rows(pair.of_rows, block_from(item, block.rows.end));
+  } else if (next != nullptr) {
+    for (const auto& gradient : context_.head_gradients) {
+      if (gradient && item.slot == BackwardItem::kNoSlot) add_keys(*gradient, item.range);
+    }
+    for (const OperandPair& pair : pairs) add_keys(pair.of_keys, next->range);
+    for (const OperandPair& pair : pairs)
+      add_rows(pair.of_rows, block_from(*next, next->rows.begin));
+  }
+  upcoming.spread_over(2 * std::ssize(tiles_.panels()) *
+                       std::max<int64_t>(tiles_.visible_strips(), 1));
+}
+
+void BackwardDriver::run(const BackwardItem& item, const BackwardItem* next, float* slots,
+                         StopCheck& stop) {
   const BackwardTiling& tiling = context_.tiling;
   const KeyRange& range = item.range;
   const bool has_slot = item.slot != BackwardItem::kNoSlot;
@@ -116,10 +192,10 @@ void BackwardDriver::run(const BackwardItem& item, float* slots, StopCheck& stop
   std::fill(key_sums, sums_of(range.keys.end), 0.0F);
   if (!item.rows.empty()) tiles_.load_keys(range);
 
-  const int64_t group = context_.forward.call.group;
   for (int64_t first = item.rows.begin; first < item.rows.end; first += tiling.block_rows) {
-    tiles_.load_rows({range.sequence, range.kv_head * group, group,
-                      intersect(item.rows, {first, first + tiling.block_rows})});
+    const HeadRows block = block_from(item, first);
+    tiles_.load_rows(block);
+    list_upcoming(item, block, next);
     tiles_.for_each_strip(
         stop, [&](const StripKeys& strip) { add_strip(strip, sums_of(strip.keys.begin)); });
     if (stop.stopped()) return;

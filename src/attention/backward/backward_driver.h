@@ -13,12 +13,17 @@ class BackwardDriver {
  public:
   BackwardDriver(Arena& arena, const BackwardContext& context);
 
-  // `slots` is the workspace's memory for `BackwardItem::slot`.
-  void run(const BackwardItem& item, float* slots, StopCheck& stop);
+  // `slots` is the workspace's memory for `BackwardItem::slot`. `next` is the item that this thread
+  // will probably run next, or null.
+  void run(const BackwardItem& item, const BackwardItem* next, float* slots, StopCheck& stop);
 
  private:
+  HeadRows block_from(const BackwardItem& item, int64_t first_row) const;
+  void list_upcoming(const BackwardItem& item, const HeadRows& block, const BackwardItem* next);
   void add_strip(const StripKeys& strip, float* key_sums);
   void clear_tiles(Range keys, Range rows);
+  void carry_sums(size_t pair, RowIndex at, const float* sums) const;
+  void read_carried_sums(size_t pair, RowIndex at, float* sums) const;
   void write_row_sums(size_t pair, const Panel& panel, Range keys);
 
   const BackwardContext& context_;

@@ -111,10 +111,11 @@ void PackedPair::end_rows(int end_row) {
   context_.products.pack_rows(zeros, end_row, rows_to_add_);
 }
 
-void PackedPair::multiply(const Panel& panel, const StripKeys& keys, float* tile) const {
+void PackedPair::multiply(const Panel& panel, const StripKeys& keys, const Lookahead& ahead,
+                          float* tile) const {
   context_.products.prefill[panel.size].score(packed_panel(panel), nullptr,
                                               strip_of(keys_to_multiply_, keys.strip), keys.first,
-                                              keys.count(), {}, tile);
+                                              keys.count(), ahead, tile);
 }
 
 void PackedPair::add_to_rows(const Panel& panel, const StripKeys& keys, const float* tile) const {

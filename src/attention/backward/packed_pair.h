@@ -40,7 +40,8 @@ class PackedPair {
   void end_rows(int end_row);
 
   // `tile` is a panel's, [keys][rows], in these two.
-  void multiply(const Panel& panel, const StripKeys& keys, float* tile) const;
+  void multiply(const Panel& panel, const StripKeys& keys, const Lookahead& ahead,
+                float* tile) const;
   void add_to_rows(const Panel& panel, const StripKeys& keys, const float* tile) const;
   // `tile` is the block's: see `BackwardProducts::add_to_keys`.
   void add_to_keys(const std::byte* tile, int keys, Range rows, float* sums) const;

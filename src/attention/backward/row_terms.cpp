@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/kernels/prefetch_chunk.h"
+
 namespace splitcore {
 namespace {
 
@@ -13,12 +15,14 @@ bool is_coarse(float lse) { return std::abs(lse) >= 128 && std::isfinite(lse); }
 
 // The rounding of `out` gives all of a row's score gradients a common error, and the row's gradient
 // gets that error times the mean key. In 16 bits that can be many times plain autograd's error,
-// because real keys and values have large means. In float32 it shows only in a very small sequence,
-// and in a bias that sums a whole row, where the true terms cancel and the error does not.
+// because real keys and values have large means. With more bits it shows only in a very small
+// sequence, and in a bias that sums a whole row, where the true terms cancel and the error does
+// not.
 bool is_out_too_coarse(const BackwardCall& call, const Band& band) {
   constexpr int64_t kFewElements = 256;
   const int64_t tokens = std::min(band.queries(), band.keys().size());
-  return call.out.dtype != DType::kFloat32 || tokens * call.forward.qk_width() <= kFewElements ||
+  return (call.out.dtype != DType::kFloat32 && !call.out_residue) ||
+         tokens * call.forward.qk_width() <= kFewElements ||
          (call.d_bias && call.d_bias->width == 1);
 }
 
@@ -44,6 +48,10 @@ RowTerms RowPreparer::terms_from_result(QueryRow row) const {
     return *reinterpret_cast<const float*>(array.row(at));
   };
   context_.read_row(call.out, at, out_);
+  if (call.out_residue) {
+    context_.read_row(*call.out_residue, at, d_out_);
+    context_.forward.kernels.vectors.blend(out_, 1, d_out_, 1, static_cast<int>(call.out.width));
+  }
   context_.read_row(call.d_out(), at, d_out_);
   const float lse = read(call.lse);
   return {.top = lse == kMinusInfinity ? -lse : lse,
@@ -51,6 +59,13 @@ RowTerms RowPreparer::terms_from_result(QueryRow row) const {
           .mean_gradient = context_.forward.kernels.backward->dot(out_, d_out_,
                                                                   static_cast<int>(call.out.width)),
           .d_lse = call.d_lse ? read(*call.d_lse) : 0};
+}
+
+void RowPreparer::prefetch_result(QueryRow row) const {
+  const RowIndex at = context_.forward.index_of(row);
+  for (const RowArray* array : {&context_.call.out, &context_.call.d_out()}) {
+    prefetch_chunk(reinterpret_cast<int64_t>(array->row(at)), /*into_l1=*/true);
+  }
 }
 
 void RowPreparer::zero_if_unseeing(QueryRow row) const {
@@ -103,8 +118,10 @@ void RowPreparer::recompute_terms(const HeadRows& rows, StopCheck& stop) {
 }
 
 void RowPreparer::prepare(const HeadRows& rows, StopCheck& stop) {
+  constexpr int kRowsAhead = 4;
   bool recomputes = is_out_too_coarse(context_.call, context_.band_of(rows.sequence));
   for (int64_t index = 0; index < rows.rows.size(); ++index) {
+    if (index + kRowsAhead < rows.rows.size()) prefetch_result(rows.row(index + kRowsAhead));
     const QueryRow row = rows.row(index);
     const RowTerms& terms = context_.terms_of(row) = terms_from_result(row);
     recomputes |= is_coarse(terms.top);

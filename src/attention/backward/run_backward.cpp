@@ -20,11 +20,11 @@ double ns_to_move(const auto& array) {
   return static_cast<double>(array.row_count()) * static_cast<double>(array.width) * kElementNs;
 }
 
-// Takes a contiguous float32 array with the sizes of `like`, but with this many heads.
-MutableRowArray take_float_rows(Arena& arena, MutableRowArray like, int64_t heads) {
-  like.dtype = DType::kFloat32;
+// Takes a contiguous array with the sizes of `like`, but with this dtype and this many heads.
+MutableRowArray take_array_like(Arena& arena, MutableRowArray like, DType dtype, int64_t heads) {
+  like.dtype = dtype;
   like.heads = heads;
-  like.element_stride_bytes = sizeof(float);
+  like.element_stride_bytes = traits(dtype).bytes;
   like.token_stride_bytes = like.width * like.element_stride_bytes;
   like.head_stride_bytes = like.tokens * like.token_stride_bytes;
   like.batch_stride_bytes = like.batch > 1 ? heads * like.head_stride_bytes : 0;
@@ -56,14 +56,16 @@ class BackwardPass {
     for (const Round& round : rounds) slots = std::max(slots, round.slots());
     slots_ = arena.take<float>(slots * context.tiling.key_sums_floats());
     for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
-      if (const auto& d_rows = call_.pairs[pair].d_rows; d_rows && rounds.size() > 1) {
-        const bool holds_sums = d_rows->dtype == DType::kFloat32;
-        context_.carried_sums[pair] =
-            holds_sums ? *d_rows : take_float_rows(arena, *d_rows, d_rows->heads);
+      const auto& d_rows = call_.pairs[pair].d_rows;
+      if (d_rows && d_rows->dtype != DType::kFloat32 && rounds.size() > 1) {
+        context_.carried_low_halves[pair] =
+            take_array_like(arena, *d_rows, d_rows->dtype, d_rows->heads);
       }
       if (const auto& d_keys = call_.pairs[pair].d_keys) {
         context_.head_gradients[pair] =
-            d_keys->heads == kv_heads() ? *d_keys : take_float_rows(arena, *d_keys, kv_heads());
+            d_keys->heads == kv_heads()
+                ? *d_keys
+                : take_array_like(arena, *d_keys, DType::kFloat32, kv_heads());
       }
     }
   }
@@ -146,7 +148,9 @@ class BackwardPass {
 
   void run_round(const Round& round) {
     stages_.run(round.worker_items, [&](int64_t index, Arena& scratch, StopCheck& stop) {
-      BackwardDriver(scratch, context_).run(round.items[index], slots_, stop);
+      const BackwardItem* const next =
+          index + 1 < std::ssize(round.items) ? &round.items[index + 1] : nullptr;
+      BackwardDriver(scratch, context_).run(round.items[index], next, slots_, stop);
     });
     const BackwardTiling& tiling = context_.tiling;
     int64_t strips = 0;

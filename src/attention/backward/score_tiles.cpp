@@ -8,7 +8,7 @@
 namespace splitcore {
 
 ScoreTiles::ScoreTiles(Arena& arena, const BackwardContext& context, Sums sums)
-    : context_(context), mask_(arena, context.forward.tiling) {
+    : context_(context), mask_(arena, context.forward.tiling), upcoming_(arena) {
   const Tiling& forward = context.forward.tiling;
   const int strip_keys = context.tiling.ranges.strip_keys;
   const int widest = std::max(forward.shape.qk_width, forward.shape.v_width);
@@ -96,9 +96,9 @@ std::optional<StripKeys> ScoreTiles::score(const Panel& panel, int strip) {
   if (visibility == Visibility::kEmpty) return std::nullopt;
 
   const int count = keys->count() * panel.kernels->rows;
-  pair(kScorePair).multiply(panel, *keys, weights_);
+  pair(kScorePair).multiply(panel, *keys, upcoming_.take(), weights_);
   if (const auto& extra = pairs_[kExtraPair]) {
-    extra->multiply(panel, *keys, gradients_);
+    extra->multiply(panel, *keys, {}, gradients_);
     run.kernels.vectors.blend(weights_, 1, gradients_, 1, count);
   }
   if (const auto& cap = run.call.softcap) {
@@ -114,14 +114,14 @@ void ScoreTiles::advance_softmax(Panel& panel, const StripKeys& keys, float* sum
   const RunContext& run = context_.forward;
   panel.kernels->softmax(weights_, keys.count(), panel.softmax);
   if (run.call.dropout) drop_panel_weights(run, panel, keys.keys, weights_);
-  pair(kValuePair).multiply(panel, keys, gradients_);
+  pair(kValuePair).multiply(panel, keys, upcoming_.take(), gradients_);
   run.kernels.backward->add_weighted_products(weights_, gradients_, panel.kernels->rows,
                                               keys.count(), panel.softmax, sums);
 }
 
 void ScoreTiles::differentiate_softmax(const Panel& panel, const StripKeys& keys) {
   const RunContext& run = context_.forward;
-  pair(kValuePair).multiply(panel, keys, gradients_);
+  pair(kValuePair).multiply(panel, keys, upcoming_.take(), gradients_);
   const auto differentiate = [&](const PanelDropout* dropout) {
     run.kernels.backward->differentiate_softmax[panel.size](
         terms_[&panel - panel_storage_], dropout, keys.count(), weights_, gradients_);

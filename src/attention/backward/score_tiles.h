@@ -5,6 +5,7 @@
 #include <span>
 
 #include "attention/backward/packed_pair.h"
+#include "attention/backward/upcoming_rows.h"
 #include "attention/cpu/strip_mask.h"
 #include "runtime/stop_check.h"
 
@@ -68,6 +69,12 @@ class ScoreTiles {
   // Both are float32 [keys][panel rows].
   const float* weights() const { return weights_; }
   const float* gradients() const { return gradients_; }
+  // The products with K and with V each prefetch one share of these.
+  UpcomingRows& upcoming() { return upcoming_; }
+  // About how many strips `for_each_strip` visits.
+  int64_t visible_strips() const {
+    return visible_.within(keys_).size() / context_.tiling.ranges.strip_keys;
+  }
   std::span<Panel> panels() const { return panels_; }
   const PackedPair& pair(size_t index) const { return *pairs_[index]; }
 
@@ -78,6 +85,7 @@ class ScoreTiles {
 
   const BackwardContext& context_;
   StripMask mask_;
+  UpcomingRows upcoming_;
   std::array<std::optional<PackedPair>, kMostPairs> pairs_;
   Panel* panel_storage_;
   PanelRowTerms* terms_;  // For each panel.

@@ -81,6 +81,8 @@ struct AttentionCall {
   std::optional<KvRows> shared;
   MutableRowArray out;
   std::optional<MutableRowArray> lse;
+  // What the rounding of `out` took from each element, for the backward pass. Only the CPU has it.
+  std::optional<MutableRowArray> out_residue;
 
   // Each of these three has a row for each query, with an element for each key.
   std::optional<RowArray> bias;

@@ -10,6 +10,19 @@
 namespace splitcore {
 namespace {
 
+// Writes values * factor, less the output's row, which has just been rounded from it.
+void write_residue(const RunContext& run, const MutableRowArray& residue, RowIndex at,
+                   const float* values, float factor) {
+  const MutableRowArray& out = run.call.out;
+  const auto width = static_cast<int>(out.width);
+  std::array<float, kMaxWidth> difference;
+  run.row_kernels.widen[encoding_of(out.dtype)]({out.row(at), 1, width}, out.element_stride_bytes,
+                                                difference.data(), kMaxWidth);
+  run.kernels.vectors.blend(difference.data(), -1, values, factor, width);
+  run.row_kernels.store[kBFloat16Row](difference.data(), 1, width, residue.row(at),
+                                      residue.element_stride_bytes);
+}
+
 // Writes values * factor to one row of the output, and that row's lse.
 void write_row(const RunContext& run, RowIndex at, SoftmaxState state, const float* values,
                float factor) {
@@ -17,6 +30,7 @@ void write_row(const RunContext& run, RowIndex at, SoftmaxState state, const flo
   const MutableRowArray& out = call.out;
   run.row_kernels.store[encoding_of(out.dtype)](values, factor, static_cast<int>(out.width),
                                                 out.row(at), out.element_stride_bytes);
+  if (call.out_residue) write_residue(run, *call.out_residue, at, values, factor);
   if (call.lse) *reinterpret_cast<float*>(call.lse->row(at)) = state.lse();
   if (call.hooks != nullptr) call.hooks->record_row(at, state);
 }

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import splitcore as sc
-from arrays import scrambled
+from arrays import DTYPES, normal, qkv, scrambled
 from gradient_reference import assert_accurate_gradients
 from random_calls import RandomCall
 
@@ -29,3 +30,22 @@ def test_gradients_match_float64_autograd(seed):
     saved = [x if x is None else scrambled(x, rng) for x in (out, lse, d_out, d_lse)]
     gradients = sc.attention_backward(q, k, v, *saved, **options)
     assert_accurate_gradients(gradients, q, k, v, d_out, d_lse, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_keys_and_values_with_large_means_keep_the_accuracy(dtype):
+    """The rounding of `out` would reach q's gradient multiplied by both means."""
+    q, k, v = qkv(100, 900, width=128, heads=1)
+    q, k, v, d_out = (x.astype(dtype) for x in (q / 4, k + 3, v + 3, normal(*q.shape)))
+    out, lse = sc.attention(q, k, v, return_lse=True)
+    assert_accurate_gradients(sc.attention_backward(q, k, v, out, lse, d_out), q, k, v, d_out)
+
+    *tensors, gradient = (
+        torch.tensor(x.astype(np.float32)).to(getattr(torch, q.dtype.name))
+        for x in (q, k, v, d_out)
+    )
+    result = sc.attention(*(x.requires_grad_() for x in tensors))
+    found = [
+        x.float().numpy().astype(dtype) for x in torch.autograd.grad(result, tensors, gradient)
+    ]
+    assert_accurate_gradients(sc.Gradients(*found, None, None, None, None), q, k, v, d_out)

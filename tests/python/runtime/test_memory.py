@@ -37,3 +37,21 @@ print(resident() - start, kept_after(2))
     assert after_huge < 64 * MIB
     assert after_large > 20 * MIB
     assert released < 4 * MIB
+
+
+def test_a_backward_pass_needs_one_float32_copy_of_the_gradients_and_4_mib_a_thread():
+    code = """
+import re, numpy as np, splitcore as sc
+def kib(field):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+sc.set_num_threads(2)
+q, k = (np.ones((1, heads, 8192, 128), np.float16) for heads in (8, 1))
+mask = sc.Mask.window(64)
+out, lse = sc.attention(q, k, k, mask=mask, return_lse=True)
+sc.release_memory()
+start = kib("VmRSS")
+sc.attention_backward(q, k, k, out, lse, q, mask=mask)
+print((kib("VmHWM") - start) * 1024, q.nbytes + 2 * k.nbytes)
+"""
+    peak, gradients = map(int, python(code).split())
+    assert gradients < peak < gradients + 2 * gradients + 2 * 4 * MIB

@@ -145,6 +145,19 @@ def test_ctrl_c_ends_a_long_call(threads, queries, batch_invariant):
     check(*qkv(40, 300))
 
 
+def test_ctrl_c_ends_a_backward_pass_of_many_short_rounds():
+    row = np.ones((1, 1, 1, 64), np.float32)
+    q, k = (np.broadcast_to(row, (1, 1, tokens, 64)) for tokens in (3000, 2**20))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT])
+    timer.start()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        sc.attention_backward(q, k, k, q, q[..., 0], q)
+    signal.signal(signal.SIGINT, before)
+    (gradients,) = (e.locals["gradients"] for e in caught.traceback if "gradients" in e.locals)
+    assert not gradients[2].publish()[0, 0, -1].any()  # The last value's was never written.
+
+
 def test_ctrl_c_ends_a_call_whose_calling_thread_has_run_out_of_work():
     sc.set_num_threads(2)
     row, keys = np.ones((1, 1, 1, 128), np.float32), 2**31 - 1

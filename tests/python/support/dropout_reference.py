@@ -1,4 +1,4 @@
-"""Which weights dropout keeps, by the generator that docs/gradients.md defines."""
+"""Which weights dropout keeps, from a second implementation of the library's generator."""
 
 import numpy as np
 
