@@ -19,7 +19,7 @@ using namespace nb::literals;
 void run_attention_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
                             const BorrowedOptions* options, const BorrowedMask* mask,
                             bool batch_invariant, nb::handle out, nb::handle lse, nb::handle d_out,
-                            nb::handle d_lse, const nb::list& gradients) {
+                            nb::handle d_lse, const nb::list& gradients, bool has_all_keys) {
   BorrowedViews views;
   const Inputs inputs = borrow_inputs(views, q, k, v, layout, options);
   const PartialResult result{views.view(out, "out"), views.view(lse, "lse")};
@@ -30,10 +30,10 @@ void run_attention_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle
   const Gradients targets{field(0), field(1), field(2), field(3), field(4), field(5), field(6)};
   AttentionOptions all = attention_options(options, mask);
   all.batch_invariant = batch_invariant;
-  std::optional<TensorView> residue;
-  if (options != nullptr) residue = options->out_residue;
+  PrivateInputs more{.has_all_keys = has_all_keys};
+  if (options != nullptr) more.out_residue = options->out_residue;
   const NativeCall native;
-  run_backward(check_backward(inputs, result, incoming, targets, all, residue), nullptr);
+  run_backward(check_backward(inputs, result, incoming, targets, all, more), nullptr);
 }
 
 // Runs `merge_backward`. The caller has checked that the four lists have the same length.
@@ -72,7 +72,7 @@ auto kept_weights(double probability, uint64_t seed, int32_t sequence, size_t he
 void bind_gradients(nb::module_& module) {
   module.def("attention_backward", &run_attention_backward, "q"_a, "k"_a, "v"_a, "layout"_a.none(),
              "options"_a.none(), "mask"_a.none(), "batch_invariant"_a, "out"_a, "lse"_a, "d_out"_a,
-             "d_lse"_a.none(), "gradients"_a);
+             "d_lse"_a.none(), "gradients"_a, "has_all_keys"_a);
   module.def("merge_backward", &run_merge_backward, "outs"_a, "lses"_a, "d_out"_a, "d_lse"_a.none(),
              "d_outs"_a, "d_lses"_a);
   module.def("kept_weights", &kept_weights, "dropout"_a, "seed"_a, "sequence"_a, "heads"_a,

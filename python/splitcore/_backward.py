@@ -72,7 +72,7 @@ def attention_backward(
 
 
 def attention_for_backward(
-    q: Any, k: Any, v: Any, options: Mapping[str, Any], out_dtype: Any = None, out: Any = None
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], out_dtype: Any = None
 ) -> tuple[Any, Any, Any]:
     """Runs `attention` on PyTorch tensors, and returns (out, lse, residue).
 
@@ -84,7 +84,7 @@ def attention_for_backward(
         shape = (*q.shape[:-1], *v.shape[-1:])
         residue, _ = kind_of(q.__class__).allocate(q, shape, "bfloat16")
     layout, native_options, mask, is_invariant = _borrow_keywords(q, options, out_residue=residue)
-    out, lse = attend(q, k, v, layout, native_options, mask, True, out, out_dtype, is_invariant)
+    out, lse = attend(q, k, v, layout, native_options, mask, True, None, out_dtype, is_invariant)
     return out, lse, residue
 
 
@@ -113,12 +113,13 @@ def gradients_of(
     options: Mapping[str, Any],
     wanted: Collection[str] | None = None,
     float32: bool = False,
+    has_all_keys: bool = True,
 ) -> Gradients:
     """Does the work of `attention_backward`.
 
     Only the fields named in `wanted` are computed, and the others are None. With `float32`, the
-    gradients are float32 whatever the inputs are. k and v may be only some of the keys that `out`
-    and `lse` cover, and the result is then their part of the gradients.
+    gradients are float32 whatever the inputs are. Without `has_all_keys`, k and v are only some of
+    the keys that `out` and `lse` cover, and the result is their part of the gradients.
     """
     keywords = _borrow_keywords(q, options)
     sinks = options.get("sinks")
@@ -148,6 +149,7 @@ def gradients_of(
         borrow(d_out, "d_out"),
         None if d_lse is None else borrow(d_lse, "d_lse"),
         [gradient and gradient.borrowed for gradient in gradients],
+        has_all_keys,
     )
     return Gradients(*[gradient and gradient.publish() for gradient in gradients])
 

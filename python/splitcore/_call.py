@@ -46,7 +46,7 @@ class RunKeywords(TypedDict, total=False):
 
 
 class AttentionKeywords(RunKeywords, total=False):
-    """The same for `attention` and `attention_backward`."""
+    """The keywords that `attention` and `attention_backward` both take, apart from `out_dtype`."""
 
     mask: Mask | None
     batch_invariant: bool

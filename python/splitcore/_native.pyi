@@ -127,6 +127,7 @@ def attention_backward(
     d_out: object,
     d_lse: object,
     gradients: list[object],
+    has_all_keys: bool,
 ) -> None: ...
 def merge_backward(
     outs: list[object],

@@ -15,6 +15,9 @@ namespace splitcore {
 // to stop. That task sets the flag, and the others read it.
 class StopCheck {
  public:
+  // In a share that is longer than this, a task that finishes early should call `poll_while`.
+  static constexpr double kLongShareNs = 1e8;
+
   explicit StopCheck(std::atomic<bool>& stopped)
       : stopped_(stopped), should_stop_(current_host().should_stop) {}
 

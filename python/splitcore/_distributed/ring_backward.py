@@ -47,7 +47,9 @@ def ring_backward(
     if "sinks" in call.wanted:  # This gradient depends on no key.
         no_k, no_v = (slice_of(x, TOKENS, range(0)) for x in (k, v))
         options = {"sinks": sinks, "out_residue": residue}
-        d_sinks = gradients_of(q, no_k, no_v, out, lse, d_out, d_lse, options, ["sinks"]).sinks
+        d_sinks = gradients_of(
+            q, no_k, no_v, out, lse, d_out, d_lse, options, ["sinks"], has_all_keys=False
+        ).sinks
     # A sum that is not wanted has a width of 0, so it takes no memory and is never sent.
     sums = {
         name: x.new_zeros((*x.shape[:-1], x.shape[-1] * (name in call.wanted)), dtype=torch.float32)
@@ -78,7 +80,17 @@ class _Blocks:
             mask = self._band.block_mask(rows, keys)
             options = self._scoring | {"mask": mask, "out_residue": residue}
             parts = gradients_of(
-                q, k, v, out, lse, d_out, d_lse, options, self._wanted, float32=True
+                q,
+                k,
+                v,
+                out,
+                lse,
+                d_out,
+                d_lse,
+                options,
+                self._wanted,
+                float32=True,
+                has_all_keys=False,
             )
             for total, name in ((d_q, "q"), (d_k, "k"), (d_v, "v")):
                 if name in self._wanted:

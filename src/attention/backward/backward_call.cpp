@@ -58,8 +58,7 @@ void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dt
 
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
-                            const AttentionOptions& options,
-                            const std::optional<TensorView>& out_residue) {
+                            const AttentionOptions& options, const PrivateInputs& more) {
   const Scoring& scoring = options.scoring;
   check_differentiable(inputs, scoring.compute);
   BackwardCall call;
@@ -91,7 +90,8 @@ BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
   check_saved("lse", result.lse, {DType::kFloat32}, without_last_axis(shape), memory);
   check_incoming(incoming, shape, result.out.dtype, memory);
   call.out = as_rows(result.out, axes);
-  if (out_residue) {
+  call.has_all_keys = more.has_all_keys;
+  if (const auto& out_residue = more.out_residue) {
     check_saved("out_residue", *out_residue, {DType::kBFloat16}, shape, memory);
     call.out_residue = as_rows(*out_residue, axes);
   }

@@ -31,21 +31,28 @@ enum PairIndex : uint8_t { kScorePair, kValuePair, kExtraPair, kMostPairs };
 struct BackwardCall {
   AttentionCall forward;  // The call that is differentiated, without its outputs.
   RowArray out;
-  std::optional<RowArray> out_residue;  // See `AttentionCall::out_residue`.
+  std::optional<RowArray> out_residue;
   RowArray lse;
   std::optional<RowArray> d_lse;
   std::vector<OperandPair> pairs;  // kExtraPair is there only with `qk_extra`.
   std::optional<MutableRowArray> d_bias;
   std::optional<MutableRowArray> d_sinks;
   bool batch_invariant = false;
+  bool has_all_keys = true;  // See `PrivateInputs` for this and for `out_residue`.
 
   const RowArray& d_out() const { return pairs[kValuePair].of_rows; }
 };
 
+// What the Python package can tell a backward pass, beyond the public arguments.
+struct PrivateInputs {
+  std::optional<TensorView> out_residue = {};  // See `AttentionCall::out_residue`.
+  // False if k and v are only some of the keys that `out` and `lse` cover, as in ring attention.
+  bool has_all_keys = true;
+};
+
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
-                            const AttentionOptions& options,
-                            const std::optional<TensorView>& out_residue = {});
+                            const AttentionOptions& options, const PrivateInputs& more = {});
 
 // Checks the gradients that arrive at a result of this shape and dtype, and adds them as inputs.
 void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,

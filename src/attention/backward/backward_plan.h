@@ -10,6 +10,7 @@
 //   between workers, their sums go to slots of the workspace, and are added up in row order.
 #pragma once
 
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -47,6 +48,7 @@ struct Round {
   std::vector<int64_t> worker_costs;  // For each worker, the modelled cost of its items.
   std::vector<SlotMerge> merges;
 
+  double cost() const { return std::accumulate(worker_costs.begin(), worker_costs.end(), 0.0); }
   int64_t slots() const { return merges.empty() ? 0 : merges.back().slots.end; }
 };
 

@@ -112,14 +112,15 @@ void PackedPair::end_rows(int end_row) {
 }
 
 void PackedPair::multiply(const Panel& panel, const StripKeys& keys, const Lookahead& ahead,
-                          float* tile) const {
+                          float* products) const {
   context_.products.prefill[panel.size].score(packed_panel(panel), nullptr,
                                               strip_of(keys_to_multiply_, keys.strip), keys.first,
-                                              keys.count(), ahead, tile);
+                                              keys.count(), ahead, products);
 }
 
-void PackedPair::add_to_rows(const Panel& panel, const StripKeys& keys, const float* tile) const {
-  context_.products.prefill[panel.size].accumulate(tile, strip_of(keys_to_add_, keys.strip),
+void PackedPair::add_to_rows(const Panel& panel, const StripKeys& keys,
+                             const float* factors) const {
+  context_.products.prefill[panel.size].accumulate(factors, strip_of(keys_to_add_, keys.strip),
                                                    keys.first, keys.count(), {}, kNoRescaling,
                                                    sums_of(panel));
 }

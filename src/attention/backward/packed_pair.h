@@ -18,13 +18,13 @@ struct StripKeys {
 
 // One `OperandPair` over a row block and a key range, packed for its three matrix products:
 //
-//   multiply     tile = rows . keys
-//   add_to_rows  the rows' sums += tile * keys
-//   add_to_keys  the keys' sums += tile * rows
+//   multiply     products = rows . keys
+//   add_to_rows  the rows' sums += factors * keys
+//   add_to_keys  the keys' sums += factors * rows
 //
-// A hidden key has 0 in the tile, but 0 times NaN is NaN. So the last two products read copies in
-// which every element that is not finite is 0. Where such an element is visible, `multiply` has
-// already put a NaN in the tile.
+// The factors are weights or score gradients. A hidden key's are 0, but 0 times NaN is NaN. So the
+// last two products read copies in which every element that is not finite is 0. Where such an
+// element is visible, it has already made the factors NaN through `multiply`.
 class PackedPair {
  public:
   using PanelRows = std::bitset<kMaxPanelRows>;
@@ -39,11 +39,11 @@ class PackedPair {
   // Pads the block after its last panel, to the multiple of rows that `add_to_keys` takes.
   void end_rows(int end_row);
 
-  // `tile` is a panel's, [keys][rows], in these two.
+  // `products` and `factors` are float32 [keys][panel rows].
   void multiply(const Panel& panel, const StripKeys& keys, const Lookahead& ahead,
-                float* tile) const;
-  void add_to_rows(const Panel& panel, const StripKeys& keys, const float* tile) const;
-  // `tile` is the block's: see `BackwardProducts::add_to_keys`.
+                float* products) const;
+  void add_to_rows(const Panel& panel, const StripKeys& keys, const float* factors) const;
+  // `tile` has the whole block's factors: see `BackwardProducts::add_to_keys`.
   void add_to_keys(const std::byte* tile, int keys, Range rows, float* sums) const;
 
   // Returns a panel's sums as float32 [rows][pitch()], in `staged`.

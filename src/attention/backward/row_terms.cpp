@@ -10,14 +10,18 @@ namespace {
 
 // A large lse has too few bits to recompute the weights from. If a bias of -1e9 lies on all of a
 // row's n keys, for example, the lse is -1e9 too, and would give each a weight of 1 and not 1 / n.
-// Below this size, the lse's rounding changes a weight by at most 4 parts in a million.
-bool is_coarse(float lse) { return std::abs(lse) >= 128 && std::isfinite(lse); }
+// Below these sizes, the lse's rounding changes a weight by at most 2^-20 and 2^-15 of itself.
+bool is_coarse(float lse, DType out_dtype) {
+  return std::abs(lse) >= (out_dtype == DType::kFloat32 ? 32 : 1024) && std::isfinite(lse);
+}
 
-// The rounding of `out` gives all of a row's score gradients a common error, and the row's gradient
-// gets that error times the mean key. In 16 bits that can be many times plain autograd's error,
-// because real keys and values have large means. With more bits it shows only in a very small
-// sequence, and in a bias that sums a whole row, where the true terms cancel and the error does
-// not.
+// True if the rounding of `out` would show in the gradients. It gives all of a row's score
+// gradients a common error, which matters in three cases:
+//
+// - `out` has only 16 bits. q's gradient gets the error times the mean key, which is large in real
+//   models.
+// - The sequence has so few queries or keys that plain autograd makes hardly any error.
+// - The bias's gradient sums whole rows. Their true terms cancel, but the error does not.
 bool is_out_too_coarse(const BackwardCall& call, const Band& band) {
   constexpr int64_t kFewElements = 256;
   const int64_t tokens = std::min(band.queries(), band.keys().size());
@@ -68,15 +72,16 @@ void RowPreparer::prefetch_result(QueryRow row) const {
   }
 }
 
-void RowPreparer::zero_if_unseeing(QueryRow row) const {
+void RowPreparer::zero_if_no_visible_keys(QueryRow row) const {
   if (context_.band_of(row.sequence).coverage({row.query, row.query + 1}).by_any.size() > 0) return;
   for (const OperandPair& pair : context_.call.pairs) {
     if (pair.d_rows) context_.write_zeros(*pair.d_rows, context_.forward.index_of(row));
   }
 }
 
-// A row is left alone if `state` does not round to its lse. The call then has only some of the
-// row's keys, as in ring attention.
+// Sets a row's terms from its recomputed softmax. `sum` is its sum of weight times d_out . v. The
+// row is left alone if the saved lse differs by more than 8 to 16 units in its last place, because
+// that lse then covers other keys than this call's.
 void RowPreparer::replace_terms(QueryRow row, SoftmaxState state, float sum) const {
   const RunContext& run = context_.forward;
   sum *= state.merge(SoftmaxState::from_lse(sink_of(run, row.head))).own;
@@ -124,10 +129,10 @@ void RowPreparer::prepare(const HeadRows& rows, StopCheck& stop) {
     if (index + kRowsAhead < rows.rows.size()) prefetch_result(rows.row(index + kRowsAhead));
     const QueryRow row = rows.row(index);
     const RowTerms& terms = context_.terms_of(row) = terms_from_result(row);
-    recomputes |= is_coarse(terms.top);
-    zero_if_unseeing(row);
+    recomputes |= is_coarse(terms.top, context_.call.out.dtype);
+    zero_if_no_visible_keys(row);
   }
-  if (recomputes) recompute_terms(rows, stop);
+  if (recomputes && context_.call.has_all_keys) recompute_terms(rows, stop);
 }
 
 // A sink is a score with no value, so its gradient is that of any score whose v is 0.

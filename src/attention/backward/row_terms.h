@@ -19,7 +19,7 @@ class RowPreparer {
  private:
   RowTerms terms_from_result(QueryRow row) const;
   void prefetch_result(QueryRow row) const;
-  void zero_if_unseeing(QueryRow row) const;
+  void zero_if_no_visible_keys(QueryRow row) const;
   void recompute_terms(const HeadRows& rows, StopCheck& stop);
   void replace_terms(QueryRow row, SoftmaxState state, float sum) const;
 

@@ -32,14 +32,20 @@ MutableRowArray take_array_like(Arena& arena, MutableRowArray like, DType dtype,
   return like;
 }
 
-size_t task_scratch_bytes(const BackwardContext& context) {
+size_t task_scratch_bytes(const BackwardContext& context,
+                          const std::optional<BiasPatches>& patches) {
   Arena for_rows;
   Arena for_rounds;
   Arena for_bias;
   const RowPreparer preparer(for_rows, context);
   const BackwardDriver driver(for_rounds, context);
-  if (context.call.d_bias) const BiasGradient bias(for_bias, context, *context.call.d_bias);
+  if (patches) const BiasSummer summer(for_bias, context, *patches);
   return std::max({for_rows.buffer_bytes(), for_rounds.buffer_bytes(), for_bias.buffer_bytes()});
+}
+
+std::optional<BiasPatches> patches_of(const BackwardContext& context, int workers) {
+  if (!context.call.d_bias) return std::nullopt;
+  return BiasPatches(context, *context.call.d_bias, workers);
 }
 
 class BackwardPass {
@@ -50,11 +56,18 @@ class BackwardPass {
       : context_(context),
         call_(context.call),
         rounds_(rounds),
-        stages_(arena, executor, model, task_scratch_bytes(context)) {
+        patches_(patches_of(context, model.workers)),
+        stages_(arena, executor, model, task_scratch_bytes(context, patches_)) {
     context_.row_terms = arena.take<RowTerms>(call_.out.row_count());
     int64_t slots = 0;
     for (const Round& round : rounds) slots = std::max(slots, round.slots());
-    slots_ = arena.take<float>(slots * context.tiling.key_sums_floats());
+    // The pieces of the bias's patches reuse the slots' memory.
+    int64_t bytes = slots * context.tiling.key_sums_floats() * int64_t{sizeof(float)};
+    if (patches_ && patches_->pieces > 1) {
+      bytes = std::max<int64_t>(
+          bytes, patches_->count * patches_->pieces * patches_->patch_size() * sizeof(double));
+    }
+    slots_ = reinterpret_cast<float*>(arena.take<std::byte>(bytes));
     for (size_t pair = 0; pair < call_.pairs.size(); ++pair) {
       const auto& d_rows = call_.pairs[pair].d_rows;
       if (d_rows && d_rows->dtype != DType::kFloat32 && rounds.size() > 1) {
@@ -81,7 +94,7 @@ class BackwardPass {
       if (d_keys && of_heads && d_keys->heads != of_heads->heads)
         sum_heads(read_only(*of_heads), *d_keys);
     }
-    if (call_.d_bias) write_bias_gradient(*call_.d_bias);
+    if (patches_) write_bias_gradient(*patches_);
   }
 
  private:
@@ -89,9 +102,7 @@ class BackwardPass {
 
   double rounds_ns() const {
     double total = 0;
-    for (const Round& round : rounds_) {
-      for (const int64_t cost : round.worker_costs) total += static_cast<double>(cost);
-    }
+    for (const Round& round : rounds_) total += round.cost();
     return total;
   }
 
@@ -147,11 +158,12 @@ class BackwardPass {
   }
 
   void run_round(const Round& round) {
-    stages_.run(round.worker_items, [&](int64_t index, Arena& scratch, StopCheck& stop) {
-      const BackwardItem* const next =
-          index + 1 < std::ssize(round.items) ? &round.items[index + 1] : nullptr;
-      BackwardDriver(scratch, context_).run(round.items[index], next, slots_, stop);
-    });
+    stages_.run(round.worker_items, round.cost(),
+                [&](int64_t index, Arena& scratch, StopCheck& stop) {
+                  const BackwardItem* const next =
+                      index + 1 < std::ssize(round.items) ? &round.items[index + 1] : nullptr;
+                  BackwardDriver(scratch, context_).run(round.items[index], next, slots_, stop);
+                });
     const BackwardTiling& tiling = context_.tiling;
     int64_t strips = 0;
     for (const SlotMerge& merge : round.merges) {
@@ -183,18 +195,29 @@ class BackwardPass {
         });
   }
 
-  void write_bias_gradient(const MutableRowArray& gradient) {
-    Arena counter;
-    stages_.run_evenly(BiasGradient(counter, context_, gradient).patches(),
-                       ns_to_move(gradient) + rounds_ns(),
-                       [&](int64_t patch, Arena& scratch, StopCheck& stop) {
-                         BiasGradient(scratch, context_, gradient).write_patch(patch, stop);
+  void write_bias_gradient(const BiasPatches& patches) {
+    const int64_t pieces = patches.pieces;
+    const auto sums_of = [&](int64_t piece) {
+      return reinterpret_cast<double*>(slots_) + piece * patches.patch_size();
+    };
+    const double writing_ns = ns_to_move(patches.gradient);
+    stages_.run_evenly(patches.count * pieces, writing_ns + rounds_ns(),
+                       [&](int64_t index, Arena& scratch, StopCheck& stop) {
+                         BiasSummer summer(scratch, context_, patches);
+                         if (pieces == 1) return summer.write_patch(index, stop);
+                         summer.sum_piece(index / pieces, index % pieces, sums_of(index), stop);
+                       });
+    if (pieces == 1) return;
+    stages_.run_evenly(patches.count, writing_ns * static_cast<double>(pieces),
+                       [&](int64_t index, Arena&, StopCheck&) {
+                         patches.write(context_, index, sums_of(index * pieces));
                        });
   }
 
   BackwardContext context_;
   const BackwardCall& call_;
   std::span<const Round> rounds_;
+  std::optional<BiasPatches> patches_;
   Stages stages_;
   float* slots_;
 };

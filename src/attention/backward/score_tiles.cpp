@@ -70,8 +70,6 @@ void ScoreTiles::load_terms(const Panel& panel, const PackedPair::PanelRows& not
     terms.d_lse[lane] = row.d_lse;
     terms.kept_factor[lane] = not_finite[lane] ? NAN : dropout ? dropout->factor : 1;
   }
-  // Beside such a weight, the other keys change `out` by less than its rounding does.
-  terms.sole_weight = 1 - (context_.call.out.dtype == DType::kFloat32 ? 0x1p-22F : 0x1p-13F);
 }
 
 Range ScoreTiles::keys_of(int strip) const {

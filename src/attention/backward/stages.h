@@ -23,7 +23,8 @@ class Stages {
   Stages(Arena& arena, Executor& executor, const MachineModel& model, size_t scratch_bytes);
 
   // Starts each worker on its range of the items. Tasks that finish early take over the rest.
-  void run(std::span<const Range> worker_items, const RunItem& run_item);
+  // `work_ns` is the modelled time of all the items.
+  void run(std::span<const Range> worker_items, double work_ns, const RunItem& run_item);
   // The same for items of similar cost, on as many workers as `work_ns` in all is worth.
   void run_evenly(int64_t items, double work_ns, const RunItem& run_item);
 

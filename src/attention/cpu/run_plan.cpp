@@ -112,8 +112,8 @@ void run_items(const RunContext& run, const Schedule& schedule, const Workspace&
 // Whether a share is so long that Ctrl-C would be delayed if the calling thread finished first and
 // waited for it without polling. See `StopCheck::poll_while`.
 bool is_long_pass(const Schedule& schedule) {
-  constexpr int64_t kLongShareNs = 100'000'000;
-  return std::ranges::any_of(schedule.worker_costs, [](int64_t ns) { return ns > kLongShareNs; });
+  return std::ranges::any_of(schedule.worker_costs,
+                             [](int64_t ns) { return ns > StopCheck::kLongShareNs; });
 }
 
 // Whether the pass must write rows of the output that no sequence uses. Finding that out takes a

@@ -8,8 +8,9 @@ namespace splitcore {
 
 // The most rows in a row block of the backward pass. It is a whole number of any set's panels.
 inline constexpr int kMaxBackwardRows = 192;
-// A "tile" here is a whole row block's weights or score gradients over one strip, as [key][row].
-// Its pitch is an odd number of cache lines, so that its keys fall in different sets of L1.
+// The driver stores one tile of weights and one of score gradients: a row block by a strip, as
+// [key][row]. Their pitch is an odd number of cache lines, so that the keys fall in different sets
+// of L1.
 inline constexpr int64_t kTilePitchBytes = (kMaxBackwardRows + kMaxLanes) * sizeof(float);
 
 // What the score gradients need to know of each row of a panel. See `RowTerms`.
@@ -19,8 +20,6 @@ struct PanelRowTerms {
   float mean_gradient[kMaxPanelRows];
   float d_lse[kMaxPanelRows];
   float kept_factor[kMaxPanelRows];  // Multiplies the weights that dropout keeps.
-  // A weight of at least this counts as the row's only one: see `differentiate_softmax`.
-  float sole_weight;
 };
 
 // A row block's rows of q or d_out, packed for `BackwardProducts::add_to_keys`.

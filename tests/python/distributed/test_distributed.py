@@ -461,6 +461,15 @@ def check_gradients(
     return pairs
 
 
+def on_sharp_scores():
+    whole = named_tensors(200, 200, 16, 4, 2)
+    check_gradients(scd.ring_attention, {name: 3 * x for name, x in whole.items()}, mask=CAUSAL)
+
+
+def test_a_step_with_nearly_all_of_a_rows_weight_is_not_taken_for_the_whole_row(worlds):
+    worlds(4).run(on_sharp_scores)
+
+
 def named_tensors(*arguments, **keywords):
     return dict(zip("qkv", tensors(*arguments, **keywords), strict=True))
 
@@ -704,7 +713,8 @@ def on_ring_memory():
             scd.ring_attention, *shares, mask=mask, layout="bshd", order=order
         )
         assert out.nbytes <= peak <= bound
-        assert kept <= out.nbytes + 4 * out[..., 0].numel() + 256  # Only out and lse are kept.
+        # Only out, lse and the residue of a 16-bit out are kept.
+        assert kept <= 4 * out.numel() + 4 * out[..., 0].numel() + 256
         if order == "contiguous" and mask is not CAUSAL:  # These have the largest buffers.
             _, peak, _ = allocated(torch.autograd.grad, out.sum(), shares)
             assert out.nbytes <= peak <= bound

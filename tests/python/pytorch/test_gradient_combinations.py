@@ -49,3 +49,12 @@ def test_keys_and_values_with_large_means_keep_the_accuracy(dtype):
         x.float().numpy().astype(dtype) for x in torch.autograd.grad(result, tensors, gradient)
     ]
     assert_accurate_gradients(sc.Gradients(*found, None, None, None, None), q, k, v, d_out)
+
+
+@pytest.mark.parametrize(("dtype", "size", "first_bias"), [(DTYPES[0], 5, 0), (DTYPES[2], 1, 14)])
+def test_rows_with_one_dominant_key_keep_the_accuracy(dtype, size, first_bias):
+    q, k, v = ((x * size).astype(dtype) for x in qkv(200, 40, width=64))
+    d_out, bias = normal(*q.shape, dtype=dtype), np.float32([first_bias] + [0] * 39)
+    out, lse = sc.attention(q, k, v, bias=bias, return_lse=True)
+    gradients = sc.attention_backward(q, k, v, out, lse, d_out, bias=bias)
+    assert_accurate_gradients(gradients, q, k, v, d_out, bias=bias)

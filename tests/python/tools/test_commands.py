@@ -88,6 +88,7 @@ def test_generate_example_on_the_pretrained_model():
 # The pages whose code runs here. test_distributed.py covers distributed.md, which needs ranks.
 PAGES = [
     "api",
+    "gradients",
     "caches",
     "split",
     "pytorch",

@@ -12,7 +12,8 @@ namespace {
 template <int kRows, bool kDrops>
 SPLITCORE_INLINE void differentiate_rows(const PanelRowTerms& terms, const PanelDropout* dropout,
                                          int first_row, int keys, float* scores, float* products) {
-  constexpr int kGroupKeys = 4;  // Interleaved, to hide the latency of exp2.
+  constexpr int kGroupKeys = 4;                // Interleaved, to hide the latency of exp2.
+  constexpr float kSoleWeight = 1 - 0x1p-22F;  // A weight of 1, give or take its rounding.
   const auto term = [first_row](const float* of_rows) { return load(of_rows + first_row); };
   for (int first = 0; first < keys; first += kGroupKeys) {
     Vec powers[kGroupKeys];
@@ -34,7 +35,7 @@ SPLITCORE_INLINE void differentiate_rows(const PanelRowTerms& terms, const Panel
         factor = are_kept(*dropout, first_row, IntVec{} + (first + i)) ? factor : Vec{};
         d_weight *= factor;
       }
-      const Vec has_rivals = weight < terms.sole_weight ? splat(1) : Vec{};
+      const Vec has_rivals = weight < kSoleWeight ? splat(1) : Vec{};
       const Vec excess = d_weight - term(terms.mean_gradient);
       const Vec d_score = weight * multiply_add(excess, has_rivals, term(terms.d_lse));
       store(scores + at, is_visible ? weight * factor : Vec{});
