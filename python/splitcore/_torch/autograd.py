@@ -1,6 +1,7 @@
 """Makes `attention`, `merge` and `split` take part in PyTorch's autograd.
 
-Those functions come here only when a tensor needs a gradient, so inference never runs this code.
+Those functions come here only when a tensor needs a gradient, or to draw a seed for dropout. The
+drop-ins also call `drop_in_attention` without gradients, and it then runs plain `attention`.
 """
 
 from collections.abc import Callable, Sequence

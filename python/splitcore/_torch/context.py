@@ -1,9 +1,17 @@
 """Detects the states of PyTorch in which a drop-in must pass a call on to the original function."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+
 import torch
 from torch import compiler
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# For each thread that is rerunning a checkpointed layer: whether the first run began under a
+# dispatch mode, and how many modes were active when the rerun began.
+_reruns: dict[int, tuple[bool, int]] = {}
 
 
 def unfit_context() -> str | None:
@@ -20,7 +28,35 @@ def unfit_context() -> str | None:
     # first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
     if compiler.is_dynamo_compiling():
         return "tracing" if _is_exporting() else None
-    return "tracing" if torch._C._is_tracing() or is_in_torch_dispatch_mode() else None
+    has_mode = in_dispatch_mode() if _reruns else is_in_torch_dispatch_mode()  # Saves a call.
+    return "tracing" if has_mode or torch._C._is_tracing() else None
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a dispatch mode is active. A checkpoint's rerun gets the first run's answer."""
+    rerun = _reruns.get(get_ident())
+    if rerun is None:
+        return is_in_torch_dispatch_mode()
+    had_mode, outer_modes = rerun
+    return had_mode or torch._C._len_torch_dispatch_stack() > outer_modes
+
+
+@contextmanager
+def as_in_first_run(had_mode: bool) -> Iterator[None]:
+    """Makes `in_dispatch_mode` give `had_mode` in this block, whatever modes are active now.
+
+    A mode that begins inside the block, as that of selective checkpointing does, still counts.
+    """
+    thread = get_ident()
+    outer = _reruns.get(thread)
+    _reruns[thread] = had_mode, torch._C._len_torch_dispatch_stack()
+    try:
+        yield
+    finally:
+        if outer is None:
+            del _reruns[thread]
+        else:
+            _reruns[thread] = outer
 
 
 def _is_exporting() -> bool:

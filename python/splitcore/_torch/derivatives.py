@@ -6,24 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import Function, forward_ad
 
 MaybeTensors = Sequence[Tensor | None]
 
 
 def are_ordinary(*gradients: Tensor | None) -> bool:
-    """Whether no arriving gradient is batched by vmap, or has a forward-mode tangent.
+    """Whether every arriving gradient is plain memory, which is all that the C++ kernels can read.
 
-    `is_grads_batched=True` and a vectorised `jacobian` run the backward pass under vmap.
+    A gradient is not if it is a wrapper subclass or a `ZeroTensor`, has a forward-mode tangent, or
+    is batched by vmap. `is_grads_batched=True` and a vectorised `jacobian` run the backward
+    pass under vmap.
     """
     for x in gradients:
         if x is None:
             continue
         if is_legacy_batchedtensor(x) or is_functorch_wrapped_tensor(x):
             return False
+        if x._is_zerotensor() or (type(x) is not Tensor and _is_wrapper(x)):
+            return False
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             return False
     return True
+
+
+def _is_wrapper(x: Tensor) -> bool:
+    """Whether x's class defines its own operators. A compiler's stand-ins do not count."""
+    is_stand_in = isinstance(x, FakeTensor | FunctionalTensor)
+    return not is_stand_in and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
 
 
 def recomputed_gradients(

@@ -8,23 +8,24 @@ from typing import Any
 from torch.nn import functional
 from torch.overrides import get_overridable_functions
 
+from splitcore._torch.checkpointing import watch_checkpoints
+from splitcore._torch.installed import install, uninstall
 from splitcore._torch.sdpa import scaled_dot_product_attention, stock
 
-_lock = threading.Lock()
-# The function that each active patch replaced, oldest first.
-_replaced: list[Any] = []
+_first_patch_lock = threading.Lock()
 
 
 def patch() -> AbstractContextManager[object]:
     """Replaces `torch.nn.functional.scaled_dot_product_attention` with splitcore's.
 
     The patch takes effect at once, for every thread. It lasts until `unpatch()` or, if the result
-    is used in a `with` statement, until the block ends. Patches nest.
+    is used in a `with` statement, until the block ends. Patches nest. A layer under
+    `torch.utils.checkpoint` is recomputed with the function that its forward pass used.
     """
-    with _lock:
+    with _first_patch_lock:
         _keep_subclasses_working()
-        _replaced.append(functional.scaled_dot_product_attention)
-        functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+        watch_checkpoints()
+    install(scaled_dot_product_attention)
     block = ExitStack()
     block.callback(unpatch)
     return block
@@ -32,9 +33,7 @@ def patch() -> AbstractContextManager[object]:
 
 def unpatch() -> None:
     """Undoes the latest `patch()`. Does nothing if no patch is active."""
-    with _lock:
-        if _replaced:
-            functional.scaled_dot_product_attention = _replaced.pop()
+    uninstall()
 
 
 @cache

@@ -105,7 +105,12 @@ def _saveable(array: Any, name: str) -> Tensor:
 
 def compact_copy(x: Tensor) -> Tensor:
     """Copies x. An axis that x repeats with a stride of 0 takes no memory in the copy either."""
-    return x[_distinct(x.stride())].clone().expand(x.shape)
+    return without_repeats(x).clone().expand(x.shape)
+
+
+def without_repeats(x: Tensor) -> Tensor:
+    """Returns a view of x with one element of each axis whose stride is 0."""
+    return x[_distinct(x.stride())]
 
 
 def _distinct(strides: Sequence[int]) -> tuple[slice, ...]:

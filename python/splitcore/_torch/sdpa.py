@@ -22,7 +22,7 @@ from splitcore._torch.broadcast import (
 from splitcore._torch.context import unfit_context
 from splitcore._torch.define import define
 from splitcore._torch.stats import count_call
-from splitcore._torch.training import attend_in_training
+from splitcore._torch.training import attend_in_training, needs_gradients
 
 stock: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 
@@ -66,7 +66,7 @@ def scaled_dot_product_attention(
         reason = _unfit_dtypes(q, k, v, mask) or _unfit_sizes(q, v, leading)
         if reason is None and leading is not None:
             call = q, k, v, mask, leading, is_causal, scale
-            if dropout_p != 0 or _needs_gradients(q, k, v, mask):
+            if dropout_p != 0 or needs_gradients(q, k, v, mask):
                 return attend_in_training(*call, float(dropout_p))
             if is_dynamo_compiling():
                 return _serve_compiled(*call)
@@ -123,15 +123,6 @@ def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
         if x.is_nested or x.layout is not torch.strided:
             return "layout"
     return None
-
-
-def _needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or (mask is not None and mask.requires_grad)
-    )
 
 
 def _unfit_options(mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any) -> str | None:

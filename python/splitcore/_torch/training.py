@@ -20,10 +20,19 @@ from splitcore._torch.broadcast import (
     pytorch_would_fuse,
     with_common_heads,
 )
+from splitcore._torch.copies import copy_mask, copy_operand
 from splitcore._torch.define_attention import define_attention
 from splitcore._torch.ops import ATTENTION_PARAMETERS, attention_gradients, run_attention
-from splitcore._torch.saved_call import compact_copy
 from splitcore._torch.stats import count_call
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (mask is not None and mask.requires_grad)
+    )
 
 
 def attend_in_training(
@@ -44,6 +53,13 @@ def attend_in_training(
         and pytorch_would_fuse(q, k, v, mask, shape)
         and (is_dynamo_compiling() or is_fused_kernel_enabled())
     )
+    # A program may overwrite what PyTorch does not save. Its unfused path saves tensors that it
+    # computed from the operands and the mask. Its fused path saves a converted boolean mask.
+    if not is_dynamo_compiling() and needs_gradients(q, k, v, mask):
+        if not is_fused:
+            q, k, v = copy_operand(q), copy_operand(k), copy_operand(v)
+        if mask is not None and (not is_fused or mask.dtype is torch.bool):
+            mask = copy_mask(mask)
     q4, k, v, mask = _with_four_axes(q, k, v, mask, leading)
     # Models pass views of [batch, tokens, heads, width]. Given in that layout, the result and the
     # gradients have that order in memory too, and neither we nor the model need to copy them.
@@ -103,17 +119,14 @@ def _attend(
     dropout: float,
 ) -> Tensor:
     """Makes the 4-D call, counts it as served, and returns its result."""
-    is_boolean = mask is not None and mask.dtype is torch.bool
     if is_dynamo_compiling():
+        is_boolean = mask is not None and mask.dtype is torch.bool
         keep, bias = (mask, None) if is_boolean else (None, mask)
         band = {"right": 0 if causal else None, "align": "top_left"}
         out, _ = _counted_operator(
             q, k, v, layout, **band, keep=keep, bias=bias, scale=scale, dropout=dropout
         )
         return cast(Tensor, out)
-    # PyTorch saves a converted copy of a boolean mask, so a program may reuse the mask's memory.
-    if mask is not None and is_boolean:
-        mask = compact_copy(mask)
     masking = mask_keywords(mask, causal)
     out = drop_in_attention(q, k, v, layout=layout, scale=scale, dropout=dropout, **masking)
     count_call(None)

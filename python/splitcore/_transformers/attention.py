@@ -25,6 +25,7 @@ from splitcore._transformers.operands import (
     compact_pair,
     dense_pair,
     safe_to_save,
+    with_copied_masks,
 )
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
 from splitcore._transformers.weights import weights_are_wanted
@@ -186,6 +187,8 @@ def _serve(
     # treat the mask alike, so the module's mode counts too.
     trains = has_gradients or module.training
     keywords, empty = read_mask(mask, bias, (batch, 1, queries, keys), trains)
+    if has_gradients:
+        keywords = with_copied_masks(keywords)
     if needs_training_call:
         out = attend_in_training(query, key, value, **scoring, **keywords)
     else:
@@ -195,15 +198,15 @@ def _serve(
 
     # Make empty rows match eager's. With sinks they already do: the sink has all the weight, so
     # both give 0.
-    if scoring.get("sinks") is not None:
-        return out
-    operands, bias = (query, key, value), keywords.get("bias")
-    if empty is not None:
+    if empty is not None and scoring.get("sinks") is None:
         empty = empty.expand(batch, heads, queries)
         if has_gradients:
-            return empty_rows.with_mean_value(out, empty, operands, bias, scoring)
+            operands = query, key, value
+            return empty_rows.with_mean_value(out, empty, operands, keywords.get("bias"), scoring)
         empty_rows.fill_with_mean_value(out, empty, value)
-    return out
+    # Eager does not save its result, so a model or a hook may change it in place. Our backward pass
+    # reads the result, so the model gets a copy.
+    return out.clone() if has_gradients else out
 
 
 def _attend_varlen(

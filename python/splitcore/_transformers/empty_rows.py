@@ -9,11 +9,13 @@ Such rows affect training: with left padding, the last padded position predicts 
 Throughout, `out` is [batch, queries, heads, width], and `rows` is boolean [batch, heads, queries].
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from splitcore._torch.derivatives import are_ordinary, recomputed_gradients
 from splitcore._transformers.eager import usual_attention
 
 
@@ -44,31 +46,24 @@ class _MeanValue(torch.autograd.Function):
     def forward(ctx: Any, out: Tensor, rows: Tensor, scoring: Any, *inputs: Any) -> Tensor:
         """`inputs` are q, k, v, and the bias or None."""
         ctx.save_for_backward(*inputs)
-        ctx.is_empty, ctx.scoring = rows.mT[..., None], {**scoring, "dropout": 0.0}
+        ctx.is_empty, ctx.scoring = rows.mT[..., None], scoring
         return torch.where(ctx.is_empty, _mean_value(out, inputs[2]), out).contiguous()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        create_graph, is_needed = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        is_needed = ctx.needs_input_grad[3:]
         d_kernel, d_empty = d_out.masked_fill(ctx.is_empty, 0), d_out.where(ctx.is_empty, 0)
-        # A second derivative also depends on the rows whose gradient happens to be 0.
-        matters = ctx.is_empty if create_graph else d_empty != 0
+        # A second derivative also depends on the rows whose gradient happens to be 0. And under
+        # vmap, the gradient's values cannot choose the rows.
+        needs_all_rows = torch.is_grad_enabled() or not are_ordinary(d_out)
+        matters = ctx.is_empty if needs_all_rows else d_empty != 0
         queries = _queries_in(matters.any(3).mT)
         if not (len(queries) and any(is_needed)):
             return d_kernel, None, None, *[None] * len(is_needed)
-        with torch.enable_grad():
-            # Each input gets a view of its own, since a model may pass one tensor as both k and v.
-            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            q, k, v, bias = inputs
-            hidden = q.new_full((), torch.finfo(torch.float32).min, dtype=torch.float32)
-            plain = _plain_attention(queries, q, k, v, bias, hidden, ctx.scoring)
-        needed = [x for x, needs in zip(inputs, is_needed, strict=True) if needs]
-        found = iter(
-            torch.autograd.grad(
-                plain, needed, d_empty[:, queries].float(), create_graph=create_graph
-            )
-        )
-        return d_kernel, None, None, *(next(found) if needs else None for needs in is_needed)
+        recompute = partial(_with_every_key_hidden, queries, ctx.scoring)
+        d_rows = d_empty.index_select(1, queries).float()
+        gradients = recomputed_gradients(recompute, ctx.saved_tensors, is_needed, [d_rows])
+        return d_kernel, None, None, *gradients
 
 
 def _mean_value(out: Tensor, value: Tensor) -> Tensor:
@@ -82,27 +77,25 @@ def _queries_in(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).any(0).nonzero()[:, 0]
 
 
-def _plain_attention(
+def _with_every_key_hidden(
     queries: Tensor,
+    scoring: dict[str, Any],
     query: Tensor,
     key: Tensor,
     value: Tensor,
     bias: Tensor | None,
-    mask: Tensor | None,
-    scoring: dict[str, Any],
-) -> Tensor:
-    """Computes eager's formula in float32, for only the queries whose indices are given."""
+) -> tuple[Tensor]:
+    """Computes eager's formula for empty rows, in float32, at the indices in `queries`."""
     if bias is not None and bias.ndim > 1 and bias.shape[-2] > 1:
         bias = bias[..., queries, :]
-    with torch.autocast("cpu", enabled=False):
-        return usual_attention(
-            torch.nn.Module(),  # A new module is in training mode, so any dropout applies.
-            query[:, :, queries].float(),
-            key.float(),
-            value.float(),
-            mask,
-            dropout=scoring.get("dropout", 0.0),
-            scaling=scoring.get("scale"),
-            softcap=scoring.get("softcap"),
-            position_bias=None if bias is None else bias.float(),
-        )[0]
+    out, _ = usual_attention(
+        torch.nn.Module(),
+        query[:, :, queries].float(),
+        key.float(),
+        value.float(),
+        query.new_full((), torch.finfo(torch.float32).min, dtype=torch.float32),
+        scaling=scoring.get("scale"),
+        softcap=scoring.get("softcap"),
+        position_bias=None if bias is None else bias.float(),
+    )
+    return (out,)

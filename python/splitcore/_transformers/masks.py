@@ -18,10 +18,6 @@ from splitcore._transformers.lazy import compact_form, defer, dense_form
 from splitcore._transformers.lazy_mask import LazyMask, compact_form_in_training
 from splitcore._transformers.patterns import Band, MaskFunction, band_of, documents_of
 
-# A bias below this swamps the scores in training. The kernel's backward pass recovers a row's
-# weights from its float32 log-sum-exp, which is too coarse if the whole row has such a bias.
-SWAMPING_BIAS = -1000.0
-
 
 class KernelMask(NamedTuple):
     """A mask as keywords of `attention`, with the rows that it leaves empty."""
@@ -63,6 +59,10 @@ def make_mask(
             *sizes, q_offset, kv_offset, mask_function, attention_mask, dtype, **options
         )
 
+    # The lazy mask reads the padding later, and the program may reuse that memory before the
+    # backward pass.
+    if attention_mask is not None and torch.is_grad_enabled():
+        attention_mask = attention_mask.clone()
     # A static cache gives offsets as tensors, and later changes them in place.
     q_offset, kv_offset = int(q_offset), int(kv_offset)
     arguments = *sizes, q_offset, kv_offset, mask_function, attention_mask
@@ -124,18 +124,17 @@ def read_mask(
     # Give the kernel the sum that eager uses in two cases. With packed documents, the kernel would
     # index the bias from each document's start. And if the bias hides keys too, then only the sum
     # shows which rows are empty, and over which keys eager spreads their weight.
-    if (
-        "layout" in compact.keywords
-        or (compact.empty_rows is not None and _hides_keys(bias))
-        or (trains and bias.numel() and bias.amin() < SWAMPING_BIAS)
-    ):
+    # A bias may also empty a row that the mask does not. Training looks for that too, because a
+    # loss can depend on such a row.
+    may_matter = trains or compact.empty_rows is not None
+    if "layout" in compact.keywords or (may_matter and _hides_keys(bias)):
         mask = additive_form(mask, bias.dtype) if mask.dtype is torch.bool else mask
         return _from_additive(bias + mask)
     return KernelMask({**compact.keywords, "bias": bias}, compact.empty_rows)
 
 
 def _hides_keys(bias: Tensor) -> bool:
-    return bool(bias.amin() < torch.finfo(bias.dtype).min / 2)
+    return bool(bias.numel() and bias.amin() < torch.finfo(bias.dtype).min / 2)
 
 
 def _from_additive(mask: Tensor) -> KernelMask:

@@ -2,7 +2,8 @@
 
 transformers accepts a registered name for every model, including those that will never call our
 function. It has no hook for the moment when a model's attention is chosen, so `install` wraps
-`post_init` and `set_attn_implementation`.
+`post_init` and `set_attn_implementation`. It also makes a checkpointed layer's second run choose
+between our kernel and eager attention as its first run did.
 """
 
 import inspect
@@ -15,6 +16,7 @@ from weakref import WeakSet
 import torch
 from transformers import PreTrainedModel
 
+from splitcore._torch.checkpointing import watch_checkpoints
 from splitcore._transformers import NAME, source
 from splitcore._transformers.selection import keep_selection_in_mask
 
@@ -23,6 +25,7 @@ _warned_about: WeakSet[PreTrainedModel] = WeakSet()
 
 @cache
 def install() -> None:
+    watch_checkpoints()
     finish_building: Callable[[PreTrainedModel], None] = PreTrainedModel.post_init
     switch_attention = PreTrainedModel.set_attn_implementation
 

@@ -1,6 +1,7 @@
 """Passes a model's q, k and v to `attention`, without dequantising a quantised cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from splitcore._attention import attention
 from splitcore._quantized import wrap_codes
 from splitcore._torch.autograd import drop_in_attention
+from splitcore._torch.copies import copy_mask
 from splitcore._transformers.lazy import compact_form, dense_form
 from splitcore._transformers.quantized_buffer import StoredTokens, index_of
 
@@ -66,6 +68,16 @@ def safe_to_save(tokens: torch.Tensor) -> torch.Tensor:
     """
     tokens = dense_form(tokens)
     return tokens.clone() if tokens.is_inference() or tokens._version else tokens
+
+
+def with_copied_masks(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Returns keywords of `attention` whose bias and `keep` mask the program cannot overwrite."""
+    copied, bias, mask = dict(keywords), keywords.get("bias"), keywords.get("mask")
+    if bias is not None:
+        copied["bias"] = copy_mask(bias)
+    if mask is not None and mask.keep is not None:
+        copied["mask"] = replace(mask, keep=copy_mask(mask.keep))
+    return copied
 
 
 def _attend_dense(

@@ -310,6 +310,36 @@ def test_kvcache_runs_between_compiled_graphs():
     assert torch.equal(copies, caches)
 
 
+@pytest.mark.parametrize("name", ["q", "k_cache", "v_cache", "k", "v", "rotary_cos"])
+def test_kvcache_with_gradients_raises_only_in_the_backward_pass(name):
+    inputs = {each: torch.randn(2, 1, 2, 8) for each in "qkv"}
+    inputs |= {each: torch.randn(2, 6, 2, 8) for each in ("k_cache", "v_cache")}
+    inputs |= {"rotary_cos": COS, "rotary_sin": SIN, "alibi_slopes": torch.rand(2)}
+    tracked = {each: x.clone() for each, x in inputs.items()}
+    for each in name, "alibi_slopes":
+        tracked[each].requires_grad_()
+    run = functools.partial(flash_attn_with_kvcache, cache_seqlens=3, return_softmax_lse=True)
+    results = run(**tracked)
+    assert_close((results, tracked), (run(**inputs), inputs), atol=0, rtol=0)
+    for result in results:
+        with pytest.raises(RuntimeError, match=f"^{name} requires .*_with_kvcache has no backward"):
+            result.mul_(2).sum().backward()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_varlen_with_pages_raises_only_in_the_backward_pass(compiles):
+    q, pool = torch.randn(3, 2, 8, requires_grad=True), torch.randn(1, 6, 2, 8)
+    ends, table = (ints([0, 3]), ints([0, 5])), ints([[0]])
+
+    def run(q):
+        return flash_attn.flash_attn_varlen_func(q, pool, pool, *ends, 3, 5, block_table=table)
+
+    out = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiles else run)(q)
+    assert torch.equal(out, run(q.detach()))
+    with pytest.raises(RuntimeError, match=r"q requires gradients, .* block_table has no backward"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("length", [None, 4])
 def test_kvcache_with_one_length_or_none(length):
     q, (k, v) = torch.randn(2, 1, 4, 8).half(), torch.randn(2, 2, 6, 2, 8).half()
@@ -324,8 +354,6 @@ def test_kvcache_with_one_length_or_none(length):
         ({"q": torch.ones(2, 1, 4, 6)}, "width"),
         ({"q": torch.ones(2, 4, 8)}, "4 axes"),
         ({"q": torch.ones(2, 1, 4, 8).half()}, "float16"),
-        ({"q": torch.ones(2, 1, 4, 8, requires_grad=True)}, "no backward pass"),
-        ({"rotary_cos": COS.clone().requires_grad_(), "rotary_sin": SIN}, "no backward pass"),
         ({"v": torch.ones(2, 1, 2, 6)}, "width"),
         ({"v": torch.ones(2, 2, 2, 8)}, "tokens"),
         (dict.fromkeys("kv", torch.ones(2, 7, 2, 8)), "k has 7 tokens"),
@@ -360,14 +388,11 @@ def test_a_refused_call_leaves_the_cache_unwritten(change, message):
 def test_other_refusals():
     qkv = torch.ones(6, 3, 2, 8)
     varlen = flash_attn.flash_attn_varlen_qkvpacked_func
-    paged = functools.partial(flash_attn.flash_attn_varlen_func, block_table=ints([[0]]))
-    ends = [ints([0, 3])] * 2
     for call, message in [
         (lambda: flash_attn.flash_attn_qkvpacked_func(qkv[None], 1.0), "dropout_p"),
         (lambda: flash_attn.flash_attn_qkvpacked_func(qkv), "qkv has shape"),
         (lambda: varlen(qkv, ints([0, 4, 2]), 4), "running totals"),
         (lambda: varlen(qkv, ints([0, 7]), 7), "ends at 7"),
-        (lambda: paged(qkv[0].clone().requires_grad_(), qkv, qkv, *ends, 3, 3), "page_table"),
         (lambda: rotary.apply_rotary_emb_qkv_(qkv, COS, SIN, num_heads_q=1), "qkv has 2 heads"),
         (lambda: bert_padding.unpad_input(qkv, torch.ones(6, 2)), "mask has shape"),
         (lambda: rotary.apply_rotary_emb(qkv, COS, SIN, seqlen_offsets=-1), "positions -1"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache, StaticCache, masking_utils
 
 import tiny_models
@@ -227,3 +228,77 @@ def test_a_static_cache_may_be_written_again_before_the_backward_pass():
     models = ours_and_eager("llama")
     assert_same_gradients(*(train_in_three_calls(x, StaticCache(x.config, 24)) for x in models))
     assert stats() == Stats(6, {})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "case"),
+    [("llama", "unpadded"), ("llama", "left"), ("llama", "packed"), ("gpt_oss", "left")],
+)
+def test_a_hook_may_change_the_result_in_place(model_type, case):
+    def silence_a_head(module, inputs):
+        inputs[0][..., :16] = 0
+
+    models = ours_and_eager(model_type)
+    for model in models:
+        model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(silence_a_head)
+    assert_same_gradients(*(train_once(model, **INPUTS[case]) for model in models))
+    assert stats() == Stats(2, {})
+
+
+def test_batched_gradients_with_left_padding():
+    def gradients(model):
+        loss = model(TOKENS, labels=TOKENS, **INPUTS["left"]).loss
+        names, weights = zip(*model.named_parameters(), strict=True)
+        found = torch.autograd.grad(loss, weights, torch.tensor([1.0, -2]), is_grads_batched=True)
+        return dict(zip(names, found, strict=True))
+
+    assert_same_gradients(*map(gradients, ours_and_eager("llama")))
+
+
+@pytest.mark.parametrize(
+    ("case", "use_reentrant"), [("additive", None), ("gap", None), ("gap", False), ("gap", True)]
+)
+def test_the_mask_may_be_overwritten_before_the_backward_pass(case, use_reentrant):
+    models = ours_and_eager("llama")
+    for model in models:
+        if use_reentrant is not None:
+            model.train().activation_checkpointing_enable({"use_reentrant": use_reentrant})
+        mask = ADDITIVE.clone() if case == "additive" else LEFT_PADDED.bool() & (TOKENS % 5 > 0)
+        loss = model(TOKENS, labels=TOKENS, attention_mask=mask, use_cache=False).loss
+        mask.fill_(1)
+        loss.backward()
+    assert_same_gradients(*map(gradients_of, models))
+    assert not stats().passed_on
+
+
+def test_layers_share_one_copy_of_a_float_mask(calls):
+    train_once(build("llama"), **INPUTS["additive"])
+    first, second = (call["bias"].data_ptr() for call in calls)
+    assert first == second != ADDITIVE.data_ptr()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_dispatch_mode_around_the_backward_pass_of_a_checkpoint(use_reentrant):
+    plain, checkpointed = (build("gpt2").train() for _ in range(2))
+    checkpointed.activation_checkpointing_enable({"use_reentrant": use_reentrant})
+    inputs = {"use_cache": False, **INPUTS["left"]}
+    torch.manual_seed(1)
+    loss = checkpointed(TOKENS, labels=TOKENS, **inputs).loss
+    with FlopCounterMode(display=False):
+        loss.backward()
+    assert_same_gradients(gradients_of(checkpointed), train_once(plain, **inputs))
+
+
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_a_position_bias_that_is_very_low_at_every_visible_key(low):
+    def results(attend):
+        inputs = [x.requires_grad_() for x in random_operands(21, 21)]
+        mask = transformers.AttentionMaskInterface()["splitcore"](3, 21, 21)
+        bias = torch.zeros(1, 4, 21, 21)
+        bias[..., :4] = low
+        out, _ = attend(torch.nn.Module(), *inputs, mask, position_bias=bias)
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+    ours, eager = map(results, (attention_forward, usual_attention))
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+    assert stats() == Stats(1, {})

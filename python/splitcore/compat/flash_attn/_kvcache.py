@@ -16,6 +16,7 @@ from splitcore._numbers import integers
 from splitcore._write_kv import write_tokens
 from splitcore.compat._arguments import given_together, require_with
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
+from splitcore.compat.flash_attn._no_backward import detach_inputs, guarded
 from splitcore.compat.flash_attn._rotation import rotate
 
 
@@ -47,13 +48,27 @@ def flash_attn_with_kvcache(
     several new tokens go to one slot, the last is kept. That happens when an engine points the
     dummy rows of a batch at one scratch page. A refused call leaves the cache untouched.
 
-    As in flash-attn, there is no backward pass, so a tensor that needs a gradient is refused.
+    As in flash-attn, there is no backward pass. One that reaches this call raises `RuntimeError`.
     """
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; expected 4 axes")
-        if getattr(x, "requires_grad", False):
-            _refuse_gradients(name)
+    if alibi_slopes is not None and _any_requires_gradients(alibi_slopes):
+        alibi_slopes = alibi_slopes.detach()  # flash-attn treats the slopes as constants.
+    guard = None
+    if torch.is_grad_enabled() and _any_requires_gradients(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
+    ):
+        guard, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin) = detach_inputs(
+            "flash_attn_with_kvcache",
+            q=q,
+            k_cache=k_cache,
+            v_cache=v_cache,
+            k=k,
+            v=v,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+        )
     given_together(k=k, v=v)
     require_with("k", k, cache_seqlens=cache_seqlens)
     given_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -81,8 +96,6 @@ def flash_attn_with_kvcache(
 
     if k is not None:
         if rotary_cos is not None and rotary_sin is not None:
-            if rotary_cos.requires_grad or rotary_sin.requires_grad:
-                _refuse_gradients("rotary_cos or rotary_sin")
             rotation = (rotary_cos, rotary_sin, rotary_interleaved)
             first = np.array(starts, np.int64)[:, None]
             k = _rotate_checked("k", k, first + np.arange(new), *rotation)
@@ -94,18 +107,16 @@ def flash_attn_with_kvcache(
         attention(q[:, :0], k_cache, v_cache, **options)
         write_tokens(k_cache, v_cache, k, v, starts, None, table, "bshd", last_write_wins=True)
     if not return_softmax_lse:
-        return attention(q, k_cache, v_cache, **options)
+        return guarded(attention(q, k_cache, v_cache, **options), guard)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
-    return out, heads_first(lse)
+    return guarded(out, guard), guarded(heads_first(lse), guard)
 
 
-def _refuse_gradients(name: str) -> None:
-    """Raises, if gradients are enabled, for the argument `name`, which requires them."""
-    if torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires gradients, but flash_attn_with_kvcache has no backward pass; "
-            "expected a detached tensor, or a call under torch.no_grad()"
-        )
+def _any_requires_gradients(*inputs: object) -> bool:
+    for x in inputs:  # noqa: SIM110 (a generator would slow a decode step)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False
 
 
 def _rotate_checked(

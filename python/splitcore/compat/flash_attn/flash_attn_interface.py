@@ -7,6 +7,7 @@ stacked in one tensor.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from splitcore._torch.ops import attention_operator
@@ -18,6 +19,7 @@ from splitcore.compat.flash_attn._conventions import (
     unstack,
 )
 from splitcore.compat.flash_attn._kvcache import flash_attn_with_kvcache
+from splitcore.compat.flash_attn._no_backward import detach_inputs, guarded
 from splitcore.compat.flash_attn._varlen import varlen_operator
 
 __all__ = [
@@ -73,12 +75,15 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over sequences that lie end to end, with their boundaries in `cu_seqlens_*`.
 
-    With `block_table`, k and v are pools of pages: [pages, slots, heads, width]. There are then no
-    gradients, as in flash-attn.
+    With `block_table`, k and v are pools of pages: [pages, slots, heads, width]. As in flash-attn,
+    there is then no backward pass. One that reaches this call raises `RuntimeError`.
     """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    guard = None
+    if block_table is not None and torch.is_grad_enabled():
+        guard, (q, k, v) = detach_inputs("flash_attn_varlen_func with a block_table", q=q, k=k, v=v)
     out, lse = varlen_operator(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, **options)
-    return _result(out, lse, return_attn_probs)
+    return _result(guarded(out, guard), guarded(lse, guard), return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
