@@ -78,7 +78,7 @@ TEST(BackwardPlan, KeepsEveryWorkerBusy) {
     SCOPED_TRACE(workers);
     EXPECT_GT(busy_share(Mask::causal(), {8192}, 1, 8, workers), 0.95);
     EXPECT_GT(busy_share(Mask::causal(), {4000, 17, 900, 0, 2500, 130}, 2, 4, workers), 0.95);
-    EXPECT_GT(busy_share(Mask::window(int64_t{511}), {8192}, 8, 4, workers), 0.95);
+    EXPECT_GT(busy_share({.left = 511, .right = 0}, {8192}, 8, 4, workers), 0.95);
   }
 }
 
