@@ -70,11 +70,12 @@ def _slots(starts: list[int] | None, lens: list[int] | None, x: Tensor) -> list[
 def _attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Attention over [tokens, heads, width], one sequence at a time, so that none is padded."""
     q_lens, kv_lens = options["q_lens"], options["kv_lens"]
+    if not q_lens:  # With no sequences, the tensors are empty.
+        return q.new_zeros(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[:2])
     qs, ks, vs = (
-        x.transpose(0, 1)[None].split([*lens, len(x) - sum(lens)], 2)
+        x.transpose(0, 1)[None].split(lens, 2)
         for x, lens in ((q, q_lens), (k, kv_lens), (v, kv_lens))
     )
-    # The last piece holds any unused tokens, which are padding.
     sequences = [
         _Sequence(number, range(queries), range(keys))
         for number, (queries, keys) in enumerate(zip(q_lens, kv_lens, strict=True))
@@ -83,8 +84,6 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[T
         _attend(qs[each.number], ks[each.number], vs[each.number], [each], options)
         for each in sequences
     ]
-    unused = qs[-1].shape[:3]
-    results.append((q.new_zeros(*unused, v.shape[-1]), q.new_full(unused, -torch.inf)))
     out, lse = (torch.cat(parts, 2)[0].transpose(0, 1) for parts in zip(*results, strict=True))
     return out, lse
 
