@@ -47,10 +47,16 @@ def _plain(value: Any, name: str) -> Any:
     return np.from_dlpack(value).tolist() if hasattr(value, "__dlpack__") else value
 
 
-def integer(value: Any, name: str) -> int:
-    number = value if type(value) is int else _plain(value, name)
+def _as_int(value: Any, name: str) -> int:
+    """Converts an integer of any library and any size. A boolean is refused."""
+    number = _plain(value, name)
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"{name} is {number!r}; expected an integer")
+    return int(number)
+
+
+def integer(value: Any, name: str) -> int:
+    number = value if type(value) is int else _as_int(value, name)
     if not -_INT64_END <= number < _INT64_END:
         raise ValueError(f"{name} is {number}; expected an integer that fits in 64 bits")
     return int(number)
@@ -58,12 +64,10 @@ def integer(value: Any, name: str) -> int:
 
 def as_seed(value: Any) -> int:
     """Returns dropout's seed. It may use all 64 bits, as those of `torch.seed()` do."""
-    number = value if type(value) is int else _plain(value, "seed")
-    if isinstance(number, bool) or not isinstance(number, int):
-        raise TypeError(f"seed is {number!r}; expected an integer")
+    number = value if type(value) is int else _as_int(value, "seed")
     if not 0 <= number < 2 * _INT64_END:
         raise ValueError(f"seed is {number}; expected an integer from 0 to 2^64 - 1")
-    return int(number)
+    return number
 
 
 def integers(values: Any, name: str) -> list[int]:

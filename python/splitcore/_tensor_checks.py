@@ -72,6 +72,14 @@ def is_wrapper(tensor_type: Any) -> bool:
     return tensor_type.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
+def any_requires_gradients(*inputs: object) -> bool:
+    """Whether any input is a tensor that requires gradients, even while they are disabled."""
+    for x in inputs:  # noqa: SIM110 (a generator would slow a decode step)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False
+
+
 def refuse_gradients(tensor: Tensor, name: str) -> None:
     """Raises if autograd is tracking the tensor, in forward or reverse mode."""
     torch = sys.modules["torch"]

@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "attention/backward/backward_call.h"
 #include "attention/call/call_memory.h"
 #include "attention/cpu/merge_results.h"
 #include "attention/cuda/merge_results.h"
@@ -22,16 +21,10 @@ PendingMerge::PendingMerge(std::span<const PartialResult> parts) : parts_(parts)
 void PendingMerge::check_parts(CallMemory& memory) const {
   const TensorView& first = parts_.front().out;
   for (size_t index = 0; index < parts_.size(); ++index) {
-    const auto check_part = [&](const char* list, const TensorView& tensor, DType dtype,
-                                const Dims& shape) {
-      const std::string text = entry_name(list, index);
-      const Name name(text);
-      check_tensor(name, tensor, {dtype});
-      check_shape(name, tensor.shape, shape);
-      memory.add_input(name, tensor);
-    };
-    check_part("outs", parts_[index].out, first.dtype, first.shape);
-    check_part("lses", parts_[index].lse, DType::kFloat32, without_last_axis(first.shape));
+    const PartialResult& part = parts_[index];
+    check_input({entry_name("outs", index)}, part.out, {first.dtype}, first.shape, memory);
+    check_input({entry_name("lses", index)}, part.lse, {DType::kFloat32},
+                without_last_axis(first.shape), memory);
   }
 }
 

@@ -37,6 +37,22 @@ def gpu(request, monkeypatch):
     gpu.close()
 
 
+@pytest.fixture
+def fresh_sdpa_counts():
+    """Seeds PyTorch and clears the drop-in's counts. The test must leave no patch active."""
+    import torch  # Most tests need only NumPy.
+
+    from splitcore.torch import stats
+
+    torch.manual_seed(0)
+    stats(reset=True)
+    yield
+    assert (
+        torch.nn.functional.scaled_dot_product_attention
+        is torch._C._nn.scaled_dot_product_attention
+    )
+
+
 @pytest.fixture(autouse=True)
 def _restore_threads():
     before = sc.get_num_threads()

@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from splitcore import _attention, _backward
 from splitcore._graphs import outside_graphs
-from splitcore._tensor_checks import raise_traced
+from splitcore._tensor_checks import any_requires_gradients, raise_traced
 from splitcore._torch.derivatives import (
     MaybeTensors,
     are_ordinary,
@@ -48,7 +48,7 @@ def drop_in_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
 
     Under `create_graph=True`, the backward pass recomputes attention in plain PyTorch.
     """
-    if torch.is_grad_enabled() and _any_requires_gradients(q, k, v, options):
+    if torch.is_grad_enabled() and _has_learned_input(q, k, v, options):
         return _record_drop_in(q, k, v, options)
     return _attention.attention(q, k, v, **options)
 
@@ -88,13 +88,10 @@ def split(
     return tuple(_Split.apply(run, axis, x))
 
 
-def _any_requires_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
+def _has_learned_input(q: Any, k: Any, v: Any, options: Options) -> bool:
     extra = options.get("qk_extra")
     pair = extra if isinstance(extra, tuple | list) else ()
-    for x in (q, k, v, options.get("bias"), options.get("sinks"), *pair):
-        if x is not None and getattr(x, "requires_grad", False):
-            return True
-    return False
+    return any_requires_gradients(q, k, v, options.get("bias"), options.get("sinks"), *pair)
 
 
 @outside_graphs

@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import Function, forward_ad
 
+from splitcore._tensor_checks import is_wrapper
+
 MaybeTensors = Sequence[Tensor | None]
 
 
@@ -35,7 +37,7 @@ def are_ordinary(*gradients: Tensor | None) -> bool:
 def _is_wrapper(x: Tensor) -> bool:
     """Whether x's class defines its own operators. A compiler's stand-ins do not count."""
     is_stand_in = isinstance(x, FakeTensor | FunctionalTensor)
-    return not is_stand_in and torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    return not is_stand_in and is_wrapper(type(x))
 
 
 def recomputed_gradients(

@@ -90,9 +90,7 @@ def run_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
 def attention_gradients(
     results: Results, wanted: list[str], q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> Gradients:
-    options = _options(*rest)
-    options.pop("out_dtype", None)
-    return gradients_of(q, k, v, *results, options, wanted)
+    return gradients_of(q, k, v, *results, _options(*rest), wanted)
 
 
 def _allocate_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from splitcore._tensor_checks import any_requires_gradients
 from splitcore._torch.autograd import drop_in_attention
 from splitcore._torch.broadcast import (
     Shape,
@@ -27,12 +28,7 @@ from splitcore._torch.stats import count_call
 
 
 def needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or (mask is not None and mask.requires_grad)
-    )
+    return torch.is_grad_enabled() and any_requires_gradients(q, k, v, mask)
 
 
 def attend_in_training(

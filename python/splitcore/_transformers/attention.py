@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from splitcore._attention import attention
 from splitcore._graphs import outside_graphs
 from splitcore._refusals import is_refusal
+from splitcore._tensor_checks import any_requires_gradients
 from splitcore._torch.autograd import drop_in_attention
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls, empty_rows, paged
@@ -98,7 +99,7 @@ def _unfit_call(
     if type(query) is not Tensor and type(query) is not torch.nn.Parameter:
         return "tensor subclass"
     if torch.is_grad_enabled():
-        if _any_needs_gradient(options.get("scaling"), options.get("softcap")):
+        if any_requires_gradients(options.get("scaling"), options.get("softcap")):
             return "gradients"
         if not query.is_cpu and _needs_gradients(query, key, value, mask, options):
             return "device"
@@ -129,13 +130,9 @@ def _needs_gradients(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> bool:
     """Whether any input of the kernel requires a gradient."""
-    return _any_needs_gradient(
+    return any_requires_gradients(
         query, key, value, mask, options.get("position_bias"), options.get("s_aux")
     )
-
-
-def _any_needs_gradient(*inputs: object) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
 def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:

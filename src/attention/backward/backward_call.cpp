@@ -5,13 +5,6 @@
 namespace splitcore {
 namespace {
 
-void check_saved(const char* name, const TensorView& tensor, DTypes dtypes, const Dims& shape,
-                 CallMemory& memory) {
-  check_tensor(name, tensor, dtypes);
-  check_shape(name, tensor.shape, shape);
-  memory.add_input(name, tensor);
-}
-
 // Checks the array for the gradient of `input`, if there is one, and returns it as rows.
 std::optional<MutableRowArray> check_gradient(const char* name,
                                               const std::optional<MutableTensorView>& gradient,
@@ -48,14 +41,6 @@ void check_differentiable(const Inputs& inputs, Compute compute) {
 
 }  // namespace
 
-void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,
-                    CallMemory& memory) {
-  check_saved("d_out", incoming.out, {dtype}, shape, memory);
-  if (incoming.lse) {
-    check_saved("d_lse", *incoming.lse, {DType::kFloat32}, without_last_axis(shape), memory);
-  }
-}
-
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
                             const AttentionOptions& options, const PrivateInputs& more) {
@@ -86,13 +71,13 @@ BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                                 {-1, rank_of(scoring.sinks) - 1, -1, -1}, memory);
 
   const Dims shape = result_shape(inputs, forward);
-  check_saved("out", result.out, {inputs.q.data.dtype, DType::kFloat32}, shape, memory);
-  check_saved("lse", result.lse, {DType::kFloat32}, without_last_axis(shape), memory);
+  check_input("out", result.out, {inputs.q.data.dtype, DType::kFloat32}, shape, memory);
+  check_input("lse", result.lse, {DType::kFloat32}, without_last_axis(shape), memory);
   check_incoming(incoming, shape, result.out.dtype, memory);
   call.out = as_rows(result.out, axes);
   call.has_all_keys = more.has_all_keys;
   if (const auto& out_residue = more.out_residue) {
-    check_saved("out_residue", *out_residue, {DType::kBFloat16}, shape, memory);
+    check_input("out_residue", *out_residue, {DType::kBFloat16}, shape, memory);
     call.out_residue = as_rows(*out_residue, axes);
   }
   call.lse = as_rows(result.lse, axes.without_elements());

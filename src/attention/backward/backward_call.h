@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "attention/call/attention_call.h"
-#include "attention/call/call_memory.h"
 #include "splitcore/gradients.h"
 
 namespace splitcore {
@@ -53,9 +52,5 @@ struct PrivateInputs {
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
                             const OutputGradients& incoming, const Gradients& gradients,
                             const AttentionOptions& options, const PrivateInputs& more = {});
-
-// Checks the gradients that arrive at a result of this shape and dtype, and adds them as inputs.
-void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,
-                    CallMemory& memory);
 
 }  // namespace splitcore

@@ -41,21 +41,9 @@ BackwardTiling::BackwardTiling(const Tiling& forward, std::span<const OperandPai
   ranges = {strip_keys, std::max(fitting_keys / strip_keys, 1) * strip_keys};
 }
 
-void BackwardContext::read_row(const RowArray& array, RowIndex at, float* values) const {
-  const auto width = static_cast<int>(array.width);
-  forward.row_kernels.widen[encoding_of(array.dtype)]({array.row(at), 1, width},
-                                                      array.element_stride_bytes, values, width);
-}
-
-void BackwardContext::write_row(const MutableRowArray& array, RowIndex at, const float* values,
-                                float factor) const {
-  forward.row_kernels.store[encoding_of(array.dtype)](values, factor, static_cast<int>(array.width),
-                                                      array.row(at), array.element_stride_bytes);
-}
-
 void BackwardContext::write_zeros(const MutableRowArray& array, RowIndex at) const {
   static constexpr std::array<float, kMaxWidth> kZeros{};
-  write_row(array, at, kZeros.data(), 1);
+  forward.write_row(array, at, kZeros.data(), 1);
 }
 
 void BackwardContext::write_sums(const MutableRowArray& array, RowIndex at, int64_t first_column,

@@ -58,11 +58,6 @@ struct BackwardContext {
     return {range.sequence, range.kv_head, forward.sequences[range.sequence].kv_start + key};
   }
 
-  // Converts one row to float32, with zeros up to a whole vector.
-  void read_row(const RowArray& array, RowIndex at, float* values) const;
-  // Stores values * factor as one row.
-  void write_row(const MutableRowArray& array, RowIndex at, const float* values,
-                 float factor) const;
   void write_zeros(const MutableRowArray& array, RowIndex at) const;
   // Stores up to kMaxWidth sums in a row of any float dtype, from `first_column` on.
   void write_sums(const MutableRowArray& array, RowIndex at, int64_t first_column,

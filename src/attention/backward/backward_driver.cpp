@@ -11,8 +11,9 @@ void write_key(const BackwardContext& context, const KeyRange& range, int64_t ke
                const float* sums) {
   for (size_t pair = 0; pair < context.call.pairs.size(); ++pair) {
     if (const auto& gradient = context.head_gradients[pair]) {
-      context.write_row(*gradient, context.index_of(range, key),
-                        sums + context.tiling.first_column[pair], context.call.pairs[pair].scale);
+      context.forward.write_row(*gradient, context.index_of(range, key),
+                                sums + context.tiling.first_column[pair],
+                                context.call.pairs[pair].scale);
     }
   }
 }
@@ -102,7 +103,7 @@ void BackwardDriver::add_strip(const StripKeys& strip, float* key_sums) {
 // takes the high half of each float's bits, and the workspace the low half.
 void BackwardDriver::carry_sums(size_t pair, RowIndex at, const float* sums) const {
   const MutableRowArray& gradient = *context_.call.pairs[pair].d_rows;
-  if (gradient.dtype == DType::kFloat32) return context_.write_row(gradient, at, sums, 1);
+  if (gradient.dtype == DType::kFloat32) return context_.forward.write_row(gradient, at, sums, 1);
   for_each_half(gradient, context_.carried_low_halves[pair], at,
                 [sums](int64_t column, uint16_t& high, uint16_t& low) {
                   const auto bits = std::bit_cast<uint32_t>(sums[column]);
@@ -113,7 +114,8 @@ void BackwardDriver::carry_sums(size_t pair, RowIndex at, const float* sums) con
 
 void BackwardDriver::read_carried_sums(size_t pair, RowIndex at, float* sums) const {
   const MutableRowArray& gradient = *context_.call.pairs[pair].d_rows;
-  if (gradient.dtype == DType::kFloat32) return context_.read_row(read_only(gradient), at, sums);
+  if (gradient.dtype == DType::kFloat32)
+    return context_.forward.read_row(read_only(gradient), at, sums);
   for_each_half(gradient, context_.carried_low_halves[pair], at,
                 [sums](int64_t column, uint16_t high, uint16_t low) {
                   sums[column] = std::bit_cast<float>(uint32_t{high} << 16 | low);
@@ -138,7 +140,7 @@ void BackwardDriver::write_row_sums(size_t pair, const Panel& panel, Range keys)
     if (seen.count_before(keys.end) < seen.size()) {
       carry_sums(pair, at, sums);
     } else {
-      context_.write_row(*operands.d_rows, at, sums, operands.scale);
+      context_.forward.write_row(*operands.d_rows, at, sums, operands.scale);
     }
   }
 }

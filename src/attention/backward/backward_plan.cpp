@@ -94,15 +94,12 @@ Round plan_round(const Workload& workload, const MachineModel& model,
   for (size_t share = 1; share < cuts.size(); ++share) {
     const Cut to = cuts[share];
     const int64_t first_item = std::ssize(round.items);
-    for (Cut at = cuts[share - 1]; at < to; at = {at.block + 1, 0}) {
-      const Range all{0, line.unit_count(at.block)};
-      const Range units{at.unit, at.block == to.block ? to.unit : all.end};
-      round.items.push_back({ranges[at.block], line.rows_of(at.block, units)});
-      if (units == all) continue;
-      if (units.begin == 0)
-        round.merges.push_back({ranges[at.block], {round.slots(), round.slots()}});
+    line.for_each_block(cuts[share - 1], to, [&](int64_t block, Range units) {
+      round.items.push_back({ranges[block], line.rows_of(block, units)});
+      if (units == Range{0, line.unit_count(block)}) return;
+      if (units.begin == 0) round.merges.push_back({ranges[block], {round.slots(), round.slots()}});
       round.items.back().slot = static_cast<int>(round.merges.back().slots.end++);
-    }
+    });
     round.worker_items.push_back({first_item, std::ssize(round.items)});
     round.worker_costs.push_back(line.share_cost(cuts[share - 1], to));
   }

@@ -30,12 +30,6 @@ bool is_out_too_coarse(const BackwardCall& call, const Band& band) {
          (call.d_bias && call.d_bias->width == 1);
 }
 
-float sink_of(const RunContext& run, int64_t head) {
-  const auto& sinks = run.call.sinks;
-  return sinks ? read_scalar(run.row_kernels, sinks->dtype, sinks->row(0, head, 0))
-               : kMinusInfinity;
-}
-
 }  // namespace
 
 RowPreparer::RowPreparer(Arena& arena, const BackwardContext& context)
@@ -51,12 +45,12 @@ RowTerms RowPreparer::terms_from_result(QueryRow row) const {
   const auto read = [at](const RowArray& array) {
     return *reinterpret_cast<const float*>(array.row(at));
   };
-  context_.read_row(call.out, at, out_);
+  context_.forward.read_row(call.out, at, out_);
   if (call.out_residue) {
-    context_.read_row(*call.out_residue, at, d_out_);
+    context_.forward.read_row(*call.out_residue, at, d_out_);
     context_.forward.kernels.vectors.blend(out_, 1, d_out_, 1, static_cast<int>(call.out.width));
   }
-  context_.read_row(call.d_out(), at, d_out_);
+  context_.forward.read_row(call.d_out(), at, d_out_);
   const float lse = read(call.lse);
   return {.top = lse == kMinusInfinity ? -lse : lse,
           .normaliser = 1,
@@ -84,7 +78,7 @@ void RowPreparer::zero_if_no_visible_keys(QueryRow row) const {
 // that lse then covers other keys than this call's.
 void RowPreparer::replace_terms(QueryRow row, SoftmaxState state, float sum) const {
   const RunContext& run = context_.forward;
-  sum *= state.merge(SoftmaxState::from_lse(sink_of(run, row.head))).own;
+  sum *= state.merge(SoftmaxState::from_lse(run.sink_of(row.head))).own;
   RowTerms& terms = context_.terms_of(row);
   const float tolerance = std::max(std::abs(state.max), 32.0F) * 0x1p-20F;
   if (state.empty() || !(std::abs(state.lse() - terms.top) <= tolerance)) return;
@@ -137,7 +131,7 @@ void RowPreparer::prepare(const HeadRows& rows, StopCheck& stop) {
 
 // A sink is a score with no value, so its gradient is that of any score whose v is 0.
 double sink_gradient(const BackwardContext& context, int32_t head) {
-  const double sink = sink_of(context.forward, head);
+  const double sink = context.forward.sink_of(head);
   double sum = 0;
   for (int32_t sequence = 0; sequence < context.forward.call.batch; ++sequence) {
     for (int32_t query = 0; query < context.band_of(sequence).queries(); ++query) {

@@ -47,4 +47,19 @@ void check_outputs(const Outputs& outputs, const Dims& shape, std::optional<DTyp
   if (outputs.lse) check_row_output("lse", *outputs.lse, shape, memory);
 }
 
+void check_input(const Name& name, const TensorView& input, DTypes dtypes, const Dims& shape,
+                 CallMemory& memory) {
+  check_tensor(name, input, dtypes);
+  check_shape(name, input.shape, shape);
+  memory.add_input(name, input);
+}
+
+void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,
+                    CallMemory& memory) {
+  check_input("d_out", incoming.out, {dtype}, shape, memory);
+  if (incoming.lse) {
+    check_input("d_lse", *incoming.lse, {DType::kFloat32}, without_last_axis(shape), memory);
+  }
+}
+
 }  // namespace splitcore

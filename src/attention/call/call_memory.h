@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "runtime/placement.h"
-#include "splitcore/attention.h"
+#include "splitcore/gradients.h"
 
 namespace splitcore {
 
@@ -46,5 +46,13 @@ void check_row_output(const char* name, const MutableTensorView& output, const D
 // Checks `out` and `lse` for a result of `shape`. `dtype` is the inputs' dtype, if they have one.
 void check_outputs(const Outputs& outputs, const Dims& shape, std::optional<DType> dtype,
                    CallMemory& memory);
+
+// Checks an input that must have exactly this shape, and adds it.
+void check_input(const Name& name, const TensorView& input, DTypes dtypes, const Dims& shape,
+                 CallMemory& memory);
+
+// Checks the gradients that arrive at a result of this shape and dtype, and adds them as inputs.
+void check_incoming(const OutputGradients& incoming, const Dims& shape, DType dtype,
+                    CallMemory& memory);
 
 }  // namespace splitcore

@@ -4,8 +4,6 @@
 
 #include "attention/call/hooks.h"
 #include "core/stated_limits.h"
-#include "rows/encoding.h"
-#include "rows/row_reader.h"
 
 namespace splitcore {
 namespace {
@@ -13,33 +11,27 @@ namespace {
 // Writes values * factor, less the output's row, which has just been rounded from it.
 void write_residue(const RunContext& run, const MutableRowArray& residue, RowIndex at,
                    const float* values, float factor) {
-  const MutableRowArray& out = run.call.out;
-  const auto width = static_cast<int>(out.width);
   std::array<float, kMaxWidth> difference;
-  run.row_kernels.widen[encoding_of(out.dtype)]({out.row(at), 1, width}, out.element_stride_bytes,
-                                                difference.data(), kMaxWidth);
-  run.kernels.vectors.blend(difference.data(), -1, values, factor, width);
-  run.row_kernels.store[kBFloat16Row](difference.data(), 1, width, residue.row(at),
-                                      residue.element_stride_bytes);
+  run.read_row(read_only(run.call.out), at, difference.data());
+  run.kernels.vectors.blend(difference.data(), -1, values, factor, static_cast<int>(residue.width));
+  run.write_row(residue, at, difference.data(), 1);
 }
 
 // Writes values * factor to one row of the output, and that row's lse.
 void write_row(const RunContext& run, RowIndex at, SoftmaxState state, const float* values,
                float factor) {
   const AttentionCall& call = run.call;
-  const MutableRowArray& out = call.out;
-  run.row_kernels.store[encoding_of(out.dtype)](values, factor, static_cast<int>(out.width),
-                                                out.row(at), out.element_stride_bytes);
+  run.write_row(call.out, at, values, factor);
   if (call.out_residue) write_residue(run, *call.out_residue, at, values, factor);
   if (call.lse) *reinterpret_cast<float*>(call.lse->row(at)) = state.lse();
   if (call.hooks != nullptr) call.hooks->record_row(at, state);
 }
 
 // Adds the head's sink to the row's denominator.
-void add_sink(const RunContext& run, const RowArray& sinks, int64_t head, RowResult& result) {
+void add_sink(const RunContext& run, int64_t head, RowResult& result) {
   // The means are rounded first, so that a row has the same bits whether or not it was merged.
   write_means(run.row_kernels, result, run.parts.pitch, result.values);
-  const float sink = read_scalar(run.row_kernels, sinks.dtype, sinks.row(0, head, 0));
+  const float sink = run.sink_of(head);
   const float keys_sum = result.state.sum;
   const float rescale = result.state.merge(SoftmaxState::from_lse(sink)).own;
   result.state.residue *= rescale;
@@ -62,7 +54,7 @@ void finish_row(const RunContext& run, QueryRow row, RowResult result) {
     merged.add(result);
     result = merged.result(result.values);
   }
-  if (run.call.sinks) add_sink(run, *run.call.sinks, row.head, result);
+  if (run.call.sinks) add_sink(run, row.head, result);
   if (run.call.dropout) result.factor *= run.call.dropout->factor;
   write_row(run, run.index_of(row), result.state.unrounded(), result.values, result.factor);
 }

@@ -7,6 +7,8 @@
 #include "attention/cpu/merged_row.h"
 #include "attention/cpu/tiling.h"
 #include "attention/plan/passes.h"
+#include "rows/encoding.h"
+#include "rows/row_reader.h"
 
 namespace splitcore {
 
@@ -61,6 +63,25 @@ struct RunContext {
   // The row's index in q and in the output.
   RowIndex index_of(QueryRow row) const {
     return {row.sequence, row.head, sequences[row.sequence].q_start + row.query};
+  }
+
+  // Converts one row to float32, with zeros up to a whole vector.
+  void read_row(const RowArray& array, RowIndex at, float* values) const {
+    const auto width = static_cast<int>(array.width);
+    row_kernels.widen[encoding_of(array.dtype)]({array.row(at), 1, width},
+                                                array.element_stride_bytes, values, width);
+  }
+  // Stores values * factor as one row.
+  void write_row(const MutableRowArray& array, RowIndex at, const float* values,
+                 float factor) const {
+    row_kernels.store[encoding_of(array.dtype)](values, factor, static_cast<int>(array.width),
+                                                array.row(at), array.element_stride_bytes);
+  }
+
+  // A query head's sink. Without sinks it is minus infinity, which has no weight.
+  float sink_of(int64_t head) const {
+    const auto& sinks = call.sinks;
+    return sinks ? read_scalar(row_kernels, sinks->dtype, sinks->row(0, head, 0)) : kMinusInfinity;
   }
 
   // The keys that a block takes in this pass, with this run's lengths.

@@ -53,6 +53,14 @@ class Line {
   // The cost of the units of `cut.block` that come before the cut.
   virtual int64_t cost_within_block(Cut cut) const = 0;
 
+  // Calls visit(block, units) for each block that has a part between two cuts.
+  template <class Visit>
+  void for_each_block(Cut from, Cut to, const Visit& visit) const {
+    for (Cut at = from; at < to; at = {at.block + 1, 0}) {
+      visit(at.block, Range{at.unit, at.block == to.block ? to.unit : unit_count(at.block)});
+    }
+  }
+
   // The cost of the share between two cuts: its units, an item for each block that it touches, and
   // a merge for each block that it has only a part of.
   int64_t share_cost(Cut from, Cut to) const;

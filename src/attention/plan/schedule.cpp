@@ -20,21 +20,20 @@ void ScheduleBuilder::add_worker() {
 }
 
 void ScheduleBuilder::add_work(Cut from, Cut to) {
-  for (Cut at = from; at < to; at = {at.block + 1, 0}) {
-    const Range all{0, line_.unit_count(at.block)};
-    const Range units{at.unit, at.block == to.block ? to.unit : all.end};
-    const std::optional<FixedParts> parts = line_.own_parts(at.block);
+  line_.for_each_block(from, to, [&](int64_t block, Range units) {
+    const Range all{0, line_.unit_count(block)};
+    const std::optional<FixedParts> parts = line_.own_parts(block);
     if (units == all && parts) {
-      add_item(at.block, all);
+      add_item(block, all);
       schedule_.items.back().parts = parts;
     } else if (line_.units_are_items() && units.size() > 1) {
       for (int64_t unit = units.begin; unit < units.end; ++unit) {
-        add_item(at.block, {unit, unit + 1});
+        add_item(block, {unit, unit + 1});
       }
     } else {
-      add_item(at.block, units);
+      add_item(block, units);
     }
-  }
+  });
   schedule_.worker_items.back().end = std::ssize(schedule_.items);
   schedule_.worker_costs.back() += line_.share_cost(from, to);
 }

@@ -21,14 +21,7 @@ from splitcore.torch import Stats, patch, stats, unpatch
 from splitcore.torch import scaled_dot_product_attention as ours
 
 stock = functional.scaled_dot_product_attention
-
-
-@pytest.fixture(autouse=True)
-def _fresh_counts():
-    torch.manual_seed(0)
-    stats(reset=True)
-    yield
-    assert functional.scaled_dot_product_attention is stock
+pytestmark = pytest.mark.usefixtures("fresh_sdpa_counts")
 
 
 def qkv(queries=3, keys=5, width=8, dtype=torch.float32):

@@ -20,14 +20,7 @@ from splitcore.torch import scaled_dot_product_attention as ours
 stock = functional.scaled_dot_product_attention
 count_flops = partial(FlopCounterMode, display=False)
 RARELY = 1e-12  # A dropout that drops nothing, but makes PyTorch take its unfused path.
-
-
-@pytest.fixture(autouse=True)
-def _fresh_counts():
-    torch.manual_seed(0)
-    stats(reset=True)
-    yield
-    assert functional.scaled_dot_product_attention is stock
+pytestmark = pytest.mark.usefixtures("fresh_sdpa_counts")
 
 
 def qkv():

@@ -13,6 +13,7 @@ from splitcore._attention import attention
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 from splitcore._numbers import integers
+from splitcore._tensor_checks import any_requires_gradients
 from splitcore._write_kv import write_tokens
 from splitcore.compat._arguments import given_together, require_with
 from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
@@ -53,10 +54,10 @@ def flash_attn_with_kvcache(
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if x is not None and x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; expected 4 axes")
-    if alibi_slopes is not None and _any_requires_gradients(alibi_slopes):
+    if alibi_slopes is not None and any_requires_gradients(alibi_slopes):
         alibi_slopes = alibi_slopes.detach()  # flash-attn treats the slopes as constants.
     guard = None
-    if torch.is_grad_enabled() and _any_requires_gradients(
+    if torch.is_grad_enabled() and any_requires_gradients(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
     ):
         guard, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin) = detach_inputs(
@@ -110,13 +111,6 @@ def flash_attn_with_kvcache(
         return guarded(attention(q, k_cache, v_cache, **options), guard)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
     return guarded(out, guard), guarded(heads_first(lse), guard)
-
-
-def _any_requires_gradients(*inputs: object) -> bool:
-    for x in inputs:  # noqa: SIM110 (a generator would slow a decode step)
-        if x is not None and getattr(x, "requires_grad", False):
-            return True
-    return False
 
 
 def _rotate_checked(
