@@ -33,7 +33,7 @@ struct Problem {
   /// The format of k if that is quantised, or else of v. Leave it empty if neither is quantised.
   std::optional<Format> kv_format = {};
   /// The plan borrows the mask's `tree` and `keep`. Each run reads them, unless its `RunOptions`
-  /// replace them.
+  /// replace them. The plan copies the mask's `blocks`.
   Mask mask = {};
   /// The number of keys in `Inputs::shared_prefix`.
   int64_t shared_prefix_len = 0;

@@ -98,7 +98,8 @@ nb::tuple attention(nb::handle q, nb::handle k, nb::handle v, nb::handle layout,
   all.stream = as_stream(stream);
   if (plan == nullptr) {
     const NativeCall native;
-    call.run(outputs, all, options != nullptr ? options->out_residue : std::nullopt);
+    call.run(outputs, all, options != nullptr ? options->out_residue : std::nullopt,
+             partial_blocks_of(mask));
   } else {
     // The mask's tensors are borrowed again for each run, because PyTorch may have moved them.
     const RunOptions run{all.sequences,

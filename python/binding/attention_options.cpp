@@ -15,7 +15,8 @@ using Pair = std::optional<std::pair<nb::object, nb::object>>;
 
 void init_mask(BorrowedMask* self, std::optional<PerSequence> left,
                std::optional<PerSequence> right, bool top_left, PerSequence offset,
-               PerSequence prefix, nb::handle tree, nb::handle keep) {
+               PerSequence prefix, nb::handle tree, nb::handle keep, nb::handle blocks,
+               std::optional<std::pair<int64_t, int64_t>> block_size, const Pair& partial_blocks) {
   BorrowedViews views;
   Mask mask{.left = std::move(left).value_or(Mask::kUnbounded),
             .right = std::move(right).value_or(Mask::kUnbounded),
@@ -23,8 +24,15 @@ void init_mask(BorrowedMask* self, std::optional<PerSequence> left,
             .offset = std::move(offset),
             .prefix = std::move(prefix),
             .tree = views.optional_view(tree, "mask.tree"),
-            .keep = views.optional_view(keep, "mask.keep")};
-  new (self) BorrowedMask{std::move(views), std::move(mask)};
+            .keep = views.optional_view(keep, "mask.keep"),
+            .blocks = views.optional_view(blocks, "mask.blocks")};
+  if (block_size) mask.block_size = {block_size->first, block_size->second};
+  std::optional<PartialBlocks> partial;
+  if (partial_blocks) {
+    partial = {views.view(partial_blocks->first, "partial_index"),
+               views.view(partial_blocks->second, "partial_masks")};
+  }
+  new (self) BorrowedMask{std::move(views), std::move(mask), partial};
 }
 
 // Reads lengths or starts. A list is copied into `on_cpu`. A GPU tensor is borrowed as `on_gpu`,
@@ -100,7 +108,8 @@ AttentionOptions attention_options(const BorrowedOptions* options, const Borrowe
 void bind_attention_options(nb::module_& module) {
   nb::class_<BorrowedMask>(module, "Mask")
       .def("__init__", &init_mask, "left"_a.none(), "right"_a.none(), "top_left"_a, "offset"_a,
-           "prefix"_a, "tree"_a.none(), "keep"_a.none());
+           "prefix"_a, "tree"_a.none(), "keep"_a.none(), "blocks"_a.none(), "block_size"_a.none(),
+           "partial_blocks"_a.none());
   nb::class_<BorrowedOptions>(module, "Options")
       .def("__init__", &init_options, "scale"_a.none(), "bias"_a.none(), "softcap"_a.none(),
            "alibi_slopes"_a.none(), "sinks"_a.none(), "q_lens"_a.none(), "kv_lens"_a.none(),

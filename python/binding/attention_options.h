@@ -2,6 +2,7 @@
 // builds each only when a call uses it, and otherwise passes None, which arrives as a null pointer.
 #pragma once
 
+#include "attention/call/partial_blocks.h"
 #include "borrowed_views.h"
 
 namespace splitcore::binding {
@@ -12,7 +13,13 @@ using Integers = std::vector<int64_t>;
 struct BorrowedMask {
   BorrowedViews views;
   Mask mask;
+  std::optional<PartialBlocks> partial_blocks;
 };
+
+// Returns the masks of partial blocks, or null. `mask` may be null.
+inline const PartialBlocks* partial_blocks_of(const BorrowedMask* mask) {
+  return mask != nullptr && mask->partial_blocks ? &*mask->partial_blocks : nullptr;
+}
 
 // The keywords that `attention` and `Plan.run` both take, with their tensors borrowed.
 struct BorrowedOptions {

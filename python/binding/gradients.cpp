@@ -30,7 +30,7 @@ void run_attention_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle
   const Gradients targets{field(0), field(1), field(2), field(3), field(4), field(5), field(6)};
   AttentionOptions all = attention_options(options, mask);
   all.batch_invariant = batch_invariant;
-  PrivateInputs more{.has_all_keys = has_all_keys};
+  PrivateInputs more{.has_all_keys = has_all_keys, .partial_blocks = partial_blocks_of(mask)};
   if (options != nullptr) more.out_residue = options->out_residue;
   const NativeCall native;
   run_backward(check_backward(inputs, result, incoming, targets, all, more), nullptr);

@@ -85,6 +85,10 @@ class ArrayKind:
     def is_on_gpu(self, array: Array) -> bool:
         return False
 
+    def on_cpu(self, array: Array) -> Array:
+        """Returns the array, or a copy on the CPU if it is on a GPU, which waits for that GPU."""
+        return array
+
     def stream(self, array: Array) -> int:
         """Returns the handle of the current CUDA stream on the array's GPU, or 0 on the CPU."""
         return 0
@@ -171,6 +175,9 @@ class TorchKind(ArrayKind):
 
     def is_on_gpu(self, array: Array) -> bool:
         return bool(array.is_cuda)
+
+    def on_cpu(self, array: Array) -> Array:
+        return array.cpu() if array.is_cuda else array
 
     def stream(self, array: Array) -> int:
         return self._torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
@@ -269,6 +276,10 @@ def checked_tensor(tensor: ArrayT, name: str) -> ArrayT:
 
 def is_on_gpu(array: Any) -> bool:
     return kind_of(array.__class__).is_on_gpu(array)
+
+
+def on_cpu(array: Array) -> Array:
+    return kind_of(array.__class__).on_cpu(array)
 
 
 def borrow_page_table(table: Any, like: Array) -> object:

@@ -1,9 +1,11 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
 
 from splitcore import _native
-from splitcore._arrays import Array, borrow
+from splitcore._arrays import Array, borrow, on_cpu
 from splitcore._numbers import integer, integers
 
 Align = Literal["bottom_right", "top_left"]
@@ -16,8 +18,8 @@ class Mask:
 
     In a sequence of q queries and k keys, query i has the position p = i + offset, plus k - q when
     `align` is "bottom_right". It sees key j if p - left <= j <= p + right, or if j < prefix, unless
-    `tree` or `keep` is false there. `left`, `right`, `offset` and `prefix` each take one value, or
-    one for each sequence.
+    `tree`, `keep` or `blocks` is false there. `left`, `right`, `offset` and `prefix` each take one
+    value, or one for each sequence.
 
     Attributes:
         left, right: how many keys a query sees before and after its own position. None sets no
@@ -29,6 +31,10 @@ class Mask:
         tree: which of the last q keys each query sees, as in speculative decoding. It is boolean
             [batch or 1, q, q] for the longest q.
         keep: a dense boolean mask that broadcasts to [batch, q_heads, queries, keys].
+        blocks: one boolean for each block of `block_size` queries and keys. It broadcasts to
+            [batch, q_heads or kv_heads, rows, columns]. A hidden block costs nothing.
+        block_size: the queries and keys in a block, as one integer or as a pair. Any size gives
+            the right result, and multiples of 16 are fast.
     """
 
     left: PerSequence | None = None
@@ -38,6 +44,8 @@ class Mask:
     prefix: PerSequence = 0
     tree: Array | None = None
     keep: Array | None = None
+    blocks: Array | None = None
+    block_size: int | tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.align not in ("bottom_right", "top_left"):
@@ -51,6 +59,8 @@ class Mask:
                 is_one = not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
                 plain = integer(value, name) if is_one else tuple(integers(value, name))
                 object.__setattr__(self, field, plain)
+        if self.block_size is not None:
+            object.__setattr__(self, "block_size", _as_block_size(self.block_size))
 
     @classmethod
     def causal(cls, align: Align = "bottom_right") -> "Mask":
@@ -63,6 +73,46 @@ class Mask:
     ) -> "Mask":
         """Returns a sliding window. A model's "window of W" is left = W - 1."""
         return cls(left=left, right=right, align=align)
+
+
+@dataclass(frozen=True, eq=False)
+class PartialBlockMask(Mask):
+    """A block mask whose kept blocks may each have a mask of their own, as FlexAttention's do.
+
+    It is private, and only `attention` on the CPU takes it.
+
+    Attributes:
+        partial_index: int32 [batch or 1, q_heads or 1, rows, columns], with each block's index in
+            `partial_masks`, or -1 if the block has no mask.
+        partial_masks: boolean [any number, a block's queries, a block's keys].
+    """
+
+    partial_index: Array | None = None
+    partial_masks: Array | None = None
+
+
+def _as_block_size(value: Any) -> int | tuple[int, int]:
+    """Converts a block size of any library's integers to an int or a pair of ints."""
+    name = "mask.block_size"
+    if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) == 0:
+        return integer(value, name)
+    sizes = integers(value, name)
+    if len(sizes) != 2:
+        raise ValueError(f"{name} is {sizes}; expected one integer, or a pair (queries, keys)")
+    return sizes[0], sizes[1]
+
+
+def block_size_of(mask: Mask) -> tuple[int, int] | None:
+    """Returns the queries and the keys in one of the mask's blocks."""
+    size = mask.block_size
+    return (size, size) if isinstance(size, int) else size
+
+
+def with_own_blocks(mask: Mask) -> Mask:
+    """Returns the mask with a NumPy copy of its blocks, which must have been checked."""
+    blocks = on_cpu(mask.blocks)
+    copy = np.array(blocks if isinstance(blocks, np.ndarray) else np.from_dlpack(blocks))
+    return replace(mask, blocks=copy)
 
 
 def borrow_mask(mask: Mask) -> _native.Mask:
@@ -79,4 +129,11 @@ def borrow_mask(mask: Mask) -> _native.Mask:
         mask.prefix,
         None if mask.tree is None else borrow(mask.tree, "mask.tree"),
         None if mask.keep is None else borrow(mask.keep, "mask.keep"),
+        None if mask.blocks is None else borrow(on_cpu(mask.blocks), "mask.blocks"),
+        None if mask.block_size is None else block_size_of(mask),
+        _borrow_partial_blocks(mask) if isinstance(mask, PartialBlockMask) else None,
     )
+
+
+def _borrow_partial_blocks(mask: PartialBlockMask) -> tuple[object, object]:
+    return borrow(mask.partial_index, "partial_index"), borrow(mask.partial_masks, "partial_masks")

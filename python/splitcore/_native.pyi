@@ -62,6 +62,9 @@ class Mask:
         prefix: _PerSequence,
         tree: object,
         keep: object,
+        blocks: object,
+        block_size: tuple[int, int] | None,
+        partial_blocks: tuple[object, object] | None,
     ) -> None: ...
 
 class Options:

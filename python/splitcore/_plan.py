@@ -16,7 +16,7 @@ from splitcore._call import (
     default_seed,
 )
 from splitcore._graphs import outside_graphs
-from splitcore._mask import Mask, borrow_mask
+from splitcore._mask import Mask, borrow_mask, with_own_blocks
 from splitcore._numbers import integer, integers
 from splitcore._quantized import Format, Layout, data_of
 
@@ -217,7 +217,7 @@ def plan(
         dtype: the dtype of the unquantised inputs.
         kv_format: the quantised format of k, or of v if only v is quantised. None if neither is.
         mask: the mask of every run. The plan refers to its `tree` and `keep`, and reads them at
-            each run.
+            each run. It copies its `blocks`.
         shared_prefix_len: the number of keys in the runs' `shared_prefix`.
         batch_invariant: see `attention`.
         device: where the runs' arrays will be: "cpu", "cuda", or a GPU such as "cuda:1".
@@ -251,6 +251,8 @@ def plan(
         cuda=device_type == "cuda",
         gpu=None if index is None else int(index),
     )
+    if mask is not None and mask.blocks is not None:
+        arguments["mask"] = with_own_blocks(mask)  # For copies and pickles of the plan.
     return Plan(native, arguments)
 
 

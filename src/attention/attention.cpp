@@ -2,6 +2,7 @@
 // cuda/).
 #include "attention/attention.h"
 
+#include "attention/call/check_blocks.h"
 #include "attention/call/check_call.h"
 #include "attention/call/check_problem.h"
 #include "attention/last_plan.h"
@@ -14,7 +15,8 @@ PendingAttention::PendingAttention(const Inputs& inputs)
 Dims PendingAttention::output_shape() const { return result_shape(inputs_, call_); }
 
 void PendingAttention::run(const Outputs& outputs, const AttentionOptions& options,
-                           const std::optional<MutableTensorView>& out_residue) {
+                           const std::optional<MutableTensorView>& out_residue,
+                           const PartialBlocks* partial_blocks) {
   CallMemory memory("q", inputs_.q.data);
   if (out_residue) {
     check_tensor("out_residue", *out_residue, {DType::kBFloat16});
@@ -22,7 +24,8 @@ void PendingAttention::run(const Outputs& outputs, const AttentionOptions& optio
     memory.add_output("out_residue", *out_residue);
     call_.out_residue = as_rows(*out_residue, AxisOrder::of(inputs_.layout));
   }
-  check_options(inputs_, outputs, {options.sequences, options.mask, options.scoring}, memory,
+  check_options(inputs_, outputs,
+                {options.sequences, {options.mask, partial_blocks}, options.scoring}, memory,
                 call_);
   plan_of_call(call_, options)->run(call_, {}, options.executor, options.stream);
 }
@@ -45,6 +48,9 @@ void PendingAttention::run(const AttentionPlan& plan, const Outputs& outputs,
   check_options(inputs_, outputs,
                 {options.sequences, mask, options.scoring, {problem.q_lens, problem.kv_lens}},
                 memory, call_);
+  if (const BlockMask* blocks = plan.blocks()) {
+    check_blocks_fit(blocks->shape(), blocks->size(), call_);
+  }
   plan.run(call_, options.workspace, options.executor, options.stream);
 }
 

@@ -18,7 +18,8 @@ class PendingAttention {
   // Each of these checks the other arguments and runs the call, as `attention` or `Plan::run` does.
   // `out_residue` is bfloat16 and shaped like the result: see `AttentionCall::out_residue`.
   void run(const Outputs& outputs, const AttentionOptions& options,
-           const std::optional<MutableTensorView>& out_residue = {});
+           const std::optional<MutableTensorView>& out_residue = {},
+           const PartialBlocks* partial_blocks = nullptr);
   void run(const AttentionPlan& plan, const Outputs& outputs, const RunOptions& options);
 
  private:

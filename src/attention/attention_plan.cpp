@@ -24,11 +24,15 @@ std::vector<Band> bands_of(const Problem& problem) {
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(Problem problem, Device device, int workers)
+AttentionPlan::AttentionPlan(Problem problem, Device device, int workers,
+                             std::unique_ptr<const BlockMask> blocks)
     : problem_(std::move(problem)),
+      blocks_(std::move(blocks)),
       shape_(HeadShape::of(problem_)),
       bands_(bands_of(problem_)),
-      device_plan_(plan_for_device(device, workers)) {}
+      device_plan_(plan_for_device(device, workers)) {
+  problem_.mask.blocks.reset();
+}
 
 // Sets `model_` and `passes_`, and returns the device's part.
 std::variant<CpuPlan, cuda::GpuPlan> AttentionPlan::plan_for_device(Device device, int workers) {
@@ -37,7 +41,8 @@ std::variant<CpuPlan, cuda::GpuPlan> AttentionPlan::plan_for_device(Device devic
     passes_ = plan_passes(workload(), problem_.shared_prefix_len, model_);
     return cuda::list_tasks(passes_, model_);
   }
-  const Tiling tiling(active_set(), shape_);
+  Tiling tiling(active_set(), shape_);
+  if (blocks_) tiling.shorten_segments_for(blocks_->planned_grid().size.keys);
   model_ = tiling.machine_model(workers);
   passes_ = plan_passes(workload(), problem_.shared_prefix_len, model_);
   return CpuPlan(tiling, passes_, std::ssize(bands_));
@@ -50,7 +55,9 @@ std::shared_ptr<const AttentionPlan> AttentionPlan::from_user(Problem problem,
   const int workers = options.workers                   ? static_cast<int>(*options.workers)
                       : options.device == Device::kCuda ? cuda::usual_workers(options.gpu)
                                                         : get_num_threads();
-  return std::make_shared<const AttentionPlan>(std::move(problem), options.device, workers);
+  auto blocks = problem.mask.blocks ? std::make_unique<const BlockMask>(problem) : nullptr;
+  return std::make_shared<const AttentionPlan>(std::move(problem), options.device, workers,
+                                               std::move(blocks));
 }
 
 void AttentionPlan::run(const AttentionCall& call, std::span<std::byte> workspace,
@@ -77,7 +84,7 @@ bool AttentionPlan::is_plan_of(const AttentionCall& call, bool batch_invariant, 
 }
 
 Workload AttentionPlan::workload() const {
-  return {bands_, shape_.kv_heads, shape_.group, problem_.batch_invariant};
+  return {bands_, shape_.kv_heads, shape_.group, problem_.batch_invariant, blocks()};
 }
 
 Device AttentionPlan::device() const {

@@ -15,12 +15,14 @@ namespace splitcore {
 // A problem, the division of its work between workers, and what the CPU or a GPU needs to run it.
 // The public `Plan` points to one of these, and a call without a plan makes one for itself.
 //
-// A plan is immutable. It owns all that it keeps, except that the tensors in its problem's mask are
-// the caller's.
+// A plan is immutable. It owns all that it keeps, except that the `tree` and `keep` of its
+// problem's mask are the caller's.
 class AttentionPlan {
  public:
-  // The problem must have passed `check_problem`, or come from a checked call.
-  AttentionPlan(Problem problem, Device device, int workers);
+  // The problem must have passed `check_problem`, or come from a checked call. `blocks` takes the
+  // place of the blocks in the problem's mask, which the plan does not keep.
+  AttentionPlan(Problem problem, Device device, int workers,
+                std::unique_ptr<const BlockMask> blocks = nullptr);
 
   // Checks a user's problem and options, and plans them.
   static std::shared_ptr<const AttentionPlan> from_user(Problem problem,
@@ -30,10 +32,11 @@ class AttentionPlan {
   void run(const AttentionCall& call, std::span<std::byte> workspace, Executor* executor,
            CudaStream stream) const;
 
-  // Whether planning this call now would give this very plan.
+  // Whether planning this call now would give this very plan. Neither may have a block mask.
   bool is_plan_of(const AttentionCall& call, bool batch_invariant, int workers) const;
 
   const Problem& problem() const { return problem_; }
+  const BlockMask* blocks() const { return blocks_.get(); }  // Null without a block mask.
   const HeadShape& shape() const { return shape_; }
   // The problem as the planner takes it. The result borrows from this plan.
   Workload workload() const;
@@ -53,6 +56,7 @@ class AttentionPlan {
   std::variant<CpuPlan, cuda::GpuPlan> plan_for_device(Device device, int workers);
 
   Problem problem_;
+  std::unique_ptr<const BlockMask> blocks_;
   HeadShape shape_;
   std::vector<Band> bands_;
   // `plan_for_device` sets the next two while it makes `device_plan_`, so they must come before it.

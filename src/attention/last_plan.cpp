@@ -44,6 +44,12 @@ std::shared_ptr<const AttentionPlan> plan_of_call(const AttentionCall& call,
   }
   const int workers = call.device == Device::kCuda ? cuda::usual_workers(call.gpu)
                                                    : usual_workers(options.executor);
+  // Comparing a block mask with the last one would take as long as planning does.
+  if (call.mask->blocks) {
+    return std::make_shared<const AttentionPlan>(problem_of(call, options.batch_invariant),
+                                                 call.device, workers,
+                                                 std::make_unique<const BlockMask>(call));
+  }
   if (last_plan && last_plan->is_plan_of(call, options.batch_invariant, workers)) return last_plan;
 
   auto plan = std::make_shared<const AttentionPlan>(problem_of(call, options.batch_invariant),

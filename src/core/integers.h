@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <span>
 
@@ -28,6 +29,15 @@ SPLITCORE_HOST_DEVICE constexpr Integer ceil_div(Integer value, int64_t divisor)
 template <class Integer>
 SPLITCORE_HOST_DEVICE constexpr Integer round_up(Integer value, int64_t multiple) {
   return static_cast<Integer>(ceil_div(value, multiple) * multiple);
+}
+
+// The index of the lowest bit that is set. `bits` must not be 0.
+SPLITCORE_HOST_DEVICE inline int lowest_set_bit(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffsll(static_cast<long long>(bits)) - 1;
+#else
+  return std::countr_zero(bits);
+#endif
 }
 
 constexpr int64_t product(std::span<const int64_t> values) {

@@ -70,6 +70,9 @@ void drop_empty_items(Schedule& schedule) {
 std::string describe_on_ascend(const AttentionPlan& plan, const Machine& machine,
                                Partitioner partitioner) {
   const Problem& problem = plan.problem();
+  if (plan.blocks() != nullptr) {
+    fail("mask.blocks is given; expected none, as Ascend's planner has no such mask");
+  }
   for (int64_t sequence = 0; sequence < std::ssize(problem.q_lens); ++sequence) {
     if (const int64_t prefix = value_for(problem.mask.prefix, sequence); prefix != 0) {
       fail("mask.prefix is ", prefix, "; expected 0, as Ascend's planner has no such mask");

@@ -39,7 +39,8 @@ void write_mask_field(std::ostream& json, const PerSequence& field, bool may_be_
   values != nullptr ? write_list(json, {0, std::ssize(*values)}, write_value) : write_value(0);
 }
 
-void write_problem(std::ostream& json, const Problem& problem) {
+void write_problem(std::ostream& json, const AttentionPlan& plan) {
+  const Problem& problem = plan.problem();
   const Mask& mask = problem.mask;
   write_integers(json << R"({"q_lens":)", problem.q_lens);
   write_integers(json << R"(,"kv_lens":)", problem.kv_lens);
@@ -58,6 +59,9 @@ void write_problem(std::ostream& json, const Problem& problem) {
   write_mask_field(json << R"(,"right":)", mask.right, true);
   write_mask_field(json << R"(,"offset":)", mask.offset, false);
   write_mask_field(json << R"(,"prefix":)", mask.prefix, false);
+  if (const BlockMask* blocks = plan.blocks()) {
+    write_integers(json << R"(,"block_size":)", {blocks->size().queries, blocks->size().keys});
+  }
   json << R"(,"align":")" << (mask.align == Align::kTopLeft ? "top_left" : "bottom_right")
        << R"("}})";
 }
@@ -65,7 +69,8 @@ void write_problem(std::ostream& json, const Problem& problem) {
 void write_block_fields(std::ostream& json, const RowBlock& block) {
   json << R"("sequence":)" << block.sequence << R"(,"kv_heads":)"
        << Range{block.first_head, block.first_head + block.heads} << R"(,"rows":)"
-       << Range{block.first_row, block.first_row + block.rows};
+       << Range{block.first_row, block.row(block.rows - 1) + 1};
+  if (block.row_step != 1) json << R"(,"row_step":)" << block.row_step;
 }
 
 void write_item(std::ostream& json, const AttentionPlan& plan, const Shares& shares,
@@ -112,7 +117,7 @@ std::ostringstream json_stream() {
 
 void write_plan_fields(std::ostream& json, const AttentionPlan& plan, const Shares& shares) {
   const Passes& passes = shares.passes;
-  write_problem(json << R"("problem":)", plan.problem());
+  write_problem(json << R"("problem":)", plan);
   write_schedule_fields(json << ',', plan, shares, passes.main);
   write_list(json << R"(,"pooled":{"queries":)", {0, std::ssize(passes.cascade_queries)},
              [&](int64_t index) {

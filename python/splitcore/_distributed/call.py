@@ -135,7 +135,7 @@ def run_over_shares(
         if "sinks" in wanted:
             options = options | {"sinks": as_values(given_sinks, "sinks")}
         mask = Mask() if options["mask"] is None else options["mask"]
-        for name in ("tree", "keep"):
+        for name in ("tree", "keep", "blocks"):
             if getattr(mask, name, None) is not None:
                 raise ValueError(f"mask.{name} was given; expected only a band and a prefix")
         facts = check_call(q, k, v, layout, options)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from splitcore import _native
-from splitcore._mask import Mask
+from splitcore._mask import Mask, PartialBlockMask, block_size_of
 from splitcore._torch.saved_call import Options
 
 
@@ -108,6 +108,8 @@ def _attend(
     bias = None if options["bias"] is None else own_part(options["bias"])
     if mask.keep is not None:
         seen = seen & own_part(mask.keep)
+    if mask.blocks is not None:
+        seen = seen & own_part(_kept_by_blocks(mask, heads, queries, shape[3]))
     if bias is not None:
         seen = seen & (bias != -torch.inf)
 
@@ -170,7 +172,7 @@ def _diagonals(mask: Mask, sequence: _Sequence) -> tuple[Tensor, int]:
 
 
 def _visible(mask: Mask, sequence: _Sequence) -> Tensor:
-    """Returns which keys each query sees, apart from `mask.keep`, as [1, queries, keys]."""
+    """Returns which keys each query sees, apart from `keep` and `blocks`, as [1, queries, keys]."""
     ahead, position = _diagonals(mask, sequence)
     _, queries, keys = ahead.shape
     left, right = _field(mask, "left", sequence), _field(mask, "right", sequence)
@@ -184,6 +186,26 @@ def _visible(mask: Mask, sequence: _Sequence) -> Tensor:
         drafted = min(queries, keys)
         seen[..., keys - drafted :] &= tree[:queries, queries - drafted : queries]
     return seen
+
+
+def _kept_by_blocks(mask: Mask, heads: int, queries: int, keys: int) -> Tensor:
+    """Returns the dense mask that `mask.blocks` stands for, with any masks of partial blocks."""
+    block_queries, block_keys = block_size_of(mask) or (1, 1)
+    query, key = torch.arange(queries, device="cpu")[:, None], torch.arange(keys, device="cpu")
+
+    def by_token(of_blocks: Tensor) -> Tensor:
+        x = of_blocks[(None,) * (4 - of_blocks.ndim)]
+        rows = (query // block_queries).clamp(max=x.shape[2] - 1)  # An axis of 1 broadcasts.
+        x = x[:, :, rows, (key // block_keys).clamp(max=x.shape[3] - 1)]
+        return x if x.shape[1] == 1 else x.repeat_interleave(heads // x.shape[1], 1)
+
+    kept = by_token(mask.blocks)
+    if isinstance(mask, PartialBlockMask) and len(mask.partial_masks) > 0:
+        index = by_token(mask.partial_index)
+        kept = kept & (
+            mask.partial_masks[index, query % block_queries, key % block_keys] | (index < 0)
+        )
+    return kept
 
 
 def _distances(mask: Mask, sequence: _Sequence) -> Tensor:

@@ -25,6 +25,8 @@ Options = dict[str, Any]
 # The tensors that have gradients, named as in `Gradients`, and then those that are constants.
 INPUTS = ("q", "k", "v", "bias", "sinks", "q_extra", "k_extra")
 _NAMES = (*INPUTS[:5], "qk_extra[0]", "qk_extra[1]", "alibi_slopes", "mask.tree", "mask.keep")
+# A call with a block mask has more constants after those: the first of these fields, or all three.
+_BLOCK_FIELDS = ("blocks", "partial_index", "partial_masks")
 
 _NOT_SETTINGS = frozenset(
     ("bias", "sinks", "qk_extra", "alibi_slopes", "return_lse", "out", "out_dtype")
@@ -69,17 +71,22 @@ def take_apart(q: Any, k: Any, v: Any, options: Options) -> tuple[list[Tensor | 
         None if x is None and name not in ("k", "v") else _saveable(x, name)
         for x, name in zip(arrays, _NAMES, strict=True)
     ]
+    if getattr(mask, "blocks", None) is not None:
+        fields = [name for name in _BLOCK_FIELDS if hasattr(mask, name)]
+        tensors += [_saveable(getattr(mask, name), f"mask.{name}") for name in fields]
+        settings["mask"] = replace(settings["mask"], **dict.fromkeys(fields))
     return tensors, settings
 
 
 def put_together(tensors: Sequence[Any], settings: Options) -> tuple[Any, Any, Any, Options]:
     """The inverse of `take_apart`. Returns q, k, v and the keywords."""
-    q, k, v, bias, sinks, q_extra, k_extra, slopes, tree, keep = tensors
+    q, k, v, bias, sinks, q_extra, k_extra, slopes, tree, keep, *blocks = tensors
     options = {**settings, "bias": bias, "sinks": sinks, "alibi_slopes": slopes}
     if q_extra is not None:
         options["qk_extra"] = q_extra, k_extra
-    if tree is not None or keep is not None:
-        options["mask"] = replace(settings["mask"], tree=tree, keep=keep)
+    if tree is not None or keep is not None or blocks:
+        block_fields = dict(zip(_BLOCK_FIELDS, blocks, strict=False))
+        options["mask"] = replace(settings["mask"], tree=tree, keep=keep, **block_fields)
     return q, k, v, options
 
 

@@ -82,7 +82,8 @@ BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,
   }
   call.lse = as_rows(result.lse, axes.without_elements());
   if (incoming.lse) call.d_lse = as_rows(*incoming.lse, axes.without_elements());
-  check_input_options(inputs, {options.sequences, options.mask, scoring}, memory, forward);
+  check_input_options(inputs, {options.sequences, {options.mask, more.partial_blocks}, scoring},
+                      memory, forward);
 
   call.pairs = {{forward.q.data, forward.own.k.data, forward.scale, d_q, d_k},
                 {as_rows(incoming.out, axes), forward.own.v.data, 1, std::nullopt, d_v}};

@@ -47,6 +47,7 @@ struct PrivateInputs {
   std::optional<TensorView> out_residue = {};  // See `AttentionCall::out_residue`.
   // False if k and v are only some of the keys that `out` and `lse` cover, as in ring attention.
   bool has_all_keys = true;
+  const PartialBlocks* partial_blocks = nullptr;
 };
 
 BackwardCall check_backward(const Inputs& inputs, const PartialResult& result,

@@ -34,12 +34,23 @@ struct RowTerms {
   float d_lse;
 };
 
+// The keys that the band and any block mask show to at least one of some rows.
+struct SeenByRows {
+  KeySet in_band;
+  KeptKeys kept;
+
+  bool has_any(Range keys) const { return kept.keeps_any(in_band.within(keys)); }
+  // Shortens `keys` at both ends, to about its first and last key that are seen.
+  Range trim(Range keys) const { return kept.trim(in_band.trim(keys)); }
+};
+
 // The state that is common to all the tasks of a backward pass.
 struct BackwardContext {
   const BackwardCall& call;
   const RunContext& forward;
   const BackwardTiling& tiling;
   const BackwardProducts& products;
+  const BlockMask* blocks;        // Null without a block mask.
   RowTerms* row_terms = nullptr;  // One for each row of `out`.
   // For each pair with a 16-bit `d_rows`: see `BackwardDriver::carry_sums`.
   std::array<MutableRowArray, kMostPairs> carried_low_halves{};
@@ -53,6 +64,18 @@ struct BackwardContext {
     return row_terms[(outer * call.out.heads + at.head) * call.out.tokens + at.slot];
   }
   const Band& band_of(int64_t sequence) const { return forward.sequences[sequence].band; }
+  SeenByRows keys_seen_by(const RowRectangle& rows) const {
+    return {band_of(rows.sequence).coverage(rows.queries).by_any, forward.kept_for(rows)};
+  }
+  // The query heads that read a range's keys.
+  Range heads_of(const KeyRange& range) const {
+    return {range.kv_head * forward.call.group, (range.kv_head + 1) * forward.call.group};
+  }
+  // How many query heads of a group share a row block in this sequence.
+  int64_t heads_together(int64_t sequence) const {
+    const int64_t group = forward.call.group;
+    return blocks != nullptr ? blocks->heads_together(group, band_of(sequence).queries()) : group;
+  }
   // The index in k and v of a range's key.
   RowIndex index_of(const KeyRange& range, int64_t key) const {
     return {range.sequence, range.kv_head, forward.sequences[range.sequence].kv_start + key};

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
+
+#include "attention/backward/item_rows.h"
+#include "core/stated_limits.h"
 
 namespace splitcore {
 namespace {
@@ -132,12 +136,13 @@ void BackwardDriver::write_row_sums(size_t pair, const Panel& panel, Range keys)
   for (int index = 0; index < panel.used_rows; ++index, sums += packed.pitch()) {
     const QueryRow row = panel.rows[index];
     const RowIndex at = context_.forward.index_of(row);
-    const KeySet seen = context_.band_of(row.sequence).coverage({row.query, row.query + 1}).by_any;
-    if (seen.count_before(keys.begin) > 0) {
+    const SeenByRows seen = context_.keys_seen_by(RowRectangle::of(row));
+    if (!seen.has_any(keys)) continue;  // The row only shares a row block with some that do.
+    if (seen.has_any({0, keys.begin})) {
       read_carried_sums(pair, at, carried_row_);
       context_.forward.kernels.vectors.blend(sums, 1, carried_row_, 1, operands.width());
     }
-    if (seen.count_before(keys.end) < seen.size()) {
+    if (seen.has_any({keys.end, kMaxTokens})) {
       carry_sums(pair, at, sums);
     } else {
       context_.forward.write_row(*operands.d_rows, at, sums, operands.scale);
@@ -145,15 +150,9 @@ void BackwardDriver::write_row_sums(size_t pair, const Panel& panel, Range keys)
   }
 }
 
-HeadRows BackwardDriver::block_from(const BackwardItem& item, int64_t first_row) const {
-  const int64_t group = context_.forward.call.group;
-  return {item.range.sequence, item.range.kv_head * group, group,
-          intersect(item.rows, {first_row, first_row + context_.tiling.block_rows})};
-}
-
 // Lists what is read and written between this row block's arithmetic and the next's, in that order.
 void BackwardDriver::list_upcoming(const BackwardItem& item, const HeadRows& block,
-                                   const BackwardItem* next) {
+                                   const HeadRows& next_block, const BackwardItem* next) {
   UpcomingRows& upcoming = tiles_.upcoming();
   const auto add_rows = [&](const auto& array, const HeadRows& rows) {
     upcoming.add(array, rows.rows.size(),
@@ -168,15 +167,15 @@ void BackwardDriver::list_upcoming(const BackwardItem& item, const HeadRows& blo
   for (const OperandPair& pair : pairs) {
     if (pair.d_rows) add_rows(*pair.d_rows, block);
   }
-  if (block.rows.end < item.rows.end) {
-    for (const OperandPair& pair : pairs) add_rows(pair.of_rows, block_from(item, block.rows.end));
+  if (!next_block.rows.empty()) {
+    for (const OperandPair& pair : pairs) add_rows(pair.of_rows, next_block);
   } else if (next != nullptr) {
     for (const auto& gradient : context_.head_gradients) {
       if (gradient && item.slot == BackwardItem::kNoSlot) add_keys(*gradient, item.range);
     }
     for (const OperandPair& pair : pairs) add_keys(pair.of_keys, next->range);
-    for (const OperandPair& pair : pairs)
-      add_rows(pair.of_rows, block_from(*next, next->rows.begin));
+    const HeadRows first_block = ItemRows(context_, *next).first();
+    for (const OperandPair& pair : pairs) add_rows(pair.of_rows, first_block);
   }
   upcoming.spread_over(2 * std::ssize(tiles_.panels()) *
                        std::max<int64_t>(tiles_.visible_strips(), 1));
@@ -192,12 +191,14 @@ void BackwardDriver::run(const BackwardItem& item, const BackwardItem* next, flo
     return key_sums + (key - range.keys.begin) * tiling.key_sums_pitch;
   };
   std::fill(key_sums, sums_of(range.keys.end), 0.0F);
-  if (!item.rows.empty()) tiles_.load_keys(range);
+  const ItemRows rows(context_, item);
+  HeadRows next_block = rows.first();
+  if (!next_block.rows.empty()) tiles_.load_keys(range, rows.rectangle());
 
-  for (int64_t first = item.rows.begin; first < item.rows.end; first += tiling.block_rows) {
-    const HeadRows block = block_from(item, first);
+  while (!next_block.rows.empty()) {
+    const HeadRows block = std::exchange(next_block, rows.after(next_block));
     tiles_.load_rows(block);
-    list_upcoming(item, block, next);
+    list_upcoming(item, block, next_block, next);
     tiles_.for_each_strip(
         stop, [&](const StripKeys& strip) { add_strip(strip, sums_of(strip.keys.begin)); });
     if (stop.stopped()) return;

@@ -18,8 +18,8 @@ class BackwardDriver {
   void run(const BackwardItem& item, const BackwardItem* next, float* slots, StopCheck& stop);
 
  private:
-  HeadRows block_from(const BackwardItem& item, int64_t first_row) const;
-  void list_upcoming(const BackwardItem& item, const HeadRows& block, const BackwardItem* next);
+  void list_upcoming(const BackwardItem& item, const HeadRows& block, const HeadRows& next_block,
+                     const BackwardItem* next);
   void add_strip(const StripKeys& strip, float* key_sums);
   void clear_tiles(Range keys, Range rows);
   void carry_sums(size_t pair, RowIndex at, const float* sums) const;

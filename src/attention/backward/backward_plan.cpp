@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "attention/backward/kept_rows.h"
 #include "attention/plan/partition.h"
 #include "attention/plan/schedule.h"
 #include "core/check.h"
@@ -28,8 +29,10 @@ class RoundLine final : public Line {
         model_(model),
         ranges_(ranges) {
     Charges charges;
-    for (const KeyRange& range : ranges) {
-      if (range.kv_head == 0) charges = charges_of(range);
+    for (int64_t block = 0; block < std::ssize(ranges); ++block) {
+      const KeyRange& range = ranges[block];
+      if (workload.blocks != nullptr) kept_.emplace_back(workload, range, queries_seeing(range));
+      if (range.kv_head == 0 || workload.blocks != nullptr) charges = charges_of(block);
       charge_next(charges);
     }
   }
@@ -42,12 +45,16 @@ class RoundLine final : public Line {
   }
 
   int64_t cost_within_block(Cut cut) const override {
-    return cut.unit == 0 ? 0 : cost_of(ranges_[cut.block], rows_of(cut.block, {0, cut.unit}));
+    return cut.unit == 0 ? 0 : cost_of(cut.block, rows_of(cut.block, {0, cut.unit}));
   }
 
  private:
+  Range queries_seeing(const KeyRange& range) const {
+    return workload_.sequences[range.sequence].queries_seeing(range.keys);
+  }
+
   Range rows_seeing(const KeyRange& range) const {
-    const Range queries = workload_.sequences[range.sequence].queries_seeing(range.keys);
+    const Range queries = queries_seeing(range);
     if (queries.empty()) return {};
     return {queries.begin * workload_.group, queries.end * workload_.group};
   }
@@ -56,8 +63,10 @@ class RoundLine final : public Line {
     return workload_.batch_invariant ? std::max<int64_t>(all_rows.size(), 1) : model_.panel_rows;
   }
 
-  // `rows` must begin with a query's first row.
-  int64_t cost_of(const KeyRange& range, Range rows) const {
+  // `rows` must begin with the block's first row.
+  KeptRows::Work work_of(int64_t block, Range rows) const {
+    if (workload_.blocks != nullptr) return kept_[block].before(rows.end);
+    const KeyRange& range = ranges_[block];
     const Band band = workload_.sequences[range.sequence].from_key(range.keys.begin);
     const auto pairs_of = [&](Range queries, int64_t rows_each) {
       return static_cast<double>(band.pairs_before(queries, range.keys.end) * rows_each);
@@ -66,16 +75,22 @@ class RoundLine final : public Line {
     const Range whole{rows.begin / group, rows.end / group};
     const double pairs =
         pairs_of(whole, 1) * group + pairs_of({whole.end, whole.end + 1}, rows.end % group);
+    return {pairs, static_cast<double>(rows.size())};
+  }
+
+  int64_t cost_of(int64_t block, Range rows) const {
+    const KeptRows::Work work = work_of(block, rows);
     const double ns =
-        kBackwardWork * (pairs * model_.prefill.pair_ns + rows.size() * model_.item_row_ns);
+        kBackwardWork * (work.pairs * model_.prefill.pair_ns + work.rows * model_.item_row_ns);
     return static_cast<int64_t>(std::min(ns, 0x1p61));  // `Line` refuses a cost as large as that.
   }
 
-  Charges charges_of(const KeyRange& range) const {
+  Charges charges_of(int64_t block) const {
+    const KeyRange& range = ranges_[block];
     const Range rows = rows_seeing(range);
     const double keys_ns = range.keys.size() * model_.prefill.key_ns;
     return {.units = ceil_div(rows.size(), unit_rows(rows)),
-            .all_units = cost_of(range, rows),
+            .all_units = cost_of(block, rows),
             .item = static_cast<int64_t>(model_.item_ns + kItemKeyWork * keys_ns),
             .merge = static_cast<int64_t>(model_.merge_ns + kMergeKeyWork * keys_ns)};
   }
@@ -83,6 +98,7 @@ class RoundLine final : public Line {
   const Workload& workload_;
   const MachineModel& model_;
   std::span<const KeyRange> ranges_;
+  std::vector<KeptRows> kept_;  // For each block, if there is a block mask.
 };
 
 Round plan_round(const Workload& workload, const MachineModel& model,

@@ -30,7 +30,7 @@ struct BackwardItem {
   static constexpr int kNoSlot = -1;
 
   KeyRange range;
-  Range rows;  // As `RowBlock` counts them. Each of them sees some of the keys.
+  Range rows;  // As `RowBlock` counts them. The band shows each of them some of the keys.
   // The slot for the keys' sums. With kNoSlot, the item has all rows that see the keys, and writes
   // the keys' gradients itself.
   int slot = kNoSlot;

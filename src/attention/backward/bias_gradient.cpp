@@ -90,7 +90,9 @@ void BiasSummer::add_head(const BiasPatches::Patch& patch, int32_t sequence, int
     const Range some_keys = intersect(keys, {key, key + patches_.columns});
     const Range seeing = intersect(queries, place.band.queries_seeing(some_keys));
     if (seeing.empty() || stop.stopped()) continue;
-    tiles_.load_keys({sequence, static_cast<int32_t>(head / call.group), some_keys});
+    const RowRectangle rows{sequence, {head, head + 1}, seeing};
+    if (!context_.keys_seen_by(rows).has_any(some_keys)) continue;
+    tiles_.load_keys({sequence, static_cast<int32_t>(head / call.group), some_keys}, rows);
     for (int64_t query = seeing.begin; query < seeing.end; query += patches_.rows) {
       tiles_.load_rows({sequence, head, 1, intersect(seeing, {query, query + patches_.rows})});
       tiles_.for_each_strip(stop, [&](const StripKeys& strip) {

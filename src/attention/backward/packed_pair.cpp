@@ -41,11 +41,26 @@ PackedPair::PackedPair(Arena& arena, const BackwardContext& context, const Opera
   }
 }
 
-RowList PackedPair::stage(const RowArray& array, const RowList& rows) const {
-  context_.forward.row_kernels.widen[encoding_of(array.dtype)](rows, array.element_stride_bytes,
-                                                               staged_, pitch_);
-  return {reinterpret_cast<const std::byte*>(staged_), rows.count, rows.width,
+RowList PackedPair::staged_rows(int count) const {
+  return {reinterpret_cast<const std::byte*>(staged_), count, operands_.width(),
           pitch_ * int64_t{sizeof(float)}};
+}
+
+void PackedPair::stage(const RowArray& array, const RowList& rows, int64_t first) const {
+  context_.forward.row_kernels.widen[encoding_of(array.dtype)](rows, array.element_stride_bytes,
+                                                               staged_ + first * pitch_, pitch_);
+}
+
+void PackedPair::stage_keys(const KeyRange& strip, const KeptKeys& kept) const {
+  const RowArray& array = operands_.of_keys;
+  if (kept.first_run(strip.keys) != strip.keys)
+    std::fill_n(staged_, strip.keys.size() * pitch_, 0.0F);
+  kept.for_each_run(strip.keys, [&](Range run) {
+    stage(array,
+          {array.row(context_.index_of(strip, run.begin)), static_cast<int>(run.size()),
+           operands_.width(), array.token_stride_bytes},
+          run.begin - strip.keys.begin);
+  });
 }
 
 bool PackedPair::clean_row(int64_t row) const {
@@ -71,17 +86,18 @@ float* PackedPair::sums_of(const Panel& panel) const {
   return row_sums_ + panel.first_block_row * padded_width_;
 }
 
-void PackedPair::load_keys(const KeyRange& range) {
+void PackedPair::load_keys(const KeyRange& range, const KeptKeys& kept) {
   const BackwardProducts& products = context_.products;
-  const RowArray& array = operands_.of_keys;
   loaded_keys_ = range.keys.size();
   int64_t key = range.keys.begin;
   for (int strip = 0; key < range.keys.end; ++strip) {
     const PackedStrip packed = strip_of(keys_to_multiply_, strip);
-    const RowList staged = stage(array, {array.row(context_.index_of(range, key)), packed.keys,
-                                         packed.width, array.token_stride_bytes});
+    const Range keys{key, key + packed.keys};
+    key = keys.end;
+    if (kept.first_run(keys).empty()) continue;
+    stage_keys({range.sequence, range.kv_head, keys}, kept);
+    const RowList staged = staged_rows(packed.keys);
     products.pack_keys(staged, packed);
-    key += packed.keys;
     if (!operands_.d_rows) continue;
     for (int row = 0; row < staged.count; ++row) clean_row(row);
     products.pack_values(staged, strip_of(keys_to_add_, strip));
@@ -92,7 +108,8 @@ PackedPair::PanelRows PackedPair::load_rows(const Panel& panel) {
   const BackwardProducts& products = context_.products;
   const auto index_of = [&](int row) { return context_.forward.index_of(panel.rows[row]); };
   const RowArray& array = operands_.of_rows;
-  const RowList staged = stage(array, locator_.locate(array, panel.kernels->rows, index_of));
+  stage(array, locator_.locate(array, panel.kernels->rows, index_of), 0);
+  const RowList staged = staged_rows(panel.kernels->rows);
   products.prefill[panel.size].pack_queries(staged_, pitch_, staged.width, operands_.scale,
                                             packed_panel(panel));
   if (operands_.d_rows) std::fill_n(sums_of(panel), staged.count * padded_width_, 0.0F);

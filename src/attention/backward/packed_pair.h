@@ -33,7 +33,9 @@ class PackedPair {
   PackedPair(Arena& arena, const BackwardContext& context, const OperandPair& operands,
              float* staged);
 
-  void load_keys(const KeyRange& range);
+  // Keys that are not kept are not read. They are packed as zeros, or not at all if they fill a
+  // strip.
+  void load_keys(const KeyRange& range, const KeptKeys& kept);
   // Packs one panel of the block, and clears its sums. Returns the rows that are not all finite.
   PanelRows load_rows(const Panel& panel);
   // Pads the block after its last panel, to the multiple of rows that `add_to_keys` takes.
@@ -52,7 +54,10 @@ class PackedPair {
   const OperandPair& operands() const { return operands_; }
 
  private:
-  RowList stage(const RowArray& array, const RowList& rows) const;
+  // Converts `rows` to the staged rows from `first` on.
+  void stage(const RowArray& array, const RowList& rows, int64_t first) const;
+  void stage_keys(const KeyRange& strip, const KeptKeys& kept) const;
+  RowList staged_rows(int count) const;
   // Zeroes a staged row's elements that are not finite. Returns true if it had any.
   bool clean_row(int64_t row) const;
   PackedStrip strip_of(uint32_t* words, int strip) const;

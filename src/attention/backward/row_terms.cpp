@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attention/kernels/prefetch_chunk.h"
+#include "core/stated_limits.h"
 
 namespace splitcore {
 namespace {
@@ -67,7 +68,7 @@ void RowPreparer::prefetch_result(QueryRow row) const {
 }
 
 void RowPreparer::zero_if_no_visible_keys(QueryRow row) const {
-  if (context_.band_of(row.sequence).coverage({row.query, row.query + 1}).by_any.size() > 0) return;
+  if (context_.keys_seen_by(RowRectangle::of(row)).has_any({0, kMaxTokens})) return;
   for (const OperandPair& pair : context_.call.pairs) {
     if (pair.d_rows) context_.write_zeros(*pair.d_rows, context_.forward.index_of(row));
   }
@@ -95,11 +96,13 @@ void RowPreparer::recompute_terms(const HeadRows& rows, StopCheck& stop) {
     panel.softmax = {};
     std::ranges::fill(panel.softmax.max, kMinusInfinity);
   }
-  const KeySet visible = context_.band_of(rows.sequence).coverage(rows.queries()).by_any;
-  const auto kv_head = static_cast<int32_t>(rows.first_head / rows.heads);
-  const int64_t strip_keys = context_.tiling.ranges.strip_keys;
-  for (int64_t index = 0; index < visible.tile_count(strip_keys) && !stop.stopped(); ++index) {
-    tiles_.load_keys({rows.sequence, kv_head, visible.tile(index, strip_keys)});
+  const SeenByRows seen = context_.keys_seen_by(rows.rectangle());
+  const auto kv_head = static_cast<int32_t>(rows.first_head / context_.forward.call.group);
+  const auto strip_from = [&](int64_t key) {
+    return seen.kept.run_from(seen.in_band, key, context_.tiling.ranges.strip_keys, /*seam=*/0);
+  };
+  for (Range next = strip_from(0); !next.empty() && !stop.stopped(); next = strip_from(next.end)) {
+    tiles_.load_keys({rows.sequence, kv_head, next}, rows.rectangle());
     tiles_.for_each_strip(stop, [&](const StripKeys& strip) {
       for (Panel& panel : tiles_.panels()) {
         if (const auto keys = tiles_.score(panel, strip.strip)) {

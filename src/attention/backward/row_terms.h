@@ -5,7 +5,8 @@
 namespace splitcore {
 
 // The first stage of a backward pass, which goes once over the rows. It sets their `RowTerms`, and
-// zeroes the gradients of the rows that are in no round because the band shows them no key.
+// zeroes the gradients of the rows that are in no round because the band and the blocks show them
+// no key.
 //
 // The terms follow from the saved `out` and `lse`. Where the rounding of those would show in the
 // gradients, they are computed again from the keys, at the cost of two more matrix products.

@@ -2,6 +2,7 @@
 #include "attention/backward/run_backward.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "attention/backward/backward_driver.h"
 #include "attention/backward/bias_gradient.h"
@@ -111,9 +112,12 @@ class BackwardPass {
     const int64_t group = call_.forward.group;
     std::vector<HeadRows> blocks;  // Those of KV head 0.
     for (int32_t sequence = 0; sequence < call_.forward.batch; ++sequence) {
-      const int64_t rows = context_.band_of(sequence).queries() * group;
-      for (int64_t first = 0; first < rows; first += size) {
-        blocks.push_back({sequence, 0, group, {first, std::min(first + size, rows)}});
+      const int64_t heads = context_.heads_together(sequence);
+      const int64_t rows = context_.band_of(sequence).queries() * heads;
+      for (int64_t head = 0; head < group; head += heads) {
+        for (int64_t first = 0; first < rows; first += size) {
+          blocks.push_back({sequence, head, heads, {first, std::min(first + size, rows)}});
+        }
       }
     }
     // It is not known yet which rows will be recomputed, so this takes as many workers as the
@@ -121,7 +125,7 @@ class BackwardPass {
     stages_.run_evenly(std::ssize(blocks) * kv_heads(), ns_to_move(call_.out) + rounds_ns(),
                        [&](int64_t index, Arena& scratch, StopCheck& stop) {
                          HeadRows rows = blocks[index % blocks.size()];
-                         rows.first_head = index / std::ssize(blocks) * group;
+                         rows.first_head += index / std::ssize(blocks) * group;
                          RowPreparer(scratch, context_).prepare(rows, stop);
                        });
   }
@@ -242,15 +246,22 @@ void run_backward(const BackwardCall& call, Executor* executor) {
     sequences[index] = sequence;
     bands[index] = sequence.band;
   });
-  const std::vector<Round> rounds =
-      plan_backward({bands, forward_tiling.shape.kv_heads, forward.group, call.batch_invariant},
-                    model, tiling.ranges);
+  const auto blocks = forward.mask->blocks ? std::make_unique<const BlockMask>(forward) : nullptr;
+  const std::vector<Round> rounds = plan_backward(
+      {bands, forward_tiling.shape.kv_heads, forward.group, call.batch_invariant, blocks.get()},
+      model, tiling.ranges);
 
   const AttentionKernels& kernels = forward_tiling.kernels();
-  const RunContext run{
-      forward, forward_tiling,      kernels, *forward_tiling.set->rows, sequences, {},
-      {},      call.batch_invariant};
-  const BackwardContext context{call, run, tiling, choose_products(kernels, call)};
+  const RunContext run{forward,
+                       forward_tiling,
+                       kernels,
+                       *forward_tiling.set->rows,
+                       sequences,
+                       {},
+                       {},
+                       call.batch_invariant,
+                       blocks ? blocks->grid_for(forward) : BlockGrid{}};
+  const BackwardContext context{call, run, tiling, choose_products(kernels, call), blocks.get()};
   Arena counter;
   const BackwardPass measured(counter, context, rounds, model, executor_or_default(executor));
   const ThreadBuffer memory(counter.buffer_bytes());

@@ -27,17 +27,18 @@ ScoreTiles::ScoreTiles(Arena& arena, const BackwardContext& context, Sums sums)
   }
 }
 
-void ScoreTiles::load_keys(const KeyRange& range) {
+void ScoreTiles::load_keys(const KeyRange& range, const RowRectangle& rows) {
   keys_ = range.keys;
+  const KeptKeys kept = context_.forward.kept_for(rows);
   for (auto& pair : pairs_) {
-    if (pair) pair->load_keys(range);
+    if (pair) pair->load_keys(range, kept);
   }
 }
 
 void ScoreTiles::load_rows(const HeadRows& rows) {
   const Band& band = context_.band_of(rows.sequence);
   const auto count = static_cast<int>(rows.rows.size());
-  visible_ = band.coverage(rows.queries()).by_any;
+  visible_ = context_.keys_seen_by(rows.rectangle());
   Panel* panel = panel_storage_;
   int row = 0;
   for (; row < count; row += panel++->kernels->rows) {
@@ -46,6 +47,8 @@ void ScoreTiles::load_rows(const HeadRows& rows) {
     panel->first_block_row = row;
     panel->coverage =
         band.coverage({panel->rows[0].query, panel->rows[panel->used_rows - 1].query + 1});
+    panel->kept =
+        context_.blocks != nullptr ? context_.forward.kept_for(panel->rectangle()) : KeptKeys{};
     pairs_[kScorePair]->load_rows(*panel);
     if (pairs_[kExtraPair]) pairs_[kExtraPair]->load_rows(*panel);
     load_terms(*panel, pairs_[kValuePair]->load_rows(*panel));
@@ -77,7 +80,7 @@ Range ScoreTiles::keys_of(int strip) const {
   return intersect(keys_, {keys_.begin + strip * size, keys_.begin + (strip + 1) * size});
 }
 
-std::optional<StripKeys> ScoreTiles::visible_keys(int strip, const KeySet& visible) const {
+std::optional<StripKeys> ScoreTiles::visible_keys(int strip, const SeenByRows& visible) const {
   const Range all = keys_of(strip);
   const Range keys = visible.trim(all);
   if (keys.empty()) return std::nullopt;
@@ -88,7 +91,7 @@ std::optional<StripKeys> ScoreTiles::visible_keys(int strip, const KeySet& visib
 
 std::optional<StripKeys> ScoreTiles::score(const Panel& panel, int strip) {
   const RunContext& run = context_.forward;
-  const std::optional<StripKeys> keys = visible_keys(strip, panel.coverage.by_any);
+  const std::optional<StripKeys> keys = visible_keys(strip, {panel.coverage.by_any, panel.kept});
   if (!keys) return std::nullopt;
   const Visibility visibility = mask_.classify(run, panel, keys->keys);
   if (visibility == Visibility::kEmpty) return std::nullopt;

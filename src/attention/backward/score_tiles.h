@@ -20,6 +20,7 @@ struct HeadRows {
   Range rows;
 
   Range queries() const { return {rows.begin / heads, (rows.end - 1) / heads + 1}; }
+  RowRectangle rectangle() const { return {sequence, {first_head, first_head + heads}, queries()}; }
   QueryRow row(int64_t index) const {
     const int64_t at = rows.begin + index;
     return {sequence, static_cast<int32_t>(first_head + at % heads),
@@ -36,12 +37,13 @@ class ScoreTiles {
 
   ScoreTiles(Arena& arena, const BackwardContext& context, Sums sums);
 
-  // At most `KeyRangeSizes::most_keys`.
-  void load_keys(const KeyRange& range);
+  // At most `KeyRangeSizes::most_keys`. Only keys that a block mask keeps for `rows` are read, so
+  // `rows` must hold all the rows that will be loaded with these keys.
+  void load_keys(const KeyRange& range, const RowRectangle& rows);
   // At least one row, and at most `BackwardTiling::block_rows`. Their `RowTerms` must be set.
   void load_rows(const HeadRows& rows);
 
-  // Calls visit(strip) with the keys of each strip that the band shows to some loaded row.
+  // Calls visit(strip) with the keys of each strip that some loaded row may see.
   template <class Visit>
   void for_each_strip(StopCheck& stop, const Visit& visit) const {
     const BackwardProducts& products = context_.products;
@@ -73,14 +75,14 @@ class ScoreTiles {
   UpcomingRows& upcoming() { return upcoming_; }
   // About how many strips `for_each_strip` visits.
   int64_t visible_strips() const {
-    return visible_.within(keys_).size() / context_.tiling.ranges.strip_keys;
+    return visible_.kept.count(visible_.in_band.within(keys_)) / context_.tiling.ranges.strip_keys;
   }
   std::span<Panel> panels() const { return panels_; }
   const PackedPair& pair(size_t index) const { return *pairs_[index]; }
 
  private:
   Range keys_of(int strip) const;
-  std::optional<StripKeys> visible_keys(int strip, const KeySet& visible) const;
+  std::optional<StripKeys> visible_keys(int strip, const SeenByRows& visible) const;
   void load_terms(const Panel& panel, const PackedPair::PanelRows& not_finite);
 
   const BackwardContext& context_;
@@ -95,7 +97,7 @@ class ScoreTiles {
 
   Range keys_;
   std::span<Panel> panels_;
-  KeySet visible_;  // To any of the loaded rows.
+  SeenByRows visible_;  // To any of the loaded rows.
 };
 
 }  // namespace splitcore

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "attention/call/dropout.h"
+#include "attention/call/partial_blocks.h"
 #include "attention/geometry/sequence.h"
 #include "core/pages.h"
 #include "core/stored_rows.h"
@@ -66,7 +67,7 @@ struct AttentionCall {
   TokenSpans keys;  // The sequences' own keys, without the shared prefix.
   // The length of the shared prefix. Its keys come first in every band and mask.
   int64_t shared_keys = 0;
-  // Only the mask's band and prefix are read from here. Its tensors are `keep` and `tree` below.
+  // The mask's `keep` and `tree` are not read from here, but from the fields below.
   const Mask* mask = nullptr;
   float scale = 1;
   std::optional<float> softcap;
@@ -88,6 +89,7 @@ struct AttentionCall {
   std::optional<RowArray> bias;
   std::optional<RowArray> keep;
   std::optional<RowArray> tree;
+  std::optional<PartialRowArrays> partial_blocks;
   // These two have one element for each sequence and query head.
   std::optional<RowArray> alibi_slopes;
   std::optional<RowArray> sinks;

@@ -3,39 +3,22 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/call/check_blocks.h"
 #include "attention/call/check_problem.h"
+#include "attention/call/mask_shape.h"
 
 namespace splitcore {
 namespace {
 
-// The length that an axis of a mask must have, if the mask is indexed by position. It is 0 for
-// lengths that are known only on the GPU, because the kernels check those.
-int64_t needed_length(const TokenSpans& spans, int64_t batch) {
-  return spans.is_known_only_on_gpu() ? 0 : longest_length(spans, batch);
-}
-
-// Checks a bias or `mask.keep`, and returns it as rows. An axis of size 1 broadcasts. Otherwise the
-// query and key axes must match the padded sizes if they are indexed by slot, and need only be long
-// enough if they are indexed by position. See `DenseMaskIndex`.
+// Checks a bias or `mask.keep`, and returns it as rows.
 RowArray check_dense_mask(const Name& name, const TensorView& tensor, DTypes dtypes,
                           CallMemory& memory, AttentionCall& call) {
   check_tensor(name, tensor, dtypes);
   memory.add_input(name, tensor);
-  const RowArray rows = as_rows(tensor, AxisOrder::trailing(tensor.shape.rank()));
-  const bool by_position = !call.dense_mask_index().by_slot;
-  const int64_t heads = call.q.data.heads;
-  const int64_t queries =
-      by_position ? needed_length(call.queries, call.batch) : call.queries.capacity;
-  const int64_t keys =
-      call.shared_keys + (by_position ? needed_length(call.keys, call.batch) : call.keys.capacity);
-  const auto fits = [](int64_t size, int64_t wanted, bool may_be_longer = false) {
-    return size == 1 || size == wanted || (may_be_longer && size > wanted);
-  };
-  if (tensor.shape.rank() > 4 || !fits(rows.batch, call.batch) || !fits(rows.heads, heads) ||
-      !fits(rows.tokens, queries, by_position) || !fits(rows.width, keys, by_position)) {
-    fail(name, " has shape ", tensor.shape, "; expected it to broadcast to ",
-         Dims{call.batch, heads, queries, keys});
+  if (const MaskShape wanted = dense_mask_shape(call); !wanted.admits(tensor.shape)) {
+    fail(name, " has shape ", tensor.shape, "; expected it to broadcast to ", wanted.dims());
   }
+  const RowArray rows = as_rows(tensor, AxisOrder::trailing(tensor.shape.rank()));
   if (rows.tokens != 1) call.queries.limit_gpu_lengths(rows.tokens);
   if (rows.width != 1) call.keys.limit_gpu_lengths(rows.width - call.shared_keys);
   return rows;
@@ -123,6 +106,8 @@ void check_input_options(const Inputs& inputs, const CallOptions& options, CallM
   if (mask.tree) call.tree = check_tree(*mask.tree, memory, call);
   if (mask.keep)
     call.keep = check_dense_mask("mask.keep", *mask.keep, {DType::kBool}, memory, call);
+  check_blocks(mask.band, call);
+  if (mask.partial_blocks != nullptr) check_partial_blocks(*mask.partial_blocks, memory, call);
   check_scoring(options.scoring, memory, call);
   call.gpu = memory.placement().gpu();
 }

@@ -13,14 +13,16 @@ namespace splitcore {
 // The parts of a call's mask. The tensors are separate from the band because a run of a plan may
 // replace the planned tensors with its own.
 struct MaskParts {
-  MaskParts(const Mask& mask) : band(mask), tree(mask.tree), keep(mask.keep) {}
+  MaskParts(const Mask& mask, const PartialBlocks* partial_blocks = nullptr)
+      : band(mask), tree(mask.tree), keep(mask.keep), partial_blocks(partial_blocks) {}
   MaskParts(const Mask& band, const std::optional<TensorView>& tree,
             const std::optional<TensorView>& keep)
       : band(band), tree(tree), keep(keep) {}
 
-  const Mask& band;
+  const Mask& band;  // It has the blocks too, unless a plan has taken them.
   const std::optional<TensorView>& tree;
   const std::optional<TensorView>& keep;
+  const PartialBlocks* partial_blocks = nullptr;
 };
 
 struct CallOptions {

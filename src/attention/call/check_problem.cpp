@@ -1,5 +1,6 @@
 #include "attention/call/check_problem.h"
 
+#include "attention/call/check_blocks.h"
 #include "core/check.h"
 #include "core/check_lengths.h"
 #include "core/stated_limits.h"
@@ -54,6 +55,7 @@ void check_problem(const Problem& problem) {
   check_band(problem.mask, batch);
   if (problem.mask.tree) check_tensor("mask.tree", *problem.mask.tree, {DType::kBool});
   if (problem.mask.keep) check_tensor("mask.keep", *problem.mask.keep, {DType::kBool});
+  check_blocks(problem);
 }
 
 void check_fits_problem(const Problem& problem, Device device, const AttentionCall& call,

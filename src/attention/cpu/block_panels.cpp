@@ -21,7 +21,33 @@ Coverage coverage_of(const RunContext& run, const Panel& panel) {
   return {prefix, all_see_it ? prefix : KeySet{}};
 }
 
+// How many of a prefill block's rows, from row `first` on, the next panel may take under a block
+// mask. A panel ends where the kept blocks change, so that its scores need no masking. That is done
+// only if a row of blocks fills whole vectors, which pads at most the first and the last panel.
+int rows_that_keep_alike(const RunContext& run, const RowBlock& block, int first) {
+  const int64_t group = run.call.group;
+  const int lanes = run.kernels.lanes;
+  const int rest = block.rows - first;
+  if (run.blocks.size.queries % lanes * (group / block.row_step) % lanes != 0) return rest;
+
+  const Sequence& sequence = run.sequences[block.sequence];
+  const RowBlock ahead = block.part({first, first + std::min(rest, 2 * run.tiling.panel_rows)});
+  const int64_t edge = run.blocks.end_of_alike_queries(ahead.rectangle(group), sequence.starts(),
+                                                       sequence.band.keys());
+  const int alike = ahead.rows_before_query(edge, group);
+  // Two panels of two vectors run faster than one of three and one of one.
+  return alike < rest && ceil_div(alike, lanes) == 4 ? 2 * lanes : alike;
+}
+
 }  // namespace
+
+RowRectangle Panel::rectangle() const {
+  const auto [lowest, highest] =
+      std::ranges::minmax(std::span(rows, used_rows), {}, &QueryRow::head);
+  return {rows[0].sequence,
+          {lowest.head, highest.head + 1},
+          {rows[0].query, int64_t{rows[used_rows - 1].query} + 1}};
+}
 
 int Panel::choose_size(std::span<const PanelKernels> sizes, int wanted_rows) {
   const auto holds_rows = [=](const PanelKernels& offered) { return offered.rows >= wanted_rows; };
@@ -35,11 +61,13 @@ BlockPanels::BlockPanels(Arena& arena, const Tiling& tiling)
       pitch_(Tiling::pitch(std::max(tiling.shape.qk_width, tiling.shape.v_width))) {
   const int decode_panels_per_head = ceil_div(tiling.profile->blocks.most_decode_rows,
                                               tiling.kernels().decode[kDecodePanels - 1].rows);
+  // A block mask may cut a prefill block into panels of one vector, with two of them part empty.
+  const int lanes = tiling.kernels().lanes;
   storage_ = arena.take<Panel>(
-      std::max(tiling.block_rows / tiling.panel_rows, tiling.block_heads * decode_panels_per_head));
+      std::max(tiling.block_rows / lanes + 1, tiling.block_heads * decode_panels_per_head));
   // Each head of a decode block may need one spare row, when its last three rows take a panel of
   // four.
-  const int64_t rows = tiling.block_rows + tiling.block_heads;
+  const int64_t rows = tiling.block_rows + std::max(tiling.block_heads, lanes);
   queries_ = arena.take<float>(rows * tiling.query_floats());
   accumulators_ = arena.take<float>(rows * tiling.padded(tiling.shape.v_width));
   dot_queries_ = arena.take<float>(rows * tiling.query_floats());
@@ -52,11 +80,16 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
   const int64_t v_width = run.tiling.padded(run.tiling.shape.v_width);
   Panel* panel = storage_;
   int64_t earlier_rows = 0;
+  // The cursor skips the keys that no row keeps. If all rows keep the same, the panels need not
+  // look.
+  const bool rows_differ = !run.kept_for(block).is_one_row();
   for (int row = 0; row < block.total_rows(); ++panel) {
-    panel->take_rows(sizes, block.rows - row % block.rows,
-                     [&](int index) { return run.row_of(block, row + index); });
+    const int wanted_rows = rows_differ && !block.is_decode ? rows_that_keep_alike(run, block, row)
+                                                            : block.rows - row % block.rows;
+    panel->take_rows(sizes, wanted_rows, [&](int index) { return run.row_of(block, row + index); });
     panel->first_block_row = row;
     panel->coverage = coverage_of(run, *panel);
+    panel->kept = rows_differ ? run.kept_for(panel->rectangle()) : KeptKeys{};
     panel->accumulator = accumulators_ + earlier_rows * v_width;
     const int64_t earlier_floats = earlier_rows * run.tiling.query_floats();
     panel->queries = {queries_ + earlier_floats};

@@ -24,6 +24,7 @@ struct Panel {
   int used_rows;
   int first_block_row;  // The index of rows[0] in its row block.
   Coverage coverage;    // The keys that the band shows to these rows.
+  KeptKeys kept;        // The keys that a block mask keeps for them.
   // `BlockPanels::packed` fills these three.
   PackedQueries queries;
   PackedQueries dot_queries;    // A second packing, for the dot-product kernels of prefill.
@@ -38,6 +39,9 @@ struct Panel {
     for (int index = 0; index < used_rows; ++index) rows[index] = row_of(index);
     std::fill(rows + used_rows, rows + kernels->rows, rows[used_rows - 1]);
   }
+
+  // The smallest rectangle that holds the rows, which must be of one sequence.
+  RowRectangle rectangle() const;
 
   // Returns the row for entry `lane` of a per-row table, such as `PanelWindows`. If the panel's
   // rows do not fill a vector, they repeat until they do.

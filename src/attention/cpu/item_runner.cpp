@@ -106,8 +106,12 @@ void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
     return;
   }
   const auto attend_segments = [&](const auto& add) {
+    const KeptKeys kept = job.run.kept_for(job.item.block);
     for (int64_t first = tiles.begin; first < tiles.end; first += segment_tiles) {
-      attend_segment(job, intersect({first, first + segment_tiles}, tiles), add);
+      const Range segment = intersect({first, first + segment_tiles}, tiles);
+      if (kept.keeps_any(job.keys.in_tiles(segment, job.tile_keys))) {
+        attend_segment(job, segment, add);
+      }
     }
   };
   merge_pieces(job, part_rows_, attend_segments, take);

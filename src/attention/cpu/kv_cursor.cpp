@@ -15,6 +15,7 @@ void KvCursor::start(const RunContext& run, const RowBlock& block, const KeySet&
   own_tokens_ = {call_->pages ? &*call_->pages : nullptr, block.sequence,
                  run.sequences[block.sequence].kv_start};
   keys_ = keys;
+  kept_ = run.kept_for(block);
   order_ = order;
   heads_left_ = {block.first_head, block.first_head + block.heads};
   next_key_ = 0;
@@ -30,10 +31,10 @@ bool KvCursor::advance() {
 
 KvSpan KvCursor::look_up_next() {
   const int64_t shared_keys = call_->shared_keys;
-  Range keys = keys_.run_from(next_key_, order_.keys_per_lookup, shared_keys);
+  Range keys = kept_.run_from(keys_, next_key_, order_.keys_per_lookup, shared_keys);
   if (keys.empty()) {
     heads_left_.begin += order_.heads_per_lookup;
-    keys = keys_.run_from(0, order_.keys_per_lookup, shared_keys);
+    keys = kept_.run_from(keys_, 0, order_.keys_per_lookup, shared_keys);
   }
   if (keys.empty() || heads_left_.empty()) return {};
   next_key_ = keys.end;

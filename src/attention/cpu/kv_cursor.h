@@ -31,7 +31,8 @@ struct KvSpan {
   }
 };
 
-// Walks through a row block's keys one span at a time, and reads each page table entry once.
+// Walks through a row block's keys one span at a time, and reads each page table entry once. It
+// steps over the keys that a block mask hides from all of the block's rows.
 //
 // It stays one span ahead of the driver, so that the kernels can prefetch the next span while they
 // compute the current one. Spans begin and end at the same keys whatever the paging, which batch
@@ -66,6 +67,7 @@ class KvCursor {
   const AttentionCall* call_ = nullptr;
   TokenAddressing own_tokens_;
   KeySet keys_;
+  KeptKeys kept_;
   Order order_{};
   Range heads_left_;
   int64_t next_key_ = 0;

@@ -1,5 +1,7 @@
 #include "attention/cpu/prefill_driver.h"
 
+#include <algorithm>
+
 #include "attention/cpu/unseen_keys.h"
 
 namespace splitcore {
@@ -102,7 +104,6 @@ void PrefillDriver::attend_panel_in_floats(Panel& panel, Range keys, Pass& pass)
 
 template <class Pass>
 void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
-  keys = dot_strip_.align(keys);
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
   dot_strip_.pack(scratch_.keys, scratch_.values, copies_keys_);
@@ -142,20 +143,33 @@ void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   pass.clean_values(scratch_.values);
 
   for (Panel& panel : scratch_.panels.all()) {
-    const Range keys = panel.coverage.by_any.trim(strip.keys());
-    if (keys.empty()) continue;
-    if (products == StripProducts::kDots) {
-      attend_panel_in_dots(panel, keys, pass);
-    } else {
-      attend_panel_in_floats(panel, keys, pass);
+    // Without a block mask, there is one run.
+    const Range visible = panel.coverage.by_any.trim(strip.keys());
+    for (Range keys = panel.kept.first_run(visible); !keys.empty();
+         keys = panel.kept.first_run({keys.end, visible.end})) {
+      if (products == StripProducts::kDots) {
+        keys = dot_strip_.align(keys);
+        attend_panel_in_dots(panel, keys, pass);
+      } else {
+        attend_panel_in_floats(panel, keys, pass);
+      }
     }
   }
+}
+
+// How many panels a block mask leaves some of these keys to. The result is at least 1.
+int64_t PrefillDriver::panels_that_keep(Range keys) const {
+  const auto keeps_some = [keys](const Panel& panel) {
+    return !panel.kept.first_run(keys).empty();
+  };
+  return std::max<int64_t>(std::ranges::count_if(scratch_.panels.all(), keeps_some), 1);
 }
 
 // Each span of the cursor is one strip, and the kernels prefetch the next one.
 template <class Pass>
 void PrefillDriver::accumulate_strips(const KeySet& keys, StopCheck& stop, Pass& pass) {
-  scratch_.start_pass(Pass::kCleansValues);
+  // With a block mask, a panel may come back to a strip of K for its next run.
+  scratch_.start_pass(Pass::kCleansValues || run_.blocks.exists());
   KvCursor& cursor = scratch_.cursor;
   cursor.start(run_, block_, keys, {run_.tiling.prefill_tile_keys, 1});
   if (dot_kernels_ != nullptr) dot_kernels_->enter();
@@ -164,7 +178,7 @@ void PrefillDriver::accumulate_strips(const KeySet& keys, StopCheck& stop, Pass&
     if (stop.poll() && dot_kernels_ != nullptr) dot_kernels_->enter();
     if (stop.stopped()) break;
     // Each panel makes two calls: score and accumulate.
-    scratch_.prefetch.fill({cursor.next()}, 2 * std::ssize(scratch_.panels.all()));
+    scratch_.prefetch.fill({cursor.next()}, 2 * panels_that_keep(cursor.current().keys()));
     attend_strip(cursor.current(), pass);
   }
   if (dot_kernels_ != nullptr) dot_kernels_->leave();

@@ -29,6 +29,7 @@ class PrefillDriver final : public Driver {
   template <class Pass>
   void attend_panel_in_dots(Panel& panel, Range keys, Pass& pass);
   void add_extra_products(Panel& panel, Range keys);
+  int64_t panels_that_keep(Range keys) const;
 
   bool takes_int8() const;
   bool packs_as_stored(const RowArray& data, std::span<const PackStrip> packers) const;

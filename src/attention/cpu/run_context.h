@@ -44,6 +44,7 @@ struct RunContext {
   PartialRows parts;         // The results of the items of split blocks.
   PartialRows cascade_rows;  // The results of the cascade pass, by `Sequence::cascade_row`.
   bool batch_invariant;      // The plan's option of that name.
+  BlockGrid blocks;
   const CascadeQuery* cascade_queries = nullptr;  // Null in the main pass.
   bool hooks_adjust_weights = call.hooks != nullptr && call.hooks->adjusts_weights();
   // True if the softmax rounds every weight to a bfloat16 value, as the bfloat16 dot products need.
@@ -57,7 +58,7 @@ struct RunContext {
   // Returns row `index` of a block. The rows of its first KV head come first, then the next's.
   QueryRow row_of(const RowBlock& block, int index) const {
     return QueryRow::of(block.sequence, block.first_head + index / block.rows,
-                        block.first_row + index % block.rows, call.group, cascade_queries);
+                        block.row(index % block.rows), call.group, cascade_queries);
   }
 
   // The row's index in q and in the output.
@@ -88,6 +89,14 @@ struct RunContext {
   KeySet keys_of(const RowBlock& block) const {
     const Pass pass{is_cascade(), call.shared_keys, call.group};
     return pass.keys_of(block, sequences[block.sequence]);
+  }
+
+  // The keys that the block mask keeps for these rows. Without one, all keys are kept.
+  KeptKeys kept_for(const RowRectangle& rows) const {
+    return blocks.kept_for(rows, sequences[rows.sequence].starts());
+  }
+  KeptKeys kept_for(const RowBlock& block) const {
+    return blocks.exists() ? kept_for(block.rectangle(call.group)) : KeptKeys{};
   }
 };
 

@@ -181,7 +181,8 @@ void run_on_cpu(const CpuPlan& plan, const Passes& passes, const AttentionCall& 
                         std::span(workspace.sequences, call.batch),
                         workspace.parts,
                         workspace.cascade_rows,
-                        /*batch_invariant=*/passes.main.cut_rule == CutRule::kFixed};
+                        /*batch_invariant=*/passes.main.cut_rule == CutRule::kFixed,
+                        passes.blocks != nullptr ? passes.blocks->grid_for(call) : BlockGrid{}};
   if (!passes.cascade_queries.empty()) {
     RunContext cascade = main;
     cascade.cascade_queries = passes.cascade_queries.data();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "attention/call/hooks.h"
+#include "attention/cpu/block_masking.h"
 #include "rows/encoding.h"
 
 namespace splitcore {
@@ -51,14 +52,17 @@ void hide_outside_tree(const RunContext& run, const RowArray& tree, const Panel&
 
 StripMask::StripMask(Arena& arena, const Tiling& tiling)
     : pitch_(Tiling::pitch(tiling.most_strip_keys())),
-      staged_(arena.take<float>(int64_t{tiling.panel_rows} * pitch_)) {}
+      staged_(arena.take<float>(int64_t{tiling.panel_rows} * pitch_)),
+      kept_blocks_(arena.take<std::byte>(kPanelBooleans)),
+      partial_blocks_(arena.take<std::byte>(kPanelBooleans)) {}
 
 Visibility StripMask::classify(const RunContext& run, const Panel& panel, Range keys) {
   dense_count_ = 0;
-  // The bias goes before `keep`, so that a hidden key ends at minus infinity whatever its bias.
+  // The bias goes first, so that a hidden key ends at minus infinity whatever its bias.
   for (const auto* dense : {&run.call.bias, &run.call.keep}) {
     if (*dense && !add_dense(run, **dense, panel, keys)) return Visibility::kEmpty;
   }
+  if (run.blocks.exists() && !add_blocks(run, panel, keys)) return Visibility::kEmpty;
   meets_tree_ = meets_tree(run, panel, keys);
   const bool full = dense_count_ == 0 && !meets_tree_ && panel.coverage.by_all.contains(keys);
   return full ? Visibility::kFull : Visibility::kPartial;
@@ -67,7 +71,9 @@ Visibility StripMask::classify(const RunContext& run, const Panel& panel, Range 
 bool StripMask::add_dense(const RunContext& run, const RowArray& array, const Panel& panel,
                           Range keys) {
   DensePart& part = dense_[dense_count_];
-  part.array = &array;
+  part.data = array.data;
+  part.dtype = array.dtype;
+  part.stride_bytes = array.element_stride_bytes;
   const DenseMaskIndex index = run.call.dense_mask_index();
   for (int lane = 0; lane < panel.kernels->rows; ++lane) {
     const QueryRow row = panel.rows[lane];
@@ -76,8 +82,36 @@ bool StripMask::add_dense(const RunContext& run, const RowArray& array, const Pa
         array.offset_bytes(row.sequence, row.head, index.row(row.query, sequence.q_start)) +
         index.column(keys.begin, sequence.kv_start) * array.element_stride_bytes;
   }
-  const Visibility visibility = run.kernels.classify_mask[encoding_of(array.dtype)](
-      part.rows(panel, keys), array.element_stride_bytes);
+  return add_next_part(run, panel, keys);
+}
+
+bool StripMask::add_blocks(const RunContext& run, const Panel& panel, Range keys) {
+  if (!panel.kept.all_keep(keys)) {
+    if (panel.kept.first_run(keys).empty()) return false;
+    stage_kept_blocks(run, panel, keys, kept_blocks_);
+    if (!add_booleans(run, kept_blocks_, panel, keys)) return false;
+  }
+  const auto& partial = run.call.partial_blocks;
+  return !partial || !stage_partial_blocks(run, *partial, panel, keys, partial_blocks_) ||
+         add_booleans(run, partial_blocks_, panel, keys);
+}
+
+bool StripMask::add_booleans(const RunContext& run, const std::byte* shown, const Panel& panel,
+                             Range keys) {
+  DensePart& part = dense_[dense_count_];
+  part.data = shown;
+  part.dtype = DType::kBool;
+  part.stride_bytes = 1;
+  for (int64_t lane = 0; lane < panel.kernels->rows; ++lane) {
+    part.offsets_bytes[lane] = lane * kMaxStripKeys;
+  }
+  return add_next_part(run, panel, keys);
+}
+
+bool StripMask::add_next_part(const RunContext& run, const Panel& panel, Range keys) {
+  const DensePart& part = dense_[dense_count_];
+  const Visibility visibility =
+      run.kernels.classify_mask[encoding_of(part.dtype)](part.rows(panel, keys), part.stride_bytes);
   if (visibility == Visibility::kPartial) ++dense_count_;
   return visibility != Visibility::kEmpty;
 }
@@ -85,10 +119,9 @@ bool StripMask::add_dense(const RunContext& run, const RowArray& array, const Pa
 void StripMask::apply(const RunContext& run, const Panel& panel, Range keys, float* scores) {
   const auto count = static_cast<int>(keys.size());
   for (const DensePart& part : std::span(dense_).first(dense_count_)) {
-    const RowArray& array = *part.array;
-    run.row_kernels.widen[encoding_of(array.dtype)](part.rows(panel, keys),
-                                                    array.element_stride_bytes, staged_, pitch_);
-    if (run.call.hooks != nullptr && array.dtype != DType::kBool) {
+    run.row_kernels.widen[encoding_of(part.dtype)](part.rows(panel, keys), part.stride_bytes,
+                                                   staged_, pitch_);
+    if (run.call.hooks != nullptr && part.dtype != DType::kBool) {
       for (int64_t row = 0; row < panel.kernels->rows; ++row) {
         run.call.hooks->adjust_bias(std::span(staged_ + row * pitch_, count));
       }

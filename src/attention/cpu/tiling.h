@@ -43,7 +43,13 @@ struct Tiling {
   int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
   // How many tiles make a segment.
   int segment_tiles(bool is_decode) const {
-    return is_decode ? kSegmentStrips * decode_strips.few_rows / decode_tile_keys : kSegmentStrips;
+    const int strip_keys = is_decode ? decode_strips.few_rows : prefill_tile_keys;
+    return kSegmentStrips * std::min(strip_keys, least_strip_distance) / tile_keys(is_decode);
+  }
+  // Small blocks of a block mask cut the keys into more and shorter strips, each of which may be a
+  // kept block with a hidden one after it. This keeps a segment near kSegmentStrips of them.
+  void shorten_segments_for(int64_t mask_block_keys) {
+    least_strip_distance = static_cast<int>(std::min<int64_t>(2 * mask_block_keys, kMaxStripKeys));
   }
   // A width, rounded up to whole vectors.
   int padded(int width) const { return round_up(width, kernels().lanes); }
@@ -69,6 +75,8 @@ struct Tiling {
     int usual;
     int few_rows;
   } decode_strips;
+  // The fewest keys from one strip's start to the next's that a block mask can cause.
+  int least_strip_distance = kMaxStripKeys;
 };
 
 }  // namespace splitcore

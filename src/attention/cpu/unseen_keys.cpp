@@ -56,7 +56,7 @@ void overwrite_unseen(const StripKeys& seen, const float* row, int width, Operan
 }  // namespace
 
 bool may_have_unseen_keys(const RunContext& run) {
-  return run.call.keep || run.call.bias || run.call.tree || run.is_cascade();
+  return run.call.keep || run.call.bias || run.call.tree || run.blocks.exists() || run.is_cascade();
 }
 
 StripProducts blank_unseen_keys(const RunContext& run, DriverScratch& scratch) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/cuda/task_table.h"
-#include "attention/geometry/sequence.h"
+#include "attention/geometry/block_grid.h"
 #include "attention/geometry/softmax_state.h"
 #include "core/pages.h"
 #include "core/row_array.h"
@@ -105,6 +105,7 @@ struct AttentionJob {
   RowArray bias;
   RowArray keep;
   RowArray tree;
+  BlockGrid blocks;
   RowArray alibi_slopes;
   RowArray sinks;
 

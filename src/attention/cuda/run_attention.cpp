@@ -30,6 +30,10 @@ struct PassArrays {
   TaskMerge* merges;
 };
 
+std::span<const uint64_t> block_words_of(const Passes& passes) {
+  return passes.blocks != nullptr ? passes.blocks->words() : std::span<const uint64_t>{};
+}
+
 // The arrays that the host sends to the GPU with each run. They have the same layout on both sides,
 // and are copied in one piece. Because every run sends them, a plan owns nothing on a GPU, and a
 // captured graph does not depend on the plan.
@@ -38,6 +42,7 @@ struct Tables {
       : sequences(arena.take<JobSequence>(batch)),
         rules(arena.take<BandRule>(has_rules ? batch : 0)),
         cascade_queries(arena.take<CascadeQuery>(std::ssize(passes.cascade_queries))),
+        block_words(arena.take<uint64_t>(std::ssize(block_words_of(passes)))),
         cascade(arena, plan.cascade),
         main(arena, plan.main),
         end(arena.take<std::byte>(0)) {}
@@ -47,6 +52,7 @@ struct Tables {
   JobSequence* sequences;
   BandRule* rules;
   CascadeQuery* cascade_queries;
+  uint64_t* block_words;
   PassArrays cascade;
   PassArrays main;
   std::byte* end;
@@ -83,6 +89,7 @@ void send_tables(const GpuPlan& plan, const Passes& passes, const AttentionCall&
     if (has_rules) tables.rules[index] = BandRule::of(*call.mask, index);
   });
   std::ranges::copy(passes.cascade_queries, tables.cascade_queries);
+  std::ranges::copy(block_words_of(passes), tables.block_words);
   tables.cascade.fill(plan.cascade);
   tables.main.fill(plan.main);
   backend().upload(queue, {tables.begin(), bytes}, on_gpu.begin());
@@ -139,6 +146,10 @@ void run_attention(const GpuPlan& plan, const Passes& passes, const AttentionCal
   job.sequences = tables.sequences;
   job.parts = workspace.parts;
   job.cascade_rows = workspace.cascade_rows;
+  if (passes.blocks != nullptr) {
+    job.blocks = passes.blocks->grid_for(call);
+    job.blocks.words = tables.block_words;
+  }
   if (!passes.cascade_queries.empty()) {
     AttentionJob cascade = job;
     cascade.cascade_queries = tables.cascade_queries;

@@ -6,7 +6,7 @@ namespace splitcore::cuda {
 namespace {
 
 TaskRows rows_of(const RowBlock& block, int64_t first_partial_row) {
-  return {block.first_row, first_partial_row, block.sequence, block.first_head};
+  return {block.first_row, first_partial_row, block.sequence, block.first_head, block.row_step};
 }
 
 void add_merge(const Merge& merge, PassTasks& pass) {

@@ -15,6 +15,7 @@ struct TaskRows {
   int64_t first_partial_row;
   int32_t sequence;
   int32_t head;  // The KV head.
+  int32_t row_step;
 };
 
 // An `Item` of the plan: one row block over a run of its tiles.

@@ -30,6 +30,26 @@ struct QueryRow {
   }
 };
 
+// Some queries of some query heads, in one sequence. Neither range is empty.
+struct RowRectangle {
+  int32_t sequence = 0;
+  Range heads;
+  Range queries;
+
+  SPLITCORE_HOST_DEVICE static RowRectangle of(QueryRow row) {
+    return {row.sequence, {row.head, row.head + 1}, {row.query, int64_t{row.query} + 1}};
+  }
+  SPLITCORE_HOST_DEVICE QueryRow first() const {
+    return {sequence, static_cast<int32_t>(heads.begin), static_cast<int32_t>(queries.begin)};
+  }
+};
+
+// A sequence's `q_start` and `kv_start`.
+struct SequenceStarts {
+  int64_t q = 0;
+  int64_t kv = 0;
+};
+
 struct Sequence {
   Band band;
   // The slots of the sequence's first query and of its first own key, which follows any shared
@@ -39,6 +59,7 @@ struct Sequence {
   // The index of the sequence's first query among those of the cascade pass.
   int64_t cascade_start = kNotInCascade;
 
+  SPLITCORE_HOST_DEVICE SequenceStarts starts() const { return {q_start, kv_start}; }
   SPLITCORE_HOST_DEVICE bool in_cascade() const { return cascade_start != kNotInCascade; }
   // The band in the main pass. It leaves out the shared prefix if the cascade pass has read that.
   SPLITCORE_HOST_DEVICE Band main_band(int64_t shared_keys) const {

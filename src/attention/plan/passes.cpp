@@ -11,7 +11,8 @@ Passes plan_passes(const Workload& workload, int64_t shared_keys, const MachineM
            band.coverage({0, band.queries()}).by_all.contains({0, shared_keys});
   };
   Passes passes;
-  if (shared_keys == 0 || workload.batch_invariant ||
+  passes.blocks = workload.blocks;
+  if (shared_keys == 0 || workload.batch_invariant || workload.blocks != nullptr ||
       std::ranges::count_if(workload.sequences, joins_cascade) < 2) {
     passes.main = schedule(workload, model);
     return passes;

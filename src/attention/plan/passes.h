@@ -14,13 +14,15 @@ namespace splitcore {
 //
 // Sequences with few rows would each read the whole shared prefix for little arithmetic. So the
 // cascade pass takes their queries through the prefix together, as if they were one sequence. In
-// the main pass they then take only their own keys, and the two results are merged.
+// the main pass they then take only their own keys, and the two results are merged. There is no
+// cascade pass with a block mask, under which each sequence reads its own part of the prefix.
 struct Passes {
   std::vector<CascadeQuery> cascade_queries;  // Empty if there is no cascade pass.
   // Each sequence's `Sequence::cascade_start`. Empty if there is no cascade pass.
   std::vector<int64_t> cascade_starts;
   Schedule cascade;
   Schedule main;
+  const BlockMask* blocks = nullptr;  // The workload's, which a run reads too.
 
   int64_t cascade_start(int64_t sequence) const {
     return cascade_queries.empty() ? kNotInCascade : cascade_starts[sequence];

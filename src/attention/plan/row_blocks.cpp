@@ -38,6 +38,7 @@ class BlockCutter {
                             keys.tile_count(model.tiles(is_decode).keys), 1, most_tiles));
     }
     smallest_tiles *= static_cast<double>(workload.kv_heads);
+    if (workload.blocks != nullptr) smallest_tiles *= workload.blocks->density();
     const double size =
         model.workers == 1 ? model.block_rows : smallest_tiles / model.workers / kTilesPerWorker;
     most_heads_or_panels_ = static_cast<int64_t>(std::clamp<double>(size, 1, model.block_rows));
@@ -47,26 +48,28 @@ class BlockCutter {
   // overflow.
   int64_t count(const Band& band) const {
     const Grid grid = grid_of(band);
-    return grid.head_blocks * std::min(grid.row_blocks, kMaxRowBlocks + 1);
+    return grid.head_blocks * grid.row_step * std::min(grid.row_blocks, kMaxRowBlocks + 1);
   }
 
   void append(int32_t sequence, std::vector<RowBlock>& blocks) const {
     const Band& band = workload_.sequences[sequence];
     const Grid grid = grid_of(band);
-    const int64_t rows = rows_of(band);
+    const int64_t rows = rows_of(band) / grid.row_step;
     const int64_t panels = ceil_div(rows, model_.panel_rows);
     for (int64_t head_block = 0; head_block < grid.head_blocks; ++head_block) {
       const Range heads = even_piece(workload_.kv_heads, grid.head_blocks, head_block);
-      for (int64_t row_block = 0; row_block < grid.row_blocks; ++row_block) {
-        const Range piece = even_piece(panels, grid.row_blocks, row_block);
+      for (int64_t row_block = 0; row_block < grid.row_step * grid.row_blocks; ++row_block) {
+        const int64_t head_in_group = row_block / grid.row_blocks;
+        const Range piece = even_piece(panels, grid.row_blocks, row_block % grid.row_blocks);
         const int64_t first_row = piece.begin * model_.panel_rows;
         const int64_t end_row = std::min(piece.end * model_.panel_rows, rows);
         blocks.push_back({.sequence = sequence,
                           .first_head = static_cast<int32_t>(heads.begin),
                           .heads = static_cast<int32_t>(heads.size()),
                           .rows = static_cast<int32_t>(end_row - first_row),
-                          .first_row = first_row,
-                          .is_decode = rows <= model_.decode_rows});
+                          .first_row = first_row * grid.row_step + head_in_group,
+                          .is_decode = rows_of(band) <= model_.decode_rows,
+                          .row_step = static_cast<int32_t>(grid.row_step)});
       }
     }
   }
@@ -76,6 +79,8 @@ class BlockCutter {
   struct Grid {
     int64_t head_blocks;
     int64_t row_blocks;
+    // The `RowBlock::row_step`. If it is above 1, `row_blocks` counts those of one query head.
+    int64_t row_step = 1;
   };
 
   int64_t rows_of(const Band& band) const { return band.queries() * workload_.group; }
@@ -83,7 +88,10 @@ class BlockCutter {
   Grid grid_of(const Band& band) const {
     const int64_t rows = rows_of(band);
     if (rows == 0) return {0, 0};
+    const BlockMask* const blocks = workload_.blocks;
     if (rows <= model_.decode_rows) {
+      // The KV heads of a block go through the same keys.
+      if (blocks != nullptr && blocks->varies_by_head()) return {workload_.kv_heads, 1};
       const int64_t fitting = model_.block_rows / round_up(rows, model_.decode.row_multiple);
       const int64_t heads = std::min({fitting, most_heads_or_panels_, int64_t{model_.block_heads}});
       return {ceil_div(workload_.kv_heads, heads), 1};
@@ -92,7 +100,10 @@ class BlockCutter {
     if (!workload_.batch_invariant) {
       panels = std::min(panels, std::max(most_heads_or_panels_, kMinBlockPanels));
     }
-    return {workload_.kv_heads, ceil_div(rows, panels * model_.panel_rows)};
+    const int64_t step = blocks != nullptr ? workload_.group / blocks->heads_together(
+                                                                   workload_.group, band.queries())
+                                           : 1;
+    return {workload_.kv_heads, ceil_div(rows / step, panels * model_.panel_rows), step};
   }
 
   const Workload& workload_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "attention/plan/kept_costs.h"
 #include "core/check.h"
 #include "core/stated_limits.h"
 
@@ -27,8 +28,9 @@ TileLine::TileLine(const Workload& workload, const MachineModel& model)
   costs_.reserve(end().block);
   BlockCosts costs{};
   int64_t items = 0;
+  const bool heads_differ = workload.blocks != nullptr && workload.blocks->varies_by_head();
   for (int64_t index = 0; index < end().block; ++index) {
-    if (index == 0 || !differ_only_in_head(block(index - 1), block(index))) {
+    if (index == 0 || heads_differ || !differ_only_in_head(block(index - 1), block(index))) {
       costs = costs_of(block(index));
     }
     costs_.push_back(costs);
@@ -75,7 +77,8 @@ TileLine::BlockCosts TileLine::costs_of(const RowBlock& block) const {
   const Range window = coverage.by_any.window;
   costs.all_units = static_cast<int64_t>(cost_before_key(block, coverage, window.end)) +
                     costs.units * costs.unit_overhead;
-  if (coverage.by_any.prefix.empty() && coverage.by_all.contains(window)) {
+  if (workload_.blocks == nullptr && coverage.by_any.prefix.empty() &&
+      coverage.by_all.contains(window)) {
     costs.uniform_tile = cost_before_key(block, coverage, window.begin + tile_keys);
   }
   return costs;
@@ -101,6 +104,7 @@ Coverage TileLine::coverage_of(const RowBlock& block) const {
 
 double TileLine::cost_before_key(const RowBlock& block, const Coverage& coverage,
                                  int64_t key) const {
+  if (workload_.blocks != nullptr) return kept_cost_before_key(workload_, model_, block, key);
   const TileModel& tiles = model_.tiles(block.is_decode);
   const Range queries = block.queries(workload_.group);
   const int64_t pairs = workload_.sequences[block.sequence].pairs_before(queries, key);

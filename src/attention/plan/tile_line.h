@@ -9,7 +9,8 @@ namespace splitcore {
 
 // The line of a workload's visible tiles, with costs in nanoseconds from a `MachineModel`. Costs
 // are computed in closed form, so planning takes time and memory in proportion to the row blocks
-// and not to the tiles. They ignore the tree mask, `mask.keep` and the bias.
+// and not to the tiles. They ignore the tree mask, `mask.keep` and the bias. A tile that a block
+// mask hides stays in the line, and costs nothing.
 //
 // A unit is a tile, except in a batch-invariant workload. There it is a fixed part: a run of tiles
 // that is computed by itself and then merged.

@@ -6,6 +6,7 @@ import torch
 
 import splitcore as sc
 from arrays import DTYPES, normal, qkv, scrambled
+from block_masks import BlockCall
 from gradient_reference import assert_accurate_gradients
 from random_calls import RandomCall
 
@@ -17,9 +18,18 @@ class TrainingCall(RandomCall):
     key_limits = (5, 70, 330, 330, 1500)
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_gradients_match_float64_autograd(seed):
-    call = TrainingCall(seed)
+class BlockTrainingCall(BlockCall):
+    has_caches = False
+    key_limits = TrainingCall.key_limits
+
+
+@pytest.mark.parametrize(
+    ("draw", "seed"),
+    [(TrainingCall, seed) for seed in range(120)]
+    + [(BlockTrainingCall, seed) for seed in range(70)],
+)
+def test_gradients_match_float64_autograd(draw, seed):
+    call = draw(seed)
     q, k, v, options, rng = call.q, call.k, call.v, call.options, call.rng
     if call.chance(0.3):
         options |= {"dropout": call.pick(0.1, 0.5), "seed": seed}
@@ -29,6 +39,7 @@ def test_gradients_match_float64_autograd(seed):
     d_lse = rng.standard_normal(lse.shape).astype(np.float32) if call.chance(0.3) else None
     saved = [x if x is None else scrambled(x, rng) for x in (out, lse, d_out, d_lse)]
     gradients = sc.attention_backward(q, k, v, *saved, **options)
+    options = call.dense_options if draw is BlockTrainingCall else options
     assert_accurate_gradients(gradients, q, k, v, d_out, d_lse, **options)
 
 

@@ -88,6 +88,9 @@ class ModelKind(_arrays.ArrayKind):
     def is_on_gpu(self, array):
         return True
 
+    def on_cpu(self, array):
+        return self.gpu.get(array)
+
     def stream(self, array):
         return self.gpu.stream
 

@@ -21,6 +21,7 @@ struct BlockRow {
   const std::byte* bias = nullptr;
   const std::byte* keep = nullptr;
   const std::byte* tree = nullptr;
+  const uint64_t* blocks = nullptr;  // The bits of its row of blocks.
 
   // A row is unused if it is past the end of the task or of its sequence, or if its sequence is
   // refused. An unused row sees no key.
@@ -30,6 +31,7 @@ struct BlockRow {
 // The keys that a task goes through in this run.
 struct BlockKeys {
   KeySet all;        // Every key of the task.
+  KeptKeys kept;     // Those that a block mask keeps for some row. The others are skipped.
   KeySet unmasked;   // Keys that every row is known to see, so they need no masking.
   int64_t kv_start;  // The slot of the sequence's first own key.
   int32_t sequence;
@@ -57,8 +59,8 @@ SPLITCORE_DEVICE bool has_query(const JobSequence& sequence, int64_t query) {
 }
 
 SPLITCORE_DEVICE QueryRow row_of(const AttentionJob& job, const TaskRows& task, int index) {
-  return QueryRow::of(task.sequence, task.head, task.first_row + index, job.group,
-                      job.cascade_queries);
+  return QueryRow::of(task.sequence, task.head, task.first_row + int64_t{index} * task.row_step,
+                      job.group, job.cascade_queries);
 }
 
 SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) {
@@ -79,6 +81,7 @@ SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) 
   if (job.bias.data != nullptr) row.bias = job.bias.row(place.sequence, place.head, query);
   if (job.keep.data != nullptr) row.keep = job.keep.row(place.sequence, place.head, query);
   if (job.tree.data != nullptr) row.tree = job.tree.row(place.sequence, 0, place.query);
+  if (job.blocks.exists()) row.blocks = job.blocks.words_of(place, sequence.starts());
   return row;
 }
 
@@ -91,8 +94,12 @@ SPLITCORE_DEVICE KeySet keys_of_task(const AttentionJob& job, const Task& task,
 }
 
 SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& task) {
-  BlockKeys keys{
-      .all = {}, .unmasked = {}, .kv_start = 0, .sequence = task.sequence, .head = task.head};
+  BlockKeys keys{.all = {},
+                 .kept = {},
+                 .unmasked = {},
+                 .kv_start = 0,
+                 .sequence = task.sequence,
+                 .head = task.head};
   // The rows of the cascade pass come from many sequences, so `unmasked` stays empty and each row
   // is masked by its own band.
   if (job.cascade_queries != nullptr) {
@@ -103,8 +110,12 @@ SPLITCORE_DEVICE BlockKeys describe_keys(const AttentionJob& job, const Task& ta
   const Range queries{row_of(job, task, 0).query, row_of(job, task, task.rows - 1).query + 1};
   if (!has_query(sequence, queries.begin)) return keys;
   const Band band = sequence.main_band(job.shared_keys);
-  const Coverage coverage = band.coverage(intersect(queries, {0, band.queries()}));
+  const Range used_queries = intersect(queries, {0, band.queries()});
+  const Coverage coverage = band.coverage(used_queries);
   keys.all = keys_of_task(job, task, coverage.by_any);
+  const int64_t first_head = task.row_step == 1 ? task.head * job.group : row_of(job, task, 0).head;
+  const Range heads{first_head, first_head + job.group / task.row_step};
+  keys.kept = job.blocks.kept_for({task.sequence, heads, used_queries}, sequence.starts());
   if (job.bias.data == nullptr && job.keep.data == nullptr) {
     const Range before_tree{0, band.tree_keys().begin};
     keys.unmasked =
@@ -146,7 +157,7 @@ SPLITCORE_DEVICE void run_task(const AttentionJob& job, const Task& task, State&
 // empty if no key is left.
 template <int kKeys>
 SPLITCORE_DEVICE KeyTile tile_from(const AttentionJob& job, const BlockKeys& keys, int64_t key) {
-  const Range run = keys.all.run_from(key, kKeys, job.shared_keys);
+  const Range run = keys.kept.run_from(keys.all, key, kKeys, job.shared_keys);
   return {static_cast<int32_t>(run.begin), static_cast<int32_t>(run.end)};
 }
 

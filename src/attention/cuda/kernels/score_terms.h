@@ -36,6 +36,7 @@ class ThreadScores {
     if (job.tree.data != nullptr) hide_outside_tree(job.tree, tile);
     const int64_t column = job.mask_index.column(tile.begin, keys.kv_start) + first_key_;
     if (job.keep.data != nullptr) hide_outside_keep(job.keep, column);
+    if (!keys.kept.is_one_row()) hide_outside_blocks(job.blocks.size.keys, column);
     if (job.bias.data == nullptr) return;
     switch (job.bias.dtype) {
       case DType::kFloat16:
@@ -118,6 +119,25 @@ class ThreadScores {
     });
   }
 
+  SPLITCORE_DEVICE void hide_outside_blocks(int64_t block_keys, int64_t column) {
+    // A tile is short, so the blocks of its keys are found from the first one's in 32 bits.
+    constexpr int kLongerThanTile = 1 << 16;
+    const int64_t first_block = column / block_keys;
+    const auto size = static_cast<int>(smaller<int64_t>(block_keys, kLongerThanTile));
+    const auto first_keys =
+        static_cast<int>(smaller<int64_t>(block_keys - column % block_keys, size));
+    for_rows([&](const BlockRow& row) {
+      return [=, words = row.blocks](int key, float& score) {
+        if (score == kMinusInfinity) return;
+        const int64_t block = first_block + (size - first_keys + key) / size;
+        constexpr int kBits = KeptKeys::kWordBits;
+        if ((load<uint64_t>(words + block / kBits) >> block % kBits & 1) == 0) {
+          score = kMinusInfinity;
+        }
+      };
+    });
+  }
+
   template <DType kDType>
   SPLITCORE_DEVICE void add_bias(const RowArray& bias, int64_t column) {
     for_rows([&](const BlockRow& row) {
@@ -137,7 +157,9 @@ class ThreadScores {
 // hidden.
 template <int kKeys>
 SPLITCORE_DEVICE bool is_masked(const BlockKeys& keys, KeyTile tile) {
-  return tile.size() < kKeys || !keys.unmasked.contains({tile.begin, tile.end});
+  const Range own{tile.begin, tile.end};
+  return tile.size() < kKeys || !keys.unmasked.contains(own) ||
+         !(keys.kept.is_one_row() || keys.kept.all_keep(own));
 }
 
 // The weight exp((score - max) * score_unit). Subtracting before multiplying keeps huge scores from
