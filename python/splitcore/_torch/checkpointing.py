@@ -1,4 +1,4 @@
-"""Makes the second run of a checkpointed layer use the same attention function as the first.
+"""Makes the second run of a checkpointed layer use the same attention functions as the first.
 
 `torch.utils.checkpoint` runs a layer again in the backward pass. By then a patch or a dispatch mode
 may have begun or ended. If one run used PyTorch's attention and the other ours, they would save
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils import checkpoint
 
 from splitcore._torch.context import as_in_first_run, in_dispatch_mode
-from splitcore._torch.installed import patched_function, using
+from splitcore._torch.installed import Functions, patched_functions, using
 
 _FIRST_RUN = "_splitcore_first_run"
 
@@ -20,7 +20,7 @@ _FIRST_RUN = "_splitcore_first_run"
 class _FirstRun(NamedTuple):
     """The state in which a checkpointed layer first ran."""
 
-    function: Callable[..., Any] | None = None  # As `patched_function` gave it.
+    functions: Functions | None = None  # As `patched_functions` gave them.
     had_dispatch_mode: bool = False
 
 
@@ -51,7 +51,7 @@ class _Layer:
 
     def __set__(self, holder: object, layer: Callable[..., Any]) -> None:
         vars(holder)[self._name] = layer
-        vars(holder)[_FIRST_RUN] = _FirstRun(patched_function(), in_dispatch_mode())
+        vars(holder)[_FIRST_RUN] = _FirstRun(patched_functions(), in_dispatch_mode())
 
     def __get__(self, holder: object, owner: type | None = None) -> Any:
         if holder is None:
@@ -63,7 +63,7 @@ class _Layer:
         first = vars(holder).get(_FIRST_RUN, _FirstRun())
 
         def rerun(*arguments: Any, **options: Any) -> Any:
-            with using(first.function), as_in_first_run(first.had_dispatch_mode):
+            with using(first.functions), as_in_first_run(first.had_dispatch_mode):
                 return layer(*arguments, **options)
 
         return rerun

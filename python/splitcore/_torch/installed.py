@@ -1,49 +1,61 @@
-"""Keeps the stack of functions that patches have put in `torch.nn.functional`, for every thread."""
+"""Keeps the stack of functions that patches have put in PyTorch's modules, for every thread."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
-from torch.nn import functional
+# A module, and the name of a function in it.
+_Attribute = tuple[ModuleType, str]
+Functions = dict[_Attribute, Callable[..., Any]]
 
 _lock = threading.Lock()
-# The function that each active patch replaced, oldest first.
-_replaced: list[Any] = []
+# The functions that each active patch replaced, oldest first.
+_replaced: list[Functions] = []
 
 
-def install(function: Callable[..., Any]) -> None:
-    """Makes `function` the `scaled_dot_product_attention` of `torch.nn.functional`."""
+def install(functions: Functions) -> None:
+    """Puts each of `functions` in its module."""
     with _lock:
-        _replaced.append(functional.scaled_dot_product_attention)
-        functional.scaled_dot_product_attention = function
+        _replaced.append(_read(functions))
+        _write(functions)
 
 
 def uninstall() -> None:
     """Undoes the latest `install`, if there is one."""
     with _lock:
         if _replaced:
-            functional.scaled_dot_product_attention = _replaced.pop()
+            _write(_replaced.pop())
 
 
-def patched_function() -> Callable[..., Any] | None:
-    """Returns the function in `torch.nn.functional`, or None if no patch is active."""
+def patched_functions() -> Functions | None:
+    """Returns the functions that are in the patched places now, or None if no patch is active."""
     with _lock:
-        return functional.scaled_dot_product_attention if _replaced else None
+        return _read(_replaced[-1]) if _replaced else None
 
 
 @contextmanager
-def using(function: Callable[..., Any] | None) -> Iterator[None]:
-    """Installs, for a block, what `patched_function` returned earlier. None suspends any patch."""
+def using(functions: Functions | None) -> Iterator[None]:
+    """Installs, for a block, what `patched_functions` returned earlier. None suspends any patch."""
     with _lock:
-        if function is None and _replaced:
-            function = _replaced[0]
-    if function is None:
+        if functions is None and _replaced:
+            functions = _replaced[0]
+    if functions is None:
         yield
         return
-    # Install it even if it is there already, since another thread's patch may end during the block.
-    install(function)
+    # Install them even if they are there already, since another thread's patch may end meanwhile.
+    install(functions)
     try:
         yield
     finally:
         uninstall()
+
+
+def _read(attributes: Iterable[_Attribute]) -> Functions:
+    return {(module, name): getattr(module, name) for module, name in attributes}
+
+
+def _write(functions: Functions) -> None:
+    for (module, name), function in functions.items():
+        setattr(module, name, function)

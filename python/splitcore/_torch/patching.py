@@ -1,4 +1,4 @@
-"""Replaces `scaled_dot_product_attention` in `torch.nn.functional`, for every thread."""
+"""Replaces PyTorch's `scaled_dot_product_attention` and `flex_attention`, for every thread."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack
@@ -16,16 +16,27 @@ _first_patch_lock = threading.Lock()
 
 
 def patch() -> AbstractContextManager[object]:
-    """Replaces `torch.nn.functional.scaled_dot_product_attention` with splitcore's.
+    """Replaces PyTorch's `scaled_dot_product_attention` and `flex_attention` with splitcore's.
 
     The patch takes effect at once, for every thread. It lasts until `unpatch()` or, if the result
     is used in a `with` statement, until the block ends. Patches nest. A layer under
-    `torch.utils.checkpoint` is recomputed with the function that its forward pass used.
+    `torch.utils.checkpoint` is recomputed with the function that its forward pass used. A name that
+    was bound earlier, with `from ... import`, is not affected.
     """
+    # These imports are slow, so `import splitcore.torch` leaves them out.
+    from torch.nn.attention import flex_attention as flex_module
+
+    from splitcore._torch.flex import flex_attention
+
     with _first_patch_lock:
         _keep_subclasses_working()
         watch_checkpoints()
-    install(scaled_dot_product_attention)
+    install(
+        {
+            (functional, "scaled_dot_product_attention"): scaled_dot_product_attention,
+            (flex_module, "flex_attention"): flex_attention,
+        }
+    )
     block = ExitStack()
     block.callback(unpatch)
     return block

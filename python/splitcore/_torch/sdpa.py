@@ -57,13 +57,13 @@ def scaled_dot_product_attention(
             return _for_chosen_back_end(out)
 
     q, k, v, mask = query, key, value, attn_mask
-    reason = reason or _unfit_tensors(q, k, v, mask)
+    reason = reason or unfit_tensors(q, k, v, mask)
     if reason is None:
         if torch.is_autocast_enabled("cpu"):
-            q, k, v, mask = _autocast(q), _autocast(k), _autocast(v), _autocast(mask)
+            q, k, v, mask = autocast(q), autocast(k), autocast(v), autocast(mask)
         mask_shape = None if mask is None else mask.shape
         leading = leading_shape(q.shape, k.shape, v.shape, mask_shape, enable_gqa)
-        reason = _unfit_dtypes(q, k, v, mask) or _unfit_sizes(q, v, leading)
+        reason = unfit_dtypes(q, k, v, mask) or unfit_sizes(q, v, leading)
         if reason is None and leading is not None:
             call = q, k, v, mask, leading, is_causal, scale
             if dropout_p != 0 or needs_gradients(q, k, v, mask):
@@ -114,7 +114,7 @@ def _for_chosen_back_end(out: Tensor) -> Tensor:
     return out if is_fused_kernel_enabled() else out.contiguous()
 
 
-def _unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
+def unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
     for x in (q, k, v) if mask is None else (q, k, v, mask):
         if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
             return "tensor subclass"
@@ -130,6 +130,10 @@ def _unfit_options(mask: Any, dropout: Any, causal: Any, scale: Any, grouped: An
         return "dropout"
     if type(causal) is not bool or type(grouped) is not bool or (causal and mask is not None):
         return "arguments"
+    return None if scale is None else unfit_scale(scale)
+
+
+def unfit_scale(scale: Any) -> str | None:
     if scale is None:
         return None
     is_number = isinstance(scale, (float, Real))
@@ -141,14 +145,14 @@ def _is_servable_dropout(dropout: Any) -> bool:
     return is_number and bool(0 < dropout <= _MAX_DROPOUT)
 
 
-def _unfit_dtypes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+def unfit_dtypes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     dtype = q.dtype
     if dtype not in _DTYPES or k.dtype is not dtype or v.dtype is not dtype:
         return "dtype"
     return None if mask is None or mask.dtype in (torch.bool, torch.float32, dtype) else "dtype"
 
 
-def _unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
+def unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
     if leading is None or not (0 < q.shape[-1] <= MAX_WIDTH and 0 < v.shape[-1] <= MAX_WIDTH):
         return "shape"
     for size in leading:
@@ -157,7 +161,7 @@ def _unfit_sizes(q: Tensor, v: Tensor, leading: Shape | None) -> str | None:
     return None
 
 
-def _autocast(x: Any) -> Any:
+def autocast(x: Any) -> Any:
     """Converts an argument as CPU autocast would for PyTorch's own function."""
     if x is None or not x.is_floating_point() or x.dtype is torch.float64:
         return x

@@ -30,20 +30,20 @@ class CallCounts(defaultdict[str | None, int]):
         return Stats(served, {str(reason): count for reason, count in passed_on.items()})
 
 
-_sdpa_calls = CallCounts()
+_torch_calls = CallCounts()
 
 
 def stats(*, reset: bool = False) -> Stats:
-    """Counts the calls of `scaled_dot_product_attention` since the last reset, in all threads.
+    """Counts the calls of the drop-ins in `splitcore.torch` since the last reset, in all threads.
 
     With `reset`, the counts return to zero after they are read.
     """
-    return _sdpa_calls.read(reset)
+    return _torch_calls.read(reset)
 
 
 def count_call(reason: str | None) -> None:
-    """Counts one call of `scaled_dot_product_attention`."""
-    _sdpa_calls[reason] += 1
+    """Counts one call of `scaled_dot_product_attention` or `flex_attention`."""
+    _torch_calls[reason] += 1
 
 
 # This mark makes Dynamo run `count_call` while tracing, and not recompile whenever a count changes.
