@@ -10,5 +10,6 @@
 #include "splitcore/mask.h"
 #include "splitcore/plan.h"
 #include "splitcore/quantized.h"
+#include "splitcore/select_blocks.h"
 #include "splitcore/split.h"
 #include "splitcore/tensor.h"

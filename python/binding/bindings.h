@@ -15,6 +15,7 @@ void bind_caches(nanobind::module_& module);
 void bind_gradients(nanobind::module_& module);
 void bind_inspect(nanobind::module_& module);
 void bind_sdpa(nanobind::module_& module);
+void bind_select_blocks(nanobind::module_& module);
 void bind_split(nanobind::module_& module);
 void bind_torch_tensors(nanobind::module_& module);
 

@@ -59,6 +59,7 @@ NB_MODULE(_native, module) {
   bind_attention_options(module);
   bind_attention(module);
   bind_gradients(module);
+  bind_select_blocks(module);
   bind_sdpa(module);
   bind_bands(module);
   bind_caches(module);

@@ -7,6 +7,7 @@ from splitcore._mask import Mask
 from splitcore._native import __version__
 from splitcore._plan import Plan, plan
 from splitcore._quantized import Quantized, quantize
+from splitcore._select_blocks import select_blocks
 from splitcore._split import SplitPlan, plan_split, split
 from splitcore._write_kv import write_kv
 
@@ -26,6 +27,7 @@ __all__ = [
     "plan_split",
     "quantize",
     "release_memory",
+    "select_blocks",
     "set_num_threads",
     "split",
     "write_kv",

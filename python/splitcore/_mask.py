@@ -60,7 +60,9 @@ class Mask:
                 plain = integer(value, name) if is_one else tuple(integers(value, name))
                 object.__setattr__(self, field, plain)
         if self.block_size is not None:
-            object.__setattr__(self, "block_size", _as_block_size(self.block_size))
+            object.__setattr__(
+                self, "block_size", as_block_size(self.block_size, "mask.block_size")
+            )
 
     @classmethod
     def causal(cls, align: Align = "bottom_right") -> "Mask":
@@ -91,9 +93,8 @@ class PartialBlockMask(Mask):
     partial_masks: Array | None = None
 
 
-def _as_block_size(value: Any) -> int | tuple[int, int]:
+def as_block_size(value: Any, name: str) -> int | tuple[int, int]:
     """Converts a block size of any library's integers to an int or a pair of ints."""
-    name = "mask.block_size"
     if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) == 0:
         return integer(value, name)
     sizes = integers(value, name)

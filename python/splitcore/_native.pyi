@@ -173,6 +173,19 @@ def plan(
 def merge(
     outs: list[object], lses: list[object], allocate: _Allocate, like: Any, stream: int
 ) -> tuple[Any, Any]: ...
+def select_blocks(
+    q: object,
+    k: object,
+    block_queries: int,
+    block_keys: int,
+    keep_mass: float,
+    top_k: int | None,
+    mask: Mask | None,
+    scale: float | None,
+    layout: str,
+    allocate: _Allocate,
+    like: Any,
+) -> Any: ...
 
 # Caches
 

@@ -31,6 +31,7 @@ INSIDE_ATTENTION = {
     "kernels": [],
     "cpu": ["geometry", "call", "plan", "kernels"],
     "backward": ["geometry", "call", "plan", "kernels", "cpu"],
+    "select": ["geometry", "call", "kernels"],
     "cuda": ["geometry", "call", "plan", "kernels"],
 }
 
