@@ -18,6 +18,8 @@ from splitcore._attention import attention
 from splitcore._fields import check_names
 from splitcore._mask import Mask
 from splitcore._numbers import integer
+from splitcore.compat._mindie.ada_operators import ada_block_sparse_attention, sparse_block_estimate
+from splitcore.compat._mindie.sparse_attention import sparse_attention
 from splitcore.compat._npu.checks import (
     HALF_DTYPES,
     check_choice,
@@ -29,7 +31,14 @@ from splitcore.compat._npu.layouts import check_rank
 from splitcore.compat._npu.lengths import check_count, lengths_of_totals, non_negative
 from splitcore.compat._npu.masks import INF, MASK_DTYPES
 
-__all__ = ["attention_forward", "attention_forward_varlen", "laser_attention"]
+__all__ = [
+    "ada_block_sparse_attention",
+    "attention_forward",
+    "attention_forward_varlen",
+    "laser_attention",
+    "sparse_attention",
+    "sparse_block_estimate",
+]
 
 _BACKENDS = {
     "opt_mode": ("runtime", "static", "manual"),
@@ -43,6 +52,7 @@ _SUBMODULES = (
     "layers.flash_attn",
     "layers.flash_attn.attention_forward",
     "layers.flash_attn.attention_forward_varlen",
+    "layers.flash_attn.sparse_flash_attn",
 )
 
 
@@ -192,4 +202,8 @@ def _lengths(name: str, totals: list[int], tokens: int) -> list[int]:
 
 
 def _on_install() -> None:
-    sys.modules.update({f"mindiesd.{name}": sys.modules[__name__] for name in _SUBMODULES})
+    module = sys.modules[__name__]
+    sys.modules.update({f"mindiesd.{name}": module for name in _SUBMODULES})
+    # `from mindiesd.layers import _custom_ops`, which models use to reach the operators, looks for
+    # an attribute.
+    vars(module)["_custom_ops"] = module

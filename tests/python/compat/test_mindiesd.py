@@ -118,6 +118,11 @@ def test_install_serves_the_paths_that_models_import():
     try:
         for path in ("mindiesd", "mindiesd.layers.flash_attn.attention_forward"):
             assert import_module(path).attention_forward is attention_forward
+        from mindiesd.layers import _custom_ops
+        from mindiesd.layers.flash_attn.sparse_flash_attn import sparse_attention
+
+        assert callable(_custom_ops.ada_block_sparse_attention)
+        assert callable(sparse_attention)
     finally:
         for name in [name for name in sys.modules if name.startswith("mindiesd")]:
             del sys.modules[name]

@@ -91,6 +91,7 @@ DIRECT = {
     "attention-out": lambda q, k, v, out: sc.attention(q, k, v, out=out),
     "plan": lambda q, k, v, lens, workspace: PLAN.run(q, k, v, workspace, kv_lens=lens),
     "merge": lambda q, k, lse, other_lse: sc.merge([q, k], [lse, other_lse]),
+    "select_blocks": lambda q, k, keep: sc.select_blocks(q, k, 1, 0.5, mask=sc.Mask(keep=keep)),
     "split": lambda q, lens: sc.split(q, lens, axis=2),
     "split-out": lambda q, out: sc.split(q, [2], out=[out]),
     "split-plan": lambda q: SPLIT_PLAN.run(q),
@@ -115,6 +116,12 @@ DIRECT = {
         *packed(q, k, v), totals, totals
     ),
     "mindiesd-laser": lambda q, keep: mindiesd.laser_attention(*[q.half()] * 3, keep),
+    "mindiesd-ada": lambda q: mindiesd.sparse_attention(
+        *[q.half()] * 3, head_num=2, sparse_type="ada_bsa"
+    ),
+    "mindiesd-video": lambda q: mindiesd.sparse_attention(
+        *[q.half()] * 3, head_num=2, sparse_type="rf_v2", latent_shape_q=[1, 2, 2]
+    ),
     "gather": lambda q: spread.gather(q, 2, order="zigzag"),
     "ring": lambda q, k, v, sinks: spread.ring_attention(q, k, v, sinks=sinks),
     "ulysses": lambda q, k, v, scale: spread.ulysses_attention(q, k, v, scale=scale),

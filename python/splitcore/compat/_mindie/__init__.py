@@ -1,0 +1,1 @@
+"""The sparse attention of MindIE-SD, which `splitcore.compat.mindiesd` exports."""
