@@ -23,5 +23,6 @@ cp "$(.venv/bin/python -c 'from splitcore import _native; print(_native.__file__
 [ $# -gt 0 ] || set -- \
   tests/python/core/test_{errors,hard_cases,merge,numpy_arrays,plan,quantize,split,write_kv}.py \
   tests/python/pytorch/test_{array_kinds,autograd,torch,torch_ops,torch_split,tracing}.py \
+  tests/python/core/test_block_masks.py tests/python/pytorch/test_flex_{attention,patch}.py \
   tests/python/compat/test_flash_attn.py
 $python -m pytest -q -p no:cacheprovider --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "attention/cpu/panel_terms.h"
-#include "support/random.h"
+#include "support/random_blocks.h"
 #include "support/tensor.h"
 
 namespace splitcore::test {
@@ -57,6 +57,8 @@ class RandomBackward {
     options_ = {.sequences = {q_lens_, kv_lens_}, .mask = random_.mask(120)};
     options_.batch_invariant = random_.one_in(5);
     draw_scoring(Dims{batch, heads, queries, keys}, seed);
+    if (random_.one_in(3))
+      blocks_.draw(random_, {batch, heads, queries, keys}, kv_heads, options_.mask);
   }
 
   void run_and_check() {
@@ -182,7 +184,7 @@ class RandomBackward {
     double total = sink;
     double mean = 0;
     for (int64_t j = 0; j < keys; ++j) {
-      if (!sees(options_.mask, q_lens_[b], keys, i, j)) continue;
+      if (!sees(options_.mask, q_lens_[b], keys, i, j) || !blocks_.keep(b, h, i, j)) continue;
       double score = 0;
       for (const auto& [q, k] : pairs)
         score += scale * dot(*q, q->at(b, h, i), *k, k->at(b, kv_head, j));
@@ -238,6 +240,7 @@ class RandomBackward {
   std::deque<Variable> variables_;
   Variable *q_, *k_, *v_, *d_out_, *d_lse_;
   Variable *q_extra_ = nullptr, *k_extra_ = nullptr, *bias_ = nullptr, *sinks_ = nullptr;
+  RandomBlocks blocks_;
   Inputs inputs_;
   AttentionOptions options_;
 };

@@ -7,7 +7,7 @@
 #include <deque>
 #include <numeric>
 
-#include "support/random.h"
+#include "support/random_blocks.h"
 #include "support/tensor.h"
 
 namespace splitcore::test {
@@ -69,6 +69,11 @@ class RandomCall {
     if (products == Products::kInt8) scoring_.compute = Compute::kInt8;
     draw_operands();
     draw_scoring();
+    if (random_.one_in(3)) {
+      const Dims scores{batch, problem_.q_heads, std::ranges::max(problem_.q_lens),
+                        problem_.shared_prefix_len + std::ranges::max(problem_.kv_lens)};
+      blocks_.draw(random_, scores, problem_.kv_heads, problem_.mask);
+    }
   }
 
   void run_and_check(Machine& machine) {
@@ -218,7 +223,8 @@ class RandomCall {
     const int64_t keys = problem_.shared_prefix_len + problem_.kv_lens[b];
     const float* const query = q_.values->row(b, h, i);
     for (int64_t key = 0; key < keys; ++key) {
-      if (!sees(problem_.mask, problem_.q_lens[b], keys, i, key)) continue;
+      if (!sees(problem_.mask, problem_.q_lens[b], keys, i, key) || !blocks_.keep(b, h, i, key))
+        continue;
       double score = std::inner_product(query, query + problem_.head_dim,
                                         row_of_key(k_, shared_k_, b, kv_head, key), 0.0,
                                         std::plus<>(), std::multiplies<double>()) /
@@ -236,6 +242,7 @@ class RandomCall {
   Products products_;
   std::deque<Tensor> tensors_;
   Problem problem_;
+  RandomBlocks blocks_;
   Inputs inputs_;
   Scoring scoring_;
   Stored q_, k_, v_, shared_k_, shared_v_;

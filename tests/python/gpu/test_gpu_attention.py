@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import splitcore as sc
-from arrays import DTYPES, assert_same_bits, guarded, normal, qkv, scrambled
+from arrays import DTYPES, assert_same_bits, forbid_access, guarded, normal, qkv, scrambled
+from block_masks import BlockCall
+from gpus import ModelGpu
 from random_calls import RandomCall
 from reference import CODE_DTYPES, assert_accurate, reference
 
@@ -22,6 +24,10 @@ class TensorCoreCall(RandomCall):
     dtypes = DTYPES[1:]
     widths = (32, 64, 64, 96, 128, 128, 256, 512)
     v_widths = (64, 128)
+
+
+class TensorCoreBlockCall(BlockCall, TensorCoreCall):
+    pass
 
 
 def draw(seed):
@@ -63,6 +69,43 @@ def test_plans_for_many_workers_and_longer_lengths_match_float64(gpu, seed):
     workspace = guarded(np.full(plan.workspace_bytes, 0xFF, np.uint8)) if seed % 3 == 0 else None
     result = gpu.wrap(plan.run)(call.q, call.k, call.v, workspace, return_lse=True, **options)
     assert_accurate(result, call.q, call.k, call.v, **call.options)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_block_masks_match_the_dense_mask(gpu, seed):
+    call = (TensorCoreBlockCall if seed % 2 else BlockCall)(seed)
+    if seed % 3 == 0:
+        mask = gpu.put(call.options["mask"])
+        plan, options = call.plan(call.pick(1, 7, 40), device="cuda", mask=mask)
+        run, names = plan.run, LENGTHS
+    else:
+        run, options, names = sc.attention, call.options, ("kv_lens", "kv_starts")
+    options = with_arrays_for_lengths(call, options, call.pick((), names))
+    result = gpu.wrap(run)(call.q, call.k, call.v, return_lse=True, **options)
+    assert_accurate(result, call.q, call.k, call.v, **call.dense_options)
+
+
+@both_tiles
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_pages_of_hidden_blocks_are_never_read(gpu, dtype, queries):
+    """The model runs on host memory, so there a read of an inaccessible page ends the process."""
+    q, k, v = qkv(queries, 256, 64, heads=1, dtype=dtype)
+    kept = np.r_[0:64, 192:256]
+    arrays = gpu.put([q, guarded(k), guarded(v)])
+    for x in arrays[1:] if isinstance(gpu, ModelGpu) else ():
+        forbid_access(x.array[0, 0, 64:192])
+    mask = sc.Mask(blocks=np.array([True, False, False, True]), block_size=64)
+    result = gpu.get(sc.attention(*arrays, mask=mask, return_lse=True))
+    assert_accurate(result, q, k[:, :, kept], v[:, :, kept])
+
+
+def test_a_length_on_the_gpu_that_the_blocks_do_not_cover_gives_nan(gpu):
+    q, pool = normal(2, 1, 1, 16), normal(4, 1, 16, 16)
+    options = {"page_table": np.int32([[0, 1, 2, 3]] * 2), "kv_lens": np.int32([32, 33])}
+    mask = sc.Mask(blocks=np.array([True, False]), block_size=16)
+    out = gpu.wrap(sc.attention)(q, pool, pool, mask=mask, **options)
+    np.testing.assert_allclose(out[:1], reference(q[:1], pool[:1], pool[:1])[0], atol=1e-5)
+    assert np.isnan(out[1]).all()
 
 
 @halves

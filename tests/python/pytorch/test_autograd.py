@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import splitcore as sc
+from block_masks import dense_keep
 from random_calls import RandomCall
 from reference import reference
 from splitcore._torch.autograd import drop_in_attention
@@ -207,6 +208,28 @@ def test_constants_made_in_inference_mode():
         keep = torch.ones(3, 5, dtype=torch.bool).tril().expand(2, 4, 3, 5)
     expected = definition(q, k, v, keep.double().log())[0]
     assert_same_gradients(loss(sc.attention(q, k, v, mask=sc.Mask(keep=keep))), loss(expected), q)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2, 3), (4, 1, 3), (2, 1)])
+def test_block_masks_have_first_and_second_derivatives(shape):
+    inputs = operands()
+    blocks = torch.rand(shape) < 0.5
+    blocks[..., 0] = True
+    mask = sc.Mask(blocks=blocks, block_size=2)
+    bias = torch.tensor(dense_keep(blocks.numpy(), 2, 4, 3, 5)).double().log()
+
+    def penalty(out):
+        return grad(out.square().sum(), inputs[0], create_graph=True)[0].square().sum()
+
+    got, expected = drop_in_attention(*inputs, mask=mask), definition(*inputs, bias)[0]
+    assert_close(grad(penalty(got), inputs), grad(penalty(expected), inputs), rtol=1e-4, atol=1e-3)
+    total = loss(sc.attention(*inputs, mask=mask))
+    assert_same_gradients(total, loss(definition(*inputs, bias)[0]), inputs)
+
+    total = loss(sc.attention(*inputs, mask=mask))
+    blocks.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
 
 
 def test_a_second_derivative_is_refused_even_beside_other_terms():

@@ -45,6 +45,13 @@ def guarded(array, at_end=True):
     return copy
 
 
+def forbid_access(array):
+    """Makes the whole pages of a contiguous part of a `guarded` array inaccessible."""
+    first = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (array.ctypes.data + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    assert first >= end or _libc.mprotect(first, end - first, 0) == 0
+
+
 def scrambled(array, rng):
     """The same values in guarded memory, often with permuted, reversed or widened strides."""
     at_end = rng.random() < 0.7
