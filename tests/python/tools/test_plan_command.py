@@ -332,6 +332,7 @@ def test_documented_commands_run(run, tmp_path, monkeypatch):
     page = (ROOT / "docs/planner.md").read_text().replace("\\\n", "")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "problem.json").write_text(re.findall("```json\n(.*?)```", page, re.DOTALL)[0])
+    np.save("window.npy", np.eye(455, dtype=bool))  # In place of the video example's blocks.
     commands = re.findall("^splitcore plan (.*)", page, re.MULTILINE)
     assert commands
     for flags in commands:

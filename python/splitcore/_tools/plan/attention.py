@@ -3,8 +3,10 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import splitcore as sc
@@ -12,7 +14,10 @@ from splitcore import _native
 from splitcore._ascend_fields import BATCH_FIELDS
 from splitcore._fields import Field, boolean, check_names, read_fields
 from splitcore._numbers import integer, integers
+from splitcore._tools.plan.block_file import read_blocks
+from splitcore._tools.plan.block_map import BlockMap
 from splitcore._tools.plan.input import MASK_KEYS, Request, as_object
+from splitcore._tools.plan.kept_blocks import KeptBlocks
 from splitcore._tools.plan.machines import PARTITIONERS, describe_on_machine
 from splitcore._tools.plan.report import PlanSummary, Report, counted, range_text
 from splitcore._tools.plan.tile_map import picture_of_tiles
@@ -49,15 +54,20 @@ _PROBLEM_FIELDS = {
 
 
 def report(request: Request, partitioners: Sequence[str]) -> Report:
-    plan = _read_plan(request)
+    plan, mask = _read_plan(request)
     described = [describe_on_machine(plan, request.machine, name) for name in partitioners]
     problem = described[0]["problem"]
     unit = "units" if request.machine["name"] == "ascend" else "ns"
-    plans = [_summarise_plan(*pair) for pair in zip(partitioners, described, strict=True)]
-    return Report(request, problem, _describe_problem(problem), unit, plans)
+    kept = None if mask.blocks is None else KeptBlocks(problem, mask.blocks)
+    plans = [_summarise_plan(*pair, kept) for pair in zip(partitioners, described, strict=True)]
+    if kept is None:
+        return Report(request, problem, _describe_problem(problem), unit, plans)
+    # An absolute path lets the JSON be read back from any folder.
+    problem["mask"]["blocks"] = str(Path(request.problem["mask"]["blocks"]).absolute())
+    return Report(request, problem, _describe_problem(problem), unit, plans, *_mask_facts(kept))
 
 
-def _read_plan(request: Request) -> sc.Plan:
+def _read_plan(request: Request) -> tuple[sc.Plan, sc.Mask]:
     """Checks the request's problem, in our form or in Ascend's, and plans it for one worker.
 
     The plan only carries the checked problem. `describe_on_machine` plans it again for the machine.
@@ -86,9 +96,10 @@ def _read_plan(request: Request) -> sc.Plan:
     if (rows := sum(map(abs, fields["q_lens"])) * fields["q_heads"]) > _MAX_ROWS:
         raise ValueError(f"q_lens and q_heads make {rows} rows; expected at most {_MAX_ROWS}")
 
-    mask = as_object(fields.pop("mask", None) or {}, "mask")
-    check_names(mask, MASK_KEYS)
-    return sc.plan(**fields, mask=sc.Mask(**mask), workers=1)
+    mask_fields = as_object(fields.pop("mask", None) or {}, "mask")
+    check_names(mask_fields, MASK_KEYS)
+    mask = replace(sc.Mask(**mask_fields), blocks=read_blocks(mask_fields))
+    return sc.plan(**fields, mask=mask, workers=1), mask
 
 
 def _take(fields: dict[str, Any], wanted: dict[str, Field]) -> dict[str, Any]:
@@ -103,7 +114,8 @@ def _describe_problem(problem: dict[str, Any]) -> str:
 
     mask = problem["mask"]
     if mask["left"] is None and mask["right"] in (None, 0):
-        masking = "no mask" if mask["right"] is None else "causal"
+        unbounded = "block mask" if "block_size" in mask else "no mask"
+        masking = unbounded if mask["right"] is None else "causal"
     else:
         masking = "windowed"
     masking += " after a prefix" if mask["prefix"] else ""
@@ -115,12 +127,28 @@ def _describe_problem(problem: dict[str, Any]) -> str:
     )
 
 
+def _mask_facts(kept: KeptBlocks) -> tuple[str, dict[str, Any]]:
+    """Returns a block mask's line of the heading, and its fields of the JSON."""
+    visible = kept.visible_pairs()
+    density = visible / max(kept.q_heads * sum(q * k for q, k in kept.lengths), 1)
+    line = f"{kept.grid[0]} x {kept.grid[1]} blocks of {kept.block_queries} x {kept.block_keys}"
+    # Blocks to spare are allowed, but may mean that the block size is wrong.
+    if any(given > max(used, 1) for given, used in zip(kept.given_grid, kept.grid, strict=True)):
+        line += f" (only a corner of the file's {kept.given_grid[0]} x {kept.given_grid[1]})"
+    line += f", {visible:,} visible pairs, density {100 * density:.3g}%"
+    return line, {"visible_pairs": visible, "density": density}
+
+
 def _rows_in(block: dict[str, Any]) -> int:
-    heads, rows = block["kv_heads"], block["rows"]
-    return int((heads[1] - heads[0]) * (rows[1] - rows[0]))
+    (first, end), step = block["rows"], block.get("row_step", 1)
+    return len(range(*block["kv_heads"])) * len(range(first, end, step))
 
 
-def _summarise_plan(partitioner: str, plan: dict[str, Any]) -> PlanSummary:
+def _rows_text(block: dict[str, Any]) -> str:
+    return range_text(block["rows"]) + (f" by {block['row_step']}" if "row_step" in block else "")
+
+
+def _summarise_plan(partitioner: str, plan: dict[str, Any], kept: KeptBlocks | None) -> PlanSummary:
     """Summarises a plan. A core's share includes its work in both the cascade and main passes."""
     passes = (plan["pooled"], plan)
     idle = {"cost": 0, "items": []}
@@ -129,9 +157,11 @@ def _summarise_plan(partitioner: str, plan: dict[str, Any]) -> PlanSummary:
     for workers in cores:
         items = [item for worker in workers for item in worker["items"]]
         split_rows = sum(_rows_in(item) for item in items if item["split"])
-        core_facts.append({"tiles": sum(item["tiles"] for item in items), "split rows": split_rows})
+        tiles = sum(item["tiles"] if kept is None else kept.tiles_in(item) for item in items)
+        core_facts.append({"tiles": tiles, "split rows": split_rows})
     merges = [merge for each in passes for merge in each["merges"]]
     split_rows = sum(map(_rows_in, merges))
+    block_map = None if kept is None else BlockMap(plan, kept)
     return PlanSummary(
         partitioner,
         share_costs=[sum(worker["cost"] for worker in workers) for workers in cores],
@@ -139,7 +169,8 @@ def _summarise_plan(partitioner: str, plan: dict[str, Any]) -> PlanSummary:
         core_facts=core_facts,
         merge_facts=_merge_facts(plan["pooled"], pooled=True) + _merge_facts(plan, pooled=False),
         details={"split_rows": split_rows} | {k: plan[k] for k in ("workers", "merges", "pooled")},
-        make_picture=partial(picture_of_tiles, plan),
+        make_picture=partial(picture_of_tiles, plan) if block_map is None else block_map.picture,
+        make_map=dict if block_map is None else block_map.terminal_images,
     )
 
 
@@ -158,7 +189,7 @@ def _merge_facts(one_pass: dict[str, Any], pooled: bool) -> list[dict[str, int |
         {
             "sequence": "pooled" if pooled else merge["sequence"],
             "KV heads": range_text(merge["kv_heads"]),
-            "rows": range_text(merge["rows"]),
+            "rows": _rows_text(merge),
             "parts": merge["parts"],
             "cores": range_text([holders[place(merge)][0], holders[place(merge)][-1] + 1]),
         }

@@ -12,7 +12,7 @@ from splitcore._tools.plan.input import MACHINES, Request, read_request
 from splitcore._tools.plan.machines import PARTITIONERS
 from splitcore._tools.plan.report import Report
 from splitcore._tools.plan.text import print_report
-from splitcore._tools.values import whole_number
+from splitcore._tools.values import block_sides, whole_number
 
 # The parsed arguments that are not fields of a problem file.
 _NOT_FIELDS = ("file", "partitioner", "compare", "json", "plot", "run")
@@ -48,6 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--align",
         choices=["bottom_right", "top_left"],
         help="the corner at which the mask's diagonal is aligned (default: bottom_right)",
+    )
+    add("--blocks", metavar="FILE", help="a block mask, as a boolean array in a .npy file")
+    add(
+        "--block-size",
+        type=block_sides,
+        nargs="+",
+        metavar="N",
+        help="queries and keys in a block: one number, or two, such as 64,128",
     )
     add("--shared-prefix-len", help="number of keys in a prefix of all sequences", **_NUMBER)
     add(
@@ -111,6 +119,9 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if flags.pop("causal", False) and flags.setdefault("right", 0) != 0:
         raise ValueError(f"--right is {flags['right']}; expected 0 or no --right with --causal")
+    if "block_size" in flags:
+        sides = [side for word in flags["block_size"] for side in word]
+        flags["block_size"] = sides[0] if len(sides) == 1 else sides
     try:
         report = _report(read_request(arguments.file, flags), arguments)
     except TypeError as error:  # A wrong type comes from the user's input, so it is not a bug.

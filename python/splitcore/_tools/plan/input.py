@@ -13,7 +13,7 @@ from splitcore._tools.values import read_number
 
 FORMAT_VERSION = 1
 MACHINES = ("cpu", "ascend", "h100")
-MASK_KEYS = ("left", "right", "align", "offset", "prefix")
+MASK_KEYS = ("left", "right", "align", "offset", "prefix", "blocks", "block_size")
 
 _MAX_FILE_BYTES = 1 << 28
 _ASCEND_SETTINGS = {*TILE_FIELDS, *REDUCER_FIELDS, *BUFFER_FIELDS}
@@ -32,7 +32,10 @@ _DISPLACED = {
 }
 # The results that `Plan.to_dict`, `--json` and the test cases store beside the problem. They are
 # ignored, because the problem is planned again.
-_RESULT_KEYS = ("isa", "workspace_bytes", "workers", "merges", "pooled", "plans", "expected")
+_RESULT_KEYS = (
+    *("isa", "workspace_bytes", "workers", "merges", "pooled"),
+    *("visible_pairs", "density", "plans", "expected"),
+)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,10 @@ def _is_split(problem: dict[str, Any]) -> bool:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
-    """Returns a JSON file's keys as one flat dict, with any saved results left out."""
+    """Returns a JSON file's keys as one flat dict, with any saved results left out.
+
+    The path of a block mask is taken as relative to the file.
+    """
     with file.open("rb") as stream:
         data = stream.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
@@ -109,6 +115,8 @@ def _read_file(file: Path) -> dict[str, Any]:
         machine = document.pop("machine")
         machine.pop("model", None)
         document = {"machine": machine.pop("name", None)} | machine | document
+    if isinstance(mask := document.get("mask"), dict) and isinstance(mask.get("blocks"), str):
+        mask["blocks"] = str(file.parent / mask["blocks"])
     return document
 
 

@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from splitcore._tools.plan.report import LABELS, Box, PlanPicture, PlanSummary, Report
+from splitcore._tools.plan.report import LABELS, Box, HeadImage, PlanPicture, PlanSummary, Report
 
 # Titles are the user's own text, so a dollar sign in one must not start a formula.
 _STYLE: dict[Any, Any] = {
@@ -31,7 +31,10 @@ def draw(report: Report, file: Path) -> None:
     with matplotlib.rc_context(_STYLE):
         count = len(report.plans)
         heading = "\n".join(textwrap.fill(line, 130, max_lines=3) for line in report.heading())
-        figure = Figure(figsize=(10, 4.2 if count == 1 else 1 + 1.55 * count), layout="constrained")
+        # A block mask has finer detail than tiles have, so its picture is taller.
+        alone, each = (5.8, 3.2) if report.mask_summary else (4.2, 1.55)
+        height = alone if count == 1 else 1 + each * count
+        figure = Figure(figsize=(10, height), layout="constrained")
         figure.suptitle(heading, x=0.01, ha="left", fontsize=9.5)
         rows = figure.subplots(count, 2, squeeze=False, sharex="col", width_ratios=(3, 1))
         colours = _colours(max(len(plan.share_costs) for plan in report.plans))
@@ -63,6 +66,14 @@ def _corners(boxes: list[Box]) -> Any:
     return np.array(boxes, float).reshape(-1, 5)[:, [[1, 2], [3, 2], [3, 4], [1, 4]]]
 
 
+def _pixels(image: HeadImage, colours: Any, densest: float) -> Any:
+    """An image as RGBA, in which a pixel whose visible fraction is `densest` is opaque.
+
+    The square root keeps a few kept blocks among many hidden ones in sight.
+    """
+    return np.dstack([colours[image.cores], np.sqrt(image.visible / densest)])
+
+
 def _draw_work(axes: Axes, picture: PlanPicture, colours: Any) -> None:
     outlines, corners = _corners(picture.outlines), _corners(picture.boxes)
     extent = outlines[:, 2].max(axis=0, initial=0)
@@ -76,6 +87,11 @@ def _draw_work(axes: Axes, picture: PlanPicture, colours: Any) -> None:
         PolyCollection(corners[bordered], facecolors="none", edgecolors="white", linewidths=0.3),
     ):
         axes.add_collection(collection)
+    densest = max([0, *(image.visible.max(initial=0) for _, image in picture.images)]) or 1
+    for box, image in picture.images:
+        if image.cores.size:
+            place = (box.left, box.right, box.bottom, box.top)
+            axes.imshow(_pixels(image, colours, densest), extent=place, aspect="auto", zorder=2)
     if picture.cuts:
         width = 1.3 if len(picture.cuts) <= 48 else 0.5
         axes.vlines(*zip(*picture.cuts, strict=True), color="black", linewidth=width)

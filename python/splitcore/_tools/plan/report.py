@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from splitcore._tools.plan.input import FORMAT_VERSION, Request
 
@@ -33,10 +36,20 @@ class Box(NamedTuple):
     bottom: float
 
 
+class HeadImage(NamedTuple):
+    """One head of one sequence under a block mask, with its queries down and its keys across."""
+
+    cores: npt.NDArray[np.int16]  # The core that has each pixel's work, or -1 if it has none.
+    visible: npt.NDArray[np.float64]  # The fraction of each pixel's pairs that is visible.
+    queries: int  # The queries and the keys that the pixels span.
+    keys: int
+
+
 class PlanPicture(NamedTuple):
     """The picture of one plan's work. y grows downwards."""
 
     boxes: list[Box]
+    images: list[tuple[Box, HeadImage]]  # With a block mask, these replace the boxes.
     outlines: list[Box]  # All the work there would be without a mask. `core` is unused.
     # Vertical lines, as (x, top, bottom), where a row block is cut between items, or where two of a
     # split's pieces meet.
@@ -58,6 +71,8 @@ class PlanSummary:
     merge_facts: list[dict[str, int | str]]  # Table columns for each merge.
     details: dict[str, Any]  # Further fields for the JSON.
     make_picture: Callable[[], PlanPicture]  # Builds the picture. Called only for --plot.
+    # Builds the terminal's map of a block mask, as images by their captions.
+    make_map: Callable[[], dict[str, HeadImage]] = dict
 
     @property
     def largest(self) -> int:
@@ -75,6 +90,8 @@ class Report:
     summary: str  # The problem in one line.
     unit: str  # What the shares' costs are measured in.
     plans: list[PlanSummary]
+    mask_summary: str = ""  # A block mask in one line.
+    details: dict[str, Any] = field(default_factory=dict)  # Further fields for the JSON.
 
     @property
     def cores(self) -> int:
@@ -82,7 +99,7 @@ class Report:
         return cores
 
     def heading(self) -> list[str]:
-        """The heading's lines: the title if there is one, the problem, and the machine."""
+        """The heading's lines: any title, the problem, any block mask, and the machine."""
         machine = self.request.machine
         name = {"cpu": "This CPU", "ascend": "Ascend", "h100": "H100"}[machine["name"]]
         line = f"{name}, {counted(self.cores, 'SM' if machine['name'] == 'h100' else 'core')}"
@@ -91,7 +108,7 @@ class Report:
         if machine["name"] != "cpu":
             line += f" ({_COST_SOURCES[machine['name']]})"
         title = _UNPRINTABLE.sub(" ", self.request.title)
-        return [text for text in (title, self.summary, line) if text]
+        return [text for text in (title, self.summary, self.mask_summary, line) if text]
 
     def to_dict(self) -> dict[str, Any]:
         machine = self.request.machine
@@ -100,6 +117,7 @@ class Report:
             "title": self.request.title,
             "problem": self.problem,
             "machine": machine | {"model": _COST_SOURCES[machine["name"]]},
+            **self.details,
             "plans": [
                 {
                     "partitioner": plan.partitioner,

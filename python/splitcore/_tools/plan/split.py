@@ -176,6 +176,7 @@ def _picture_of_regions(cores: list[list[Region]], rows: int, edges: list[int]) 
             for core, regions in enumerate(cores)
             for (top, bottom), (left, right) in regions
         ],
+        images=[],
         outlines=[Box(0, 0, 0, edges[-1], rows)],
         cuts=[(edge, 0, rows) for edge in inner_edges],
         x_labels={edge: str(edge) for edge in (0, edges[-1])},

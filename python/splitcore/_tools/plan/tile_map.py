@@ -7,9 +7,10 @@ rows run down and its keys run across.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from splitcore._tools.plan.kept_blocks import key_ranges
 from splitcore._tools.plan.report import Box, PlanPicture
 
-_HEADS_ACROSS = 8
+HEADS_ACROSS = 8
 _MOST_CELL_ROWS = 64
 # The most tiles that get a box each. More would be too small to see, so a box then shows a run.
 _MOST_TILES = 6000
@@ -39,7 +40,9 @@ def picture_of_tiles(plan: dict[str, Any]) -> PlanPicture:
         zip(problem["q_lens"], [shared + own for own in problem["kv_lens"]], strict=True)
     )
     lengths = {name: pair for name, pair in lengths.items() if pair[0] > 0}
-    cells, picture = _place_cells(lengths, heads, problem["q_heads"] // heads)
+    cells, picture = place_cells(
+        lengths, heads, problem["q_heads"] // heads, min(heads, HEADS_ACROSS)
+    )
 
     items = [
         (core, item, cell)
@@ -61,11 +64,10 @@ def picture_of_tiles(plan: dict[str, Any]) -> PlanPicture:
     return picture
 
 
-def _place_cells(
-    lengths: dict[int | str, tuple[int, int]], heads: int, group: int
+def place_cells(
+    lengths: dict[int | str, tuple[int, int]], heads: int, group: int, across: int
 ) -> tuple[dict[tuple[int | str, int], _Cell], PlanPicture]:
     """Returns the cells that fit, by (sequence, KV head), and a picture that has no boxes yet."""
-    across = min(heads, _HEADS_ACROSS)
     all_cell_rows = len(lengths) * -(-heads // across)
     cell_rows = [
         (name, first_head)
@@ -77,6 +79,7 @@ def _place_cells(
     )
     picture = PlanPicture(
         boxes=[],
+        images=[],
         outlines=[],
         cuts=[],
         x_labels={head + _CELL_WIDTH / 2: str(head) for head in range(across)},
@@ -102,8 +105,6 @@ def _place_cells(
 
 def _key_runs(item: dict[str, Any], by_tile: bool) -> Iterator[tuple[int, int]]:
     """Yields the keys of each of an item's boxes, leaving out the keys that the item skips."""
-    first, end = item["keys"]
-    gap = item.get("skipped", (end, end))
-    for begin, stop in ((first, gap[0]), (gap[1], end)):
+    for begin, stop in key_ranges(item):
         box_keys = item["tile_keys"] if by_tile else max(stop - begin, 1)
         yield from ((key, min(key + box_keys, stop)) for key in range(begin, stop, box_keys))
