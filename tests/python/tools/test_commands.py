@@ -80,6 +80,16 @@ def test_serve_example():
     assert "Served 12 requests" in python("examples/serve.py")
 
 
+def test_video_example_and_the_plan_of_its_blocks(tmp_path, capsys):
+    sizes = "--latent 4 6 12 --tile 1 2 4 --window 3 1 2 --heads 1"
+    file = str(tmp_path / "window.npy")
+    output = python("examples/video_sparse.py", *sizes.split(), "--save", file)
+    assert "288 tokens in blocks of 8, of which 16.7% are kept" in output
+    assert "difference from NumPy" in output
+    assert main(["plan", "--q-lens=288", "--q-heads=1", "--block-size=8", "--blocks", file]) == 0
+    assert "density 16.7%" in capsys.readouterr().out
+
+
 def test_generate_example_on_the_pretrained_model():
     output = python("examples/generate.py", "--prompt-tokens", "600", "--new-tokens", "8")
     assert "Same 8 tokens" in output
