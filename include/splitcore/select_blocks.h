@@ -1,4 +1,4 @@
-// Chooses a block mask from q and k. docs/api.md is the manual.
+// Chooses a block mask from q and k. docs/block-masks.md is the manual.
 #pragma once
 
 #include <cstdint>
