@@ -7,3 +7,11 @@
 #else
 #define SPLITCORE_HOST_DEVICE
 #endif
+
+// Keeps nvcc from unrolling the next loop of such a function, which would take registers from the
+// kernel around it.
+#ifdef __CUDA_ARCH__
+#define SPLITCORE_ROLLED_ON_GPU _Pragma("unroll 1")
+#else
+#define SPLITCORE_ROLLED_ON_GPU
+#endif

@@ -98,7 +98,9 @@ class KeptKeys {
   SPLITCORE_HOST_DEVICE uint64_t word(int64_t index) const {
     uint64_t by_any = 0;
     uint64_t by_all = ~uint64_t{0};
+    SPLITCORE_ROLLED_ON_GPU
     for (int64_t head = 0; head < heads_.count; ++head) {
+      SPLITCORE_ROLLED_ON_GPU
       for (int64_t row = 0; row < rows_.count; ++row) {
         const uint64_t bits = words_[head * heads_.stride_words + row * rows_.stride_words + index];
         by_any |= bits;

@@ -36,7 +36,7 @@ class ThreadScores {
     if (job.tree.data != nullptr) hide_outside_tree(job.tree, tile);
     const int64_t column = job.mask_index.column(tile.begin, keys.kv_start) + first_key_;
     if (job.keep.data != nullptr) hide_outside_keep(job.keep, column);
-    if (!keys.kept.is_one_row()) hide_outside_blocks(job.blocks.size.keys, column);
+    if (!keys.kept.is_one_row()) hide_outside_blocks(tile, job.blocks.size.keys, column);
     if (job.bias.data == nullptr) return;
     switch (job.bias.dtype) {
       case DType::kFloat16:
@@ -119,23 +119,32 @@ class ThreadScores {
     });
   }
 
-  SPLITCORE_DEVICE void hide_outside_blocks(int64_t block_keys, int64_t column) {
-    // A tile is short, so the blocks of its keys are found from the first one's in 32 bits.
-    constexpr int kLongerThanTile = 1 << 16;
-    const int64_t first_block = column / block_keys;
-    const auto size = static_cast<int>(smaller<int64_t>(block_keys, kLongerThanTile));
-    const auto first_keys =
-        static_cast<int>(smaller<int64_t>(block_keys - column % block_keys, size));
-    for_rows([&](const BlockRow& row) {
-      return [=, words = row.blocks](int key, float& score) {
-        if (score == kMinusInfinity) return;
-        const int64_t block = first_block + (size - first_keys + key) / size;
-        constexpr int kBits = KeptKeys::kWordBits;
-        if ((load<uint64_t>(words + block / kBits) >> block % kBits & 1) == 0) {
-          score = kMinusInfinity;
-        }
-      };
-    });
+  // Returns a bit for each of the thread's keys of the tile, set if the row's blocks keep that key.
+  // `column` is the first key's place on the mask's key axis.
+  SPLITCORE_DEVICE uint32_t kept_keys_of(const BlockRow& row, KeyTile tile, int64_t block_keys,
+                                         int64_t column) const {
+    static_assert(kKeys <= 32);
+    constexpr int kWordBits = KeptKeys::kWordBits;
+    uint32_t kept = 0;
+    SPLITCORE_UNROLL_BY(1)
+    for (int index = 0; row.is_used() && index < kKeys; ++index) {
+      if (first_key_ + key_at(index) >= tile.size()) break;
+      const int64_t block = (column + key_at(index)) / block_keys;
+      const uint64_t bits = load<uint64_t>(row.blocks + block / kWordBits) >> block % kWordBits;
+      kept |= static_cast<uint32_t>(bits & 1) << index;
+    }
+    return kept;
+  }
+
+  SPLITCORE_DEVICE void hide_outside_blocks(KeyTile tile, int64_t block_keys, int64_t column) {
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const uint32_t kept = kept_keys_of(first_row_[row * kRowStride], tile, block_keys, column);
+      SPLITCORE_UNROLL
+      for (int index = 0; index < kKeys; ++index) {
+        if ((kept >> index & 1) == 0) at[row][index] = kMinusInfinity;
+      }
+    }
   }
 
   template <DType kDType>
