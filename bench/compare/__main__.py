@@ -54,11 +54,12 @@ def compare_bits(old: Build, new: Build, calls: int) -> None:
 def compare_speed(old: Build, new: Build, rows: list[str], rounds: int) -> None:
     """Prints each row as soon as it is timed. A speed above 1 means that the tree is faster."""
     print(f"\n{'row':26}{'commit, ms':>12}{'tree, ms':>12}{'speed':>8}{'by median':>11}")
-    untimed = [] if old.ask("has_gradients") else [each.name for each in GROUPS["training"]]
+    missing = old.ask("missing_features")
+    untimed = {each.name: missing[group] for group in missing for each in GROUPS[group]}
     speeds = []
     for row in rows:
         if row in untimed:
-            print(f"{row:26}not timed, because the commit has no gradients")
+            print(f"{row:26}not timed, because the commit has no {untimed[row]}")
             continue
         before, after = time_in_turns(old, new, row, rounds)
         speeds.append(min(before) / min(after))

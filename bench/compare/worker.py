@@ -15,8 +15,14 @@ class Worker:
     def instruction_sets(self) -> list[str]:
         return list(sc.info()["isas"])
 
-    def has_gradients(self) -> bool:
-        return hasattr(sc, "attention_backward")
+    def missing_features(self) -> dict[str, str]:
+        """Returns what this build lacks, by the group of rows that needs it."""
+        missing = {}
+        if not hasattr(sc, "attention_backward"):
+            missing["training"] = "gradients"
+        if not hasattr(sc, "select_blocks"):
+            missing["block-sparse"] = "block-sparse attention"
+        return missing
 
     def hash_results(self, isa: str, calls: int) -> dict[str, list[str]]:
         from seeded_calls import hash_results

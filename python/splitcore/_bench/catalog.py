@@ -3,6 +3,7 @@
 from splitcore._bench import (
     ascend_workloads,
     attention_workloads,
+    block_workloads,
     feature_workloads,
     model_workloads,
     split_workloads,
@@ -22,11 +23,12 @@ GROUPS = {
     "split": split_workloads.WORKLOADS,
     "ascend": ascend_workloads.WORKLOADS,
     "training": training_workloads.WORKLOADS,
+    "block-sparse": block_workloads.WORKLOADS,
     "model": model_workloads.WORKLOADS,
     "sweep": sweep_workloads.WORKLOADS,
 }
 # These groups take minutes each, so they run only when they are named.
-ON_REQUEST = ("training", "model", "sweep")
+ON_REQUEST = ("training", "block-sparse", "model", "sweep")
 
 
 def select_workloads(names: list[str]) -> list[Workload]:

@@ -66,7 +66,8 @@ class Shape:
             options.update(q_lens=self.q_lens, kv_lens=self.kv_lens)
         return options
 
-    def plan(self, workers: int | None = None) -> sc.Plan:
+    def plan(self, workers: int | None = None, mask: sc.Mask | None = None) -> sc.Plan:
+        """Returns the shape's plan. A `mask` replaces the shape's own."""
         return sc.plan(
             q_lens=self.q_lens,
             kv_lens=self.kv_lens,
@@ -75,7 +76,7 @@ class Shape:
             head_dim=self.width,
             v_dim=self.v_width,
             dtype=self.dtype,
-            mask=sc.Mask.window(self.left) if self.causal else None,
+            mask=mask or self.options().get("mask"),
             workers=workers,
         )
 

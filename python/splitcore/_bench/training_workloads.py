@@ -9,7 +9,7 @@ from splitcore._bench.workload import OURS, Race, Workload
 from splitcore._extras import require
 
 # The forward pass has two matrix products, and the backward pass five of the same size.
-_FORWARD_PASSES = 3.5
+FORWARD_PASSES = 3.5
 # Half of prefill's heads, because with dropout PyTorch stores several whole score matrices.
 _DROPOUT_SHAPE = replace(PREFILL, q_heads=16, kv_heads=4)
 
@@ -24,7 +24,7 @@ def against_torch(shape: Shape, dropout: float = 0.0) -> Race:
     return Race(
         step.checked_runs({OURS: training_forms.ours(shape, dropout)}),
         baselines=(),
-        operations=_FORWARD_PASSES * shape.operations(),
+        operations=FORWARD_PASSES * shape.operations(),
         prepare_peers=lambda: step.checked_runs(training_forms.of_torch(shape, dropout)),
         dtype=shape.dtype,
     )

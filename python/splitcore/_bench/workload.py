@@ -24,6 +24,8 @@ class Race:
     # Returns further checked baselines. They are slow to prepare, and not every caller needs them.
     prepare_peers: Callable[[], dict[str, Run]] = dict
     dtype: str = "float32"  # The inputs' dtype, which decides the limit on `operations`.
+    # Returns figures other than times, such as a plan's balance, by names that give their units.
+    measure_figures: Callable[[], dict[str, float]] = dict
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Result:
     cold_bytes: float
     scratch_bytes: float | None
     predicted_seconds: float | None
+    figures: dict[str, float]
 
     def share_of_limit(self, limits: Limits) -> tuple[float, str] | None:
         """Returns our speed as a fraction of the machine's limit, and which limit that is."""
@@ -84,4 +87,5 @@ def measure(
         race.cold_bytes,
         race.scratch_bytes,
         race.predicted_seconds,
+        race.measure_figures(),
     )

@@ -113,6 +113,7 @@ def _as_dict(result: Result, limits: Limits) -> dict[str, Any]:
         "limit": limit,
         "scratch_bytes_per_worker": result.scratch_bytes,
         "predicted_milliseconds": result.predicted_seconds and result.predicted_seconds * 1e3,
+        "figures": result.figures,
     }
 
 
@@ -135,13 +136,15 @@ def _table(machine: dict[str, Any], rows: list[dict[str, Any]]) -> Table:
         }
         ours, ratio = times.pop(OURS), row["ratio"]
         scratch = row["scratch_bytes_per_worker"]
+        beside = [f"{name}{'*' * (name == row['baseline'])} {times[name]}" for name in times]
+        beside += [f"{name}: {value:.4g}" for name, value in row["figures"].items()]
         table.add_row(
             row["name"],
             ours,
             f"{row['predicted_milliseconds']:.4g}" if row["predicted_milliseconds"] else "",
             f"{row['share_of_limit']:.0%} {row['limit']}" if row["limit"] else "",
             "" if scratch is None else f"{scratch / 2**20:.1f}",
-            "\n".join(f"{name}{'*' * (name == row['baseline'])} {times[name]}" for name in times),
+            "\n".join(beside),
             "" if ratio is None else f"{ratio:.2f}",
         )
     return table
