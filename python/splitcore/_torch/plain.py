@@ -194,7 +194,7 @@ def _kept_by_blocks(mask: Mask, heads: int, queries: int, keys: int) -> Tensor:
     query, key = torch.arange(queries, device="cpu")[:, None], torch.arange(keys, device="cpu")
 
     def by_token(of_blocks: Any) -> Tensor:
-        x = of_blocks[(None,) * (4 - of_blocks.ndim)]
+        x: Tensor = of_blocks[(None,) * (4 - of_blocks.ndim)]
         rows = (query // block_queries).clamp(max=x.shape[2] - 1)  # An axis of 1 broadcasts.
         x = x[:, :, rows, (key // block_keys).clamp(max=x.shape[3] - 1)]
         return x if x.shape[1] == 1 else x.repeat_interleave(heads // x.shape[1], 1)
@@ -203,7 +203,8 @@ def _kept_by_blocks(mask: Mask, heads: int, queries: int, keys: int) -> Tensor:
     if not isinstance(mask, PartialBlockMask) or mask.partial_masks is None:
         return kept
     index = by_token(mask.partial_index)
-    return kept & (mask.partial_masks[index, query % block_queries, key % block_keys] | (index < 0))
+    shown: Tensor = mask.partial_masks[index, query % block_queries, key % block_keys]
+    return kept & (shown | (index < 0))
 
 
 def _distances(mask: Mask, sequence: _Sequence) -> Tensor:
