@@ -53,12 +53,13 @@ def whole_number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 20, 20.0 or 1e5")
 
 
-def block_sides(text: str) -> list[int]:
+def block_sides(text: str) -> int | list[int]:
     """Parses one integer, or two as in 64,128. It refuses 1,024, which may mean one or two."""
     if re.search(r",0\d\d", text):
         one, two = text.replace(",", ""), re.sub(r",0+(?=\d)", ",", text)
         raise argparse.ArgumentTypeError(f"{text} is ambiguous; expected {one} or {two}")
-    return [whole_number(side) for side in text.split(",") if side]
+    sides = [whole_number(side) for side in text.split(",")]
+    return sides[0] if len(sides) == 1 else sides
 
 
 def read_dtype(value: Any, name: str) -> str:

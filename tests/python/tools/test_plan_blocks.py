@@ -43,7 +43,6 @@ def test_json_holds_the_librarys_own_plan(shown):
     mask = sc.Mask(blocks=BLOCKS, block_size=(64, 128))
     plan = sc.plan(**PROBLEM, head_dim=128, mask=mask, workers=3)
     assert shown(FLAGS)["plans"][0]["workers"] == plan.to_dict()["workers"]
-    assert shown(FLAGS.replace(",", " ")) == shown(FLAGS)
 
 
 @pytest.mark.parametrize(
@@ -113,10 +112,23 @@ def test_a_block_size_that_may_have_a_thousands_separator_is_refused(capsys):
     assert "1,024 is ambiguous; expected 1024 or 1,24" in capsys.readouterr().err
 
 
-def test_the_heading_says_when_blocks_are_to_spare(capsys):
-    for size, has_spare in (("64,128", False), ("128", True)):
+def test_a_problem_file_may_follow_the_block_size(shown, tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps(PROBLEM | {"cores": 3}))
+    assert shown("--blocks blocks.npy --block-size 64,128 p.json")["plans"] == shown(FLAGS)["plans"]
+
+
+def test_a_file_of_the_wrong_kind_is_named(shown):
+    np.savez("blocks.npz", BLOCKS)
+    assert "blocks.npz is an .npz archive" in shown(f"{FLAGS} --blocks blocks.npz")
+    assert "or --blocks blocks.npy" in shown("blocks.npy")
+
+
+def test_the_heading_and_the_json_say_when_blocks_are_to_spare(capsys, shown):
+    for size, rows in (("64,128", 5), ("128", 3)):
         assert main(["plan", *FLAGS.split(), "--block-size", size]) == 0
-        assert ("a corner of the file's 5 x 3" in capsys.readouterr().out) == has_spare
+        assert ("a corner of the file's 5 x 3" in capsys.readouterr().out) == (rows < 5)
+        result = shown(f"{FLAGS} --block-size {size}")
+        assert (result["grid"], result["spare_blocks"]) == ([rows, 3], [5 - rows, 0])
 
 
 def random_report(seed):
@@ -190,6 +202,53 @@ def test_a_large_mask_makes_a_small_image_of_the_same_density():
     assert report.details["density"] == blocks.mean()
     assert image.visible.size < 480 * 800
     assert image.visible.mean() == pytest.approx(blocks.mean(), rel=0.01)
+
+
+def plan_of_all_blocks(partitioner="splitcore", **flags):
+    np.save("blocks.npy", np.ones((1, 1), bool))
+    request = read_request(None, {"blocks": "blocks.npy", "block_size": 64, "q_heads": 1} | flags)
+    return plan_attention.report(request, [partitioner]).plans[0]
+
+
+def test_cores_that_share_pixels_are_painted_in_proportion():
+    plan = plan_of_all_blocks("folded", q_lens=[131072], q_heads=8, block_size=128, cores=4)
+    cores = np.concatenate([image.cores.ravel() for _, image in plan.make_picture().images])
+    assert np.bincount(cores) / cores.size == pytest.approx([0.25] * 4, abs=0.04)
+
+
+def test_the_terminal_shows_a_narrow_band_as_an_unbroken_diagonal():
+    (image,) = (
+        plan_of_all_blocks(q_lens=[4096], left=16, right=0, block_size=1024).make_map().values()
+    )
+    assert len(image.visible) == 16
+    assert image.visible.any(axis=0).all()
+
+
+def test_a_decode_takes_only_one_of_the_terminals_lines():
+    images = plan_of_all_blocks(q_lens=[1, 4096], kv_lens=[4096, 4096]).make_map()
+    heights = {caption: len(image.cores) for caption, image in images.items()}
+    assert heights == {"seq 0, KV head 0": 1, "seq 1, KV head 0": 13}
+
+
+def test_the_picture_prefers_a_layout_in_which_every_head_fits():
+    picture = plan_of_all_blocks(q_lens=[1] * 32, kv_lens=[16384] * 32, q_heads=8).make_picture()
+    assert len(picture.images) == 32 * 8
+    assert list(picture.y_labels.values())[-1] == "seq 31, heads 4-7"
+
+
+def test_a_single_sequence_is_not_named():
+    plan = plan_of_all_blocks(q_lens=[64])
+    assert list(plan.make_picture().y_labels.values()) == ["head 0"]
+    assert list(plan.make_map()) == ["KV head 0"]
+
+
+def test_only_sparse_pixels_are_pale_and_the_caption_gives_the_scale(shown, tmp_path):
+    pytest.importorskip("matplotlib")
+    from splitcore._tools.plan.picture import _colours
+
+    assert _colours(132, allow_pale=False).min(axis=1).max() < 0.5
+    shown(f"{FLAGS} --plot plan.svg")
+    assert "are visible; half strength: 25%" in (tmp_path / "plan.svg").read_text()
 
 
 @pytest.mark.parametrize(("encoding", "kept"), [("utf-8", "█"), ("ascii", "#")])

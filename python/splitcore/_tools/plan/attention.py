@@ -133,10 +133,13 @@ def _mask_facts(kept: KeptBlocks) -> tuple[str, dict[str, Any]]:
     density = visible / max(kept.q_heads * sum(q * k for q, k in kept.lengths), 1)
     line = f"{kept.grid[0]} x {kept.grid[1]} blocks of {kept.block_queries} x {kept.block_keys}"
     # Blocks to spare are allowed, but may mean that the block size is wrong.
-    if any(given > max(used, 1) for given, used in zip(kept.given_grid, kept.grid, strict=True)):
+    sides = zip(kept.given_grid, kept.grid, strict=True)
+    spare = [max(given - max(used, 1), 0) for given, used in sides]
+    if any(spare):
         line += f" (only a corner of the file's {kept.given_grid[0]} x {kept.given_grid[1]})"
     line += f", {visible:,} visible pairs, density {100 * density:.3g}%"
-    return line, {"visible_pairs": visible, "density": density}
+    grids = {"grid": list(kept.grid), "spare_blocks": spare}
+    return line, {"visible_pairs": visible, "density": density, **grids}
 
 
 def _rows_in(block: dict[str, Any]) -> int:

@@ -2,6 +2,7 @@
 
 from tokenize import TokenError
 from typing import Any
+from zipfile import is_zipfile
 
 import numpy as np
 import numpy.typing as npt
@@ -25,9 +26,9 @@ def read_blocks(mask: dict[str, Any]) -> npt.NDArray[np.bool_] | None:
         # Mapping the file never unpickles it, and allocates nothing for a shape that is too large.
         array = np.lib.format.open_memmap(file, mode="r")
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        fault = "is an .npz archive" if is_zipfile(file) else f"cannot be read ({error!s:.100})"
         raise ValueError(
-            f"{file} cannot be read ({error!s:.100}); "
-            "expected a whole .npy file of booleans, as numpy.save writes"
+            f"{file} {fault}; expected a whole .npy file of booleans, as numpy.save writes"
         ) from None
     if array.size > _MAX_BLOCKS:
         raise ValueError(f"{file} has {array.size} blocks; expected at most {_MAX_BLOCKS}")

@@ -5,19 +5,22 @@ whole number of blocks or a whole fraction of one, which keeps the blocks' edges
 """
 
 from collections import defaultdict
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from splitcore._tools.plan.kept_blocks import Integers, KeptBlocks
 from splitcore._tools.plan.report import HeadImage, PlanPicture, range_text
-from splitcore._tools.plan.tile_map import HEADS_ACROSS, place_cells
+from splitcore._tools.plan.tile_map import HEADS_ACROSS, MOST_CELL_ROWS, place_cells
 
 # The room that the picture and the terminal have for all the heads, as (height, width).
 _PICTURE_PIXELS = (480, 800)
 _TERMINAL_CHARACTERS = (16, 54)
 # The most queries that are looked at in one head. Up to this many, every row of blocks has one.
 _MOST_SAMPLES = 2048
+# The queries that are looked at in a row of pixels under a band, whose edge moves with each query.
+_BAND_SAMPLES = 16
 
 
 class BlockMap:
@@ -36,7 +39,7 @@ class BlockMap:
                     self._items[item["sequence"], kv_head].append((core, item))
 
     def picture(self) -> PlanPicture:
-        across = max(range(1, min(self._heads, HEADS_ACROSS) + 1), key=self._pixels_per_block)
+        across = max(range(1, min(self._heads, HEADS_ACROSS) + 1), key=self._layout_merit)
         cells, picture = place_cells(dict(self._lengths.items()), self._heads, 1, across)
         height = max([1, *(outline.bottom for outline in picture.outlines)])
         picture.y_labels.clear()
@@ -49,37 +52,48 @@ class BlockMap:
             )
             picture.images.append((cell.box(0, [0, image.queries], (0, image.keys)), image))
             if head % across == 0:
-                heads = range_text([head, min(head + across, self._heads)])
-                picture.y_labels[(outline.top + outline.bottom) / 2] = f"{sequence}: {heads}"
+                end = min(head + across, self._heads)
+                heads = f"heads {range_text([head, end])}" if end > head + 1 else f"head {head}"
+                picture.y_labels[(outline.top + outline.bottom) / 2] = self._label(sequence, heads)
         most_keys = max([0, *(self._lengths[int(sequence)][1] for sequence, _ in cells)])
         return picture._replace(
             x_labels={},
-            x_caption=f"each {self._noun}: queries down, up to {most_keys} keys across; "
-            "hidden blocks are blank, and paler is sparser",
-            y_caption=picture.y_caption.replace("sequence", f"sequence: {self._noun}s"),
+            x_caption=f"each {self._noun}: queries down, up to {most_keys} keys across",
+            y_caption=picture.y_caption.replace("sequence", f"{self._noun}s"),
         )
 
     def terminal_images(self) -> dict[str, HeadImage]:
-        """Returns the first heads that fit in the terminal's map, by their captions."""
-        lines, width = _TERMINAL_CHARACTERS
-        height = min(max(self._kept.grid[0], 1), lines)
-        heads = [
-            (sequence, head)
-            for sequence in list(self._lengths)[:lines]
-            for head in range(min(self._heads, lines))
-        ]
-        return {
-            f"seq {sequence}, {self._noun} {head}": self._paint(sequence, head, height, width)
-            for sequence, head in heads[: lines // height]
-        }
+        """Returns the first heads that fit in the terminal's map, by their captions.
 
-    def _pixels_per_block(self, across: int) -> float:
-        """The shorter side of a block in the picture, with this many heads side by side."""
+        A head wants a line for each row of blocks, or for each query under a band. One that wants
+        more lines than are left is squeezed, unless fewer than half of the map's lines are left.
+        """
+        lines, width = _TERMINAL_CHARACTERS
+        queries_per_line = 1 if self._kept.has_band else self._kept.block_queries
+        images, left = {}, lines
+        for sequence, head in product(self._lengths, range(self._heads)):
+            wanted = -(-self._lengths[sequence][0] // queries_per_line)
+            if left < min(wanted, lines // 2):
+                break
+            image = self._paint(sequence, head, min(wanted, left), width)
+            images[self._label(sequence, f"{self._noun} {head}")] = image
+            left -= len(image.cores)
+        return images
+
+    def _label(self, sequence: int | str, heads: str) -> str:
+        return heads if len(self._kept.lengths) == 1 else f"seq {sequence}, {heads}"
+
+    def _layout_merit(self, across: int) -> tuple[float, float]:
+        """Ranks a picture with this many heads side by side.
+
+        The fewest rows of heads should be left out, and then a block should be the least thin.
+        """
         down = len(self._lengths) * -(-self._heads // across)
         rows, columns = self._kept.grid
-        return 1 / max(
-            down * rows / _PICTURE_PIXELS[0], across * columns / _PICTURE_PIXELS[1], 1e-9
+        blocks_per_pixel = max(
+            down * rows / _PICTURE_PIXELS[0], across * columns / _PICTURE_PIXELS[1]
         )
+        return min(MOST_CELL_ROWS - down, 0), -blocks_per_pixel
 
     def _paint(self, sequence: int, head: int, height: int, width: int) -> HeadImage:
         """Returns one head's image, of at most this many pixels."""
@@ -88,9 +102,11 @@ class BlockMap:
         row_edges = _pixel_edges(q_len, kept.block_queries, height)
         edges = _pixel_edges(kv_len, kept.block_keys, width)
         height, width = len(row_edges) - 1, len(edges) - 1
-        # Each row of pixels is the mean of some evenly spaced queries.
-        samples = max(min(row_edges[1] // kept.block_queries, _MOST_SAMPLES // height), 1)
-        fractions = (np.arange(samples) + 0.5) / samples
+        # Each row of pixels is cut into even strips, and is the mean of one query from each. That
+        # query is random, because a fixed stride could keep meeting the same core or pattern.
+        rng = np.random.default_rng([sequence, head])
+        samples = self._samples_per_pixel(int(row_edges[1]), height)
+        fractions = (np.arange(samples) + rng.random((height, samples))) / samples
         tops, heights = row_edges[:-1, None], np.diff(row_edges.clip(0, q_len))[:, None]
         queries = (tops + heights * fractions).astype(np.int64).ravel()
 
@@ -103,12 +119,23 @@ class BlockMap:
                 columns = slice(edges.searchsorted(first, "right") - 1, edges.searchsorted(end))
                 cores[slice(*rows.searchsorted(item["rows"])), columns] = core
         cores[seen == 0] = -1
+
+        # A pixel shows the core of one sample, drawn in proportion to the samples' visible keys.
+        totals = seen.reshape(height, samples, width).cumsum(axis=1)
+        drawn = (totals > rng.random((height, 1, 1)) * totals[:, -1:]).argmax(axis=1)
         return HeadImage(
-            cores.reshape(height, samples, width).max(axis=1),
-            seen.reshape(height, samples, width).mean(axis=1) / np.diff(edges.clip(0, kv_len)),
+            np.take_along_axis(cores, drawn + samples * np.arange(height)[:, None], axis=0),
+            totals[:, -1] / samples / np.diff(edges.clip(0, kv_len)),
             int(row_edges[-1]),
             int(edges[-1]),
         )
+
+    def _samples_per_pixel(self, queries: int, height: int) -> int:
+        """How many of a pixel's queries to look at: equally many in each of its rows of blocks."""
+        most = max(_MOST_SAMPLES // height, 1)
+        rows = min(max(queries // self._kept.block_queries, 1), most)
+        wanted = min(_BAND_SAMPLES, most, queries) if self._kept.has_band else 1
+        return rows * max(wanted // rows, 1)
 
 
 def _pixel_edges(tokens: int, block: int, pixels: int) -> Integers:

@@ -53,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--block-size",
         type=block_sides,
-        nargs="+",
         metavar="N",
         help="queries and keys in a block: one number, or two, such as 64,128",
     )
@@ -119,9 +118,6 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if flags.pop("causal", False) and flags.setdefault("right", 0) != 0:
         raise ValueError(f"--right is {flags['right']}; expected 0 or no --right with --causal")
-    if "block_size" in flags:
-        sides = [side for word in flags["block_size"] for side in word]
-        flags["block_size"] = sides[0] if len(sides) == 1 else sides
     try:
         report = _report(read_request(arguments.file, flags), arguments)
     except TypeError as error:  # A wrong type comes from the user's input, so it is not a bug.

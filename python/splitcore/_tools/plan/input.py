@@ -34,7 +34,7 @@ _DISPLACED = {
 # ignored, because the problem is planned again.
 _RESULT_KEYS = (
     *("isa", "workspace_bytes", "workers", "merges", "pooled"),
-    *("visible_pairs", "density", "plans", "expected"),
+    *("visible_pairs", "density", "grid", "spare_blocks", "plans", "expected"),
 )
 
 
@@ -97,6 +97,8 @@ def _read_file(file: Path) -> dict[str, Any]:
     """
     with file.open("rb") as stream:
         data = stream.read(_MAX_FILE_BYTES + 1)
+    if data.startswith(b"\x93NUMPY"):
+        raise ValueError(f"{file} is a .npy file; expected a JSON problem, or --blocks {file}")
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError(f"{file} is too large; expected at most {_MAX_FILE_BYTES >> 20} MiB")
     try:

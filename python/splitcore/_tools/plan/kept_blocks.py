@@ -43,6 +43,11 @@ class KeptBlocks:
         """Whether the query heads of a KV head have blocks of their own."""
         return self._heads_each < self.group
 
+    @property
+    def has_band(self) -> bool:
+        """Whether the queries of one row of blocks may see different keys."""
+        return self._mask["left"] is not None or self._mask["right"] is not None
+
     def visible_pairs(self) -> int:
         """Counts the pairs of a query and a key that the whole mask allows, over all heads."""
         pairs = 0

@@ -37,7 +37,8 @@ def draw(report: Report, file: Path) -> None:
         figure = Figure(figsize=(10, height), layout="constrained")
         figure.suptitle(heading, x=0.01, ha="left", fontsize=9.5)
         rows = figure.subplots(count, 2, squeeze=False, sharex="col", width_ratios=(3, 1))
-        colours = _colours(max(len(plan.share_costs) for plan in report.plans))
+        cores = max(len(plan.share_costs) for plan in report.plans)
+        colours = _colours(cores, allow_pale=not report.mask_summary)
         for plan, (left, right) in zip(report.plans, rows, strict=True):
             _draw_work(left, plan.make_picture(), colours)
             _draw_shares(right, report, plan, colours)
@@ -51,13 +52,16 @@ def draw(report: Report, file: Path) -> None:
         figure.savefig(file, dpi=120, format=file.suffix[1:] or "png")
 
 
-def _colours(cores: int) -> Any:
-    """RGB colours as [cores, 3]. Beyond 10 cores, alternating shades tell neighbours apart."""
+def _colours(cores: int, allow_pale: bool) -> Any:
+    """RGB colours as [cores, 3]. Beyond 10 cores, alternating shades tell neighbours apart.
+
+    A block mask's picture allows no pale shades, because there a pale pixel is a sparse one.
+    """
     if cores <= 10:
         return matplotlib.colormaps["tab10"](np.arange(10))[:, :3]
     colours = matplotlib.colormaps["turbo"](np.linspace(0.06, 0.96, cores))[:, :3]
     colours[0::2] *= 0.88
-    colours[1::2] = 0.45 + 0.55 * colours[1::2]
+    colours[1::2] = 0.45 + 0.55 * colours[1::2] if allow_pale else 0.55 * colours[1::2]
     return colours
 
 
@@ -87,9 +91,14 @@ def _draw_work(axes: Axes, picture: PlanPicture, colours: Any) -> None:
         PolyCollection(corners[bordered], facecolors="none", edgecolors="white", linewidths=0.3),
     ):
         axes.add_collection(collection)
-    densest = max([0, *(image.visible.max(initial=0) for _, image in picture.images)]) or 1
+    caption = picture.x_caption
+    if densest := max([0, *(image.visible.max(initial=0) for _, image in picture.images)]):
+        caption += (
+            f"\nfull colour: {100 * densest:.3g}% of a pixel's pairs are visible; "
+            f"half strength: {100 * densest / 4:.3g}%; blank: none"
+        )
     for box, image in picture.images:
-        if image.cores.size:
+        if image.visible.any():
             place = (box.left, box.right, box.bottom, box.top)
             axes.imshow(_pixels(image, colours, densest), extent=place, aspect="auto", zorder=2)
     if picture.cuts:
@@ -99,7 +108,7 @@ def _draw_work(axes: Axes, picture: PlanPicture, colours: Any) -> None:
     labels = list(picture.y_labels.items())[:: len(picture.y_labels) // _MOST_Y_LABELS + 1]
     axes.set_yticks([place for place, _ in labels], [text for _, text in labels])
     axes.set(xlim=(0, extent[0]), ylim=(extent[1], 0))
-    axes.set(xlabel=picture.x_caption, ylabel=picture.y_caption)
+    axes.set(xlabel=caption, ylabel=picture.y_caption)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 

@@ -44,10 +44,11 @@ def _print_map(console: Console, images: dict[str, HeadImage]) -> None:
     """Prints each image with a character for each pixel, and its caption beside its first line."""
     if not images:
         return
-    console.print("\nThe first heads, with queries down and keys across. Hidden blocks are blank.")
     symbols = _ASCII_SHADES if console.options.ascii_only else _SHADES
     margin = max(map(len, images))
     densest = max(image.visible.max(initial=0) for image in images.values()) or 1
+    console.print("\nThe first heads, with queries down and keys across. Hidden pairs are blank,")
+    console.print(f"and {symbols[-1]} means that up to {100 * densest:.3g}% are visible.")
     for caption, image in images.items():
         shades = np.ceil(image.visible / densest * (len(symbols) - 1)).astype(int)
         for index, row in enumerate(zip(shades, image.cores, strict=True)):

@@ -11,7 +11,7 @@ from splitcore._tools.plan.kept_blocks import key_ranges
 from splitcore._tools.plan.report import Box, PlanPicture
 
 HEADS_ACROSS = 8
-_MOST_CELL_ROWS = 64
+MOST_CELL_ROWS = 64
 # The most tiles that get a box each. More would be too small to see, so a box then shows a run.
 _MOST_TILES = 6000
 _CELL_WIDTH = 0.93
@@ -71,9 +71,9 @@ def place_cells(
     all_cell_rows = len(lengths) * -(-heads // across)
     cell_rows = [
         (name, first_head)
-        for name in list(lengths)[:_MOST_CELL_ROWS]
-        for first_head in range(0, min(heads, across * _MOST_CELL_ROWS), across)
-    ][:_MOST_CELL_ROWS]
+        for name in list(lengths)[:MOST_CELL_ROWS]
+        for first_head in range(0, min(heads, across * MOST_CELL_ROWS), across)
+    ][:MOST_CELL_ROWS]
     most_queries, most_keys = (
         max([1, *(lengths[name][axis] for name, _ in cell_rows)]) for axis in (0, 1)
     )
