@@ -2,12 +2,14 @@
 
 It records q, k and v, after the rotary embedding, in every layer of SmolLM2-135M-Instruct on a
 chapter of Python's language reference. Each layer's sparse attention is then compared with dense
-causal attention on the same inputs, so errors do not build up from layer to layer.
+causal attention on the same inputs, so errors do not build up from layer to layer. The
+chapter comes with Python, so the figures depend on Python's version.
 
     .venv/bin/python bench/select_blocks_accuracy.py
 """
 
 import argparse
+import platform
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -49,14 +51,28 @@ def measure_layer(
 ) -> Any:
     """Adds one layer's figures to `results`, and returns its dense attention."""
     attend = partial(sc.attention, q, k, v, return_lse=True)
-    (dense, dense_lse), dense_seconds = timed(partial(attend, mask=CAUSAL))
-    visible = sc.select_blocks(q, k, size, keep_mass=1, mask=CAUSAL).sum()
-    for keep_mass, figures in results.items():
-        blocks, choosing_seconds = timed(
-            partial(sc.select_blocks, q, k, size, keep_mass, mask=CAUSAL)
-        )
+    select = partial(sc.select_blocks, q, k, size, mask=CAUSAL)
+
+    def attend_sparsely(keep_mass: float) -> tuple[Any, Any, float, float]:
+        blocks, choosing_seconds = timed(partial(select, keep_mass))
         mask = sc.Mask(right=0, blocks=blocks, block_size=size)
-        (sparse, sparse_lse), sparse_seconds = timed(partial(attend, mask=mask))
+        state, seconds = timed(partial(attend, mask=mask))
+        return blocks, state, choosing_seconds, seconds
+
+    runs: dict[float | str, Callable[[], Any]]
+    runs = {"dense": partial(timed, partial(attend, mask=CAUSAL))}
+    runs |= {keep_mass: partial(attend_sparsely, keep_mass) for keep_mass in results}
+    layer = len(next(iter(results.values()))["dense"])
+    if layer == 0:  # Warms up the threads and the memory.
+        for run in runs.values():
+            run()
+    # Odd layers run in reverse, so that no call always finds its inputs in the cache.
+    outcomes = {name: runs[name]() for name in (reversed(runs) if layer % 2 else runs)}
+
+    (dense, dense_lse), dense_seconds = outcomes["dense"]
+    visible = select(keep_mass=1).sum()
+    for keep_mass, figures in results.items():
+        blocks, (sparse, sparse_lse), choosing_seconds, sparse_seconds = outcomes[keep_mass]
         figures["density"].append(float(blocks.sum() / visible))
         figures["kept"].append(float((sparse_lse - dense_lse).exp().mean()))
         figures["error"].append(float((sparse - dense).norm() / dense.norm()))
@@ -111,7 +127,8 @@ def main() -> None:
     print(
         f"{MODEL}, {len(dense_seconds)} layers, {arguments.tokens} tokens, float32, blocks of "
         f"{arguments.block_size}, {sc.get_num_threads()} threads, {sc.info()['isa']}. Dense causal "
-        f"attention takes {np.mean(dense_seconds) * 1e3:.0f} ms a layer.\n"
+        f"attention takes {np.mean(dense_seconds) * 1e3:.0f} ms a layer. The text is that of "
+        f"Python {platform.python_version()}.\n"
     )
     rows = [table_row(keep_mass, figures) for keep_mass, figures in results.items()]
     for row in (HEADINGS, ["---"] * len(HEADINGS), *rows):

@@ -77,7 +77,8 @@ def planning(shape: Shape, size: int, one_in: int) -> Race:
         size_bytes = extra_bytes(run)
         return {} if size_bytes is None else {"MiB beyond inputs and output": size_bytes / 2**20}
 
-    return Race({OURS: plan, "whole call": run}, ("whole call",), measure_figures=memory)
+    runs = {OURS: plan, "whole call": run}
+    return Race(runs, ("whole call",), measure_figures=memory, prepares_call=True)
 
 
 def selection(shape: Shape, size: int) -> Race:
@@ -86,7 +87,7 @@ def selection(shape: Shape, size: int) -> Race:
     q, k, _ = data[0]
     select = partial(sc.select_blocks, q, k, block_size=size, keep_mass=_KEEP_MASS)
     _check_selection(data[0], size, select()[0, 0])
-    return Race({OURS: select, _DENSE: checked_run(shape, data)}, (_DENSE,))
+    return Race({OURS: select, _DENSE: checked_run(shape, data)}, (_DENSE,), prepares_call=True)
 
 
 def _check_selection(data: Qkv, size: int, kept: Array) -> None:
@@ -175,6 +176,8 @@ WORKLOADS = [
     _workload("blocks-uneven", f"{_TENTH}, in uneven rows", uneven_blocks, _FLOAT32, 128),
     _workload("blocks-decode", "10% of blocks of 64 for each KV head", random_blocks, _DECODE, 64),
     _workload("blocks-planning", "planning 1% of blocks of 128", planning, _LONG, 128, 100),
+    # As many pairs as above, in a sixteenth of the blocks.
+    _workload("blocks-planning512", "planning 1% of blocks of 512", planning, _LONG, 512, 100),
     _workload("blocks-select", "select_blocks for blocks of 128", selection, _FLOAT32, 128),
     _workload("blocks-select-bf16", "select_blocks for blocks of 128", selection, _BFLOAT16, 128),
 ]

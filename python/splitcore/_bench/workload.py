@@ -26,6 +26,8 @@ class Race:
     dtype: str = "float32"  # The inputs' dtype, which decides the limit on `operations`.
     # Returns figures other than times, such as a plan's balance, by names that give their units.
     measure_figures: Callable[[], dict[str, float]] = dict
+    # True if our run only prepares for a call, and the baseline is that call.
+    prepares_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,11 @@ def measure(
     timings = time_interleaved(race.runs | peers, rounds, after_round)
     present = [name for name in (*race.baselines, *peers) if name in timings]
     baseline = min(present, key=lambda name: timings[name].minimum, default=None)
-    ratio = None
+    ratio, figures = None, race.measure_figures()
     if baseline is not None:
         ratio = race.work_ratio * timings[baseline].minimum / timings[OURS].minimum
+        if race.prepares_call:
+            figures = {"% of the call": 100 / ratio} | figures
     return Result(
         workload,
         timings,
@@ -87,5 +91,5 @@ def measure(
         race.cold_bytes,
         race.scratch_bytes,
         race.predicted_seconds,
-        race.measure_figures(),
+        figures,
     )

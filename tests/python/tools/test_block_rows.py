@@ -73,7 +73,9 @@ def test_peak_memory_counts_what_a_call_frees_but_not_its_result():
 
 def test_figures_are_printed(capsys, monkeypatch):
     monkeypatch.setattr("splitcore._bench.timing.COLD_BYTES", 1 << 20)
-    race = Race({OURS: lambda: sum(range(999))}, (), measure_figures=lambda: {"balance": 1.25})
+    monkeypatch.setattr("splitcore._bench.timing.ROUND_SECONDS", 0.01)
+    runs = {OURS: lambda: sum(range(999)), "call": lambda: sum(range(9999))}
+    race = Race(runs, ("call",), measure_figures=lambda: {"balance": 1.25}, prepares_call=True)
     (row,) = measure_and_print([Workload("row", "", lambda: race)], 1, as_json=False)
-    assert row["figures"] == {"balance": 1.25}
+    assert row["figures"] == {"% of the call": pytest.approx(100 / row["ratio"]), "balance": 1.25}
     assert "balance: 1.25" in capsys.readouterr().out
