@@ -6,6 +6,9 @@ The default latent is Wan 2.1's for 81 frames at 480p: 21 x 30 x 52 = 32,760 tok
 order of frame, row and column, a token's neighbours are scattered over the sequence. So the tokens
 are reordered into small 3-D tiles, and the window slides a tile at a time. Each pair of tiles is
 then one block of the mask, which is either wholly kept or wholly hidden.
+
+Blocks whose sizes are multiples of 16 are the fastest, but a tile must divide the latent, and no
+tile that divides 21 x 30 x 52 holds a multiple of 16 tokens. The default of 3 x 6 x 4 holds 72.
 """
 
 import argparse
@@ -45,8 +48,11 @@ def main() -> None:
     parser.add_argument("--save", metavar="FILE", help="save the blocks, for `splitcore plan`")
     arguments = parser.parse_args()
     latent, tile, window = np.array([arguments.latent, arguments.tile, arguments.window])
-    if min(*latent, *tile, *window, arguments.heads) < 1 or (latent % tile).any():
-        parser.error("expected positive sizes, and a --tile that divides --latent")
+    if min(*latent, *tile, *window, arguments.heads) < 1:
+        parser.error("expected positive sizes")
+    for axis, length, side in zip(("frames", "rows", "columns"), latent, tile, strict=True):
+        if length % side:
+            parser.error(f"--tile has {side} {axis}; expected a divisor of --latent's {length}")
 
     tokens, block_size, grid = int(latent.prod()), int(tile.prod()), latent // tile
     tile_of = np.ravel_multi_index(tuple((coordinates(latent) // tile).T), tuple(grid))
@@ -55,7 +61,10 @@ def main() -> None:
     mask = sc.Mask(blocks=blocks, block_size=block_size)
     print(f"{tokens} tokens in blocks of {block_size}, of which {blocks.mean():.1%} are kept")
     if arguments.save:
-        np.save(arguments.save, blocks)
+        try:
+            np.save(arguments.save, blocks)
+        except OSError as error:
+            parser.error(f"--save cannot write {arguments.save}: {error.strerror}")
 
     rng = np.random.default_rng(0)
     q, k, v = rng.standard_normal((3, 1, arguments.heads, tokens, HEAD_DIM), np.float32)

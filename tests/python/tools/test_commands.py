@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 
@@ -88,6 +89,21 @@ def test_video_example_and_the_plan_of_its_blocks(tmp_path, capsys):
     assert "difference from NumPy" in output
     assert main(["plan", "--q-lens=288", "--q-heads=1", "--block-size=8", "--blocks", file]) == 0
     assert "density 16.7%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tile 3 4 4", "--tile has 4 rows; expected a divisor of --latent's 30"),
+        ("--save absent/x.npy", "--save cannot write absent/x.npy: No such file"),
+    ],
+)
+def test_video_example_names_a_bad_flag(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["video_sparse.py", *flags.split()])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/video_sparse.py"), run_name="__main__")
+    assert message in capsys.readouterr().err
 
 
 def test_generate_example_on_the_pretrained_model():
