@@ -19,7 +19,7 @@ using PerSequence = std::variant<int64_t, std::vector<int64_t>>;
 enum class Align : uint8_t { kBottomRight, kTopLeft };
 
 /// The queries and the keys in one block of `Mask::blocks`. Any positive sizes give the right
-/// result, and multiples of 16 are fast.
+/// result, and multiples of 16 are fast on the CPU.
 struct BlockSize {
   int64_t queries = 0;
   int64_t keys = 0;

@@ -282,6 +282,11 @@ def on_cpu(array: Array) -> Array:
     return kind_of(array.__class__).on_cpu(array)
 
 
+def without_repeats_index(strides: Sequence[int]) -> tuple[slice, ...]:
+    """Returns the index that keeps one element of each axis whose stride is 0."""
+    return tuple([slice(None if stride else 1) for stride in strides])
+
+
 def borrow_page_table(table: Any, like: Array) -> object:
     """Borrows a page table. Nested lists first become an int64 array on the device of `like`."""
     if isinstance(table, list | tuple):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from splitcore import _native
-from splitcore._arrays import Array, borrow, on_cpu
+from splitcore._arrays import Array, borrow, on_cpu, without_repeats_index
 from splitcore._numbers import integer, integers
 
 Align = Literal["bottom_right", "top_left"]
@@ -34,7 +34,7 @@ class Mask:
         blocks: one boolean for each block of `block_size` queries and keys. It broadcasts to
             [batch, q_heads or kv_heads, rows, columns]. A hidden block costs nothing.
         block_size: the queries and keys in a block, as one integer or as a pair. Any size gives
-            the right result, and multiples of 16 are fast.
+            the right result, and multiples of 16 are fast on the CPU.
     """
 
     left: PerSequence | None = None
@@ -112,8 +112,9 @@ def block_size_of(mask: Mask) -> tuple[int, int] | None:
 def with_own_blocks(mask: Mask) -> Mask:
     """Returns the mask with a NumPy copy of its blocks, which must have been checked."""
     blocks = on_cpu(mask.blocks)
-    copy = np.array(blocks if isinstance(blocks, np.ndarray) else np.from_dlpack(blocks))
-    return replace(mask, blocks=copy)
+    view = np.asarray(blocks) if isinstance(blocks, np.ndarray) else np.from_dlpack(blocks)
+    copy = np.array(view[without_repeats_index(view.strides)])
+    return replace(mask, blocks=np.broadcast_to(copy, view.shape))
 
 
 def borrow_mask(mask: Mask) -> _native.Mask:

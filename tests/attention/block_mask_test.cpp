@@ -36,7 +36,9 @@ TEST(KeptKeys, AgreeWithTheBooleans) {
     const KeptKeys kept = grid.kept_for(rows, starts);
 
     std::vector<bool> in_runs(kSlots);
+    int64_t runs = 0;
     kept.for_each_run(keys, [&](Range run) {
+      ++runs;
       std::fill(in_runs.begin() + run.begin, in_runs.begin() + run.end, true);
     });
     int64_t by_any = 0;
@@ -53,7 +55,10 @@ TEST(KeptKeys, AgreeWithTheBooleans) {
       by_any += keepers > 0 ? 1 : 0;
       by_all += keepers == rows.heads.size() * rows.queries.size() ? 1 : 0;
     }
-    EXPECT_EQ(kept.count({{}, keys}), by_any);
+    EXPECT_EQ(kept.count({{}, keys}).keys, by_any);
+    if (grid.index.shared_keys == 0) {
+      EXPECT_EQ(kept.count({{}, keys}).runs, runs);
+    }
     EXPECT_EQ(kept.all_keep(keys), by_all == keys.size());
     EXPECT_EQ(kept.agree_on(keys), by_all == by_any);
   }
@@ -93,6 +98,22 @@ TEST(BlockMask, SharesAreEvenAndCostOnlyTheKeptBlocks) {
   uneven.problem.mask = {};
   const double dense = total_of(Plan(uneven.problem, {.workers = 64}).worker_costs());
   EXPECT_NEAR(total_of(costs) / dense, density, density / 5);
+}
+
+TEST(BlockMask, AGpuPaysAWholeTileForEachShortRun) {
+  test::Tensor blocks(DType::kBool, {256});
+  Problem problem{.q_lens = {4096},
+                  .kv_lens = {4096},
+                  .q_heads = 1,
+                  .kv_heads = 1,
+                  .head_dim = 128,
+                  .dtype = DType::kBFloat16};
+  const auto cost = [&] { return total_of(Plan(problem, {Device::kCuda, 1}).worker_costs()); };
+  const double dense = cost();
+  // A tile has 48 keys, so every third block of 16 takes as many tiles as all of them do.
+  for (int column = 0; column < 256; column += 3) blocks.all<bool>()[column] = true;
+  problem.mask = {.blocks = blocks.view(), .block_size = BlockSize{16, 16}};
+  EXPECT_NEAR(cost() / dense, 1, 0.02);
 }
 
 TEST(BlockMask, BackwardSharesHaveEqualNumbersOfKeptPairs) {

@@ -13,7 +13,7 @@ class RandomBlocks {
  public:
   // Gives `mask` some blocks for scores of `shape`: [batch, q_heads, queries, keys].
   void draw(Random& random, const Dims& shape, int64_t kv_heads, Mask& mask) {
-    const auto draw_size = [&] { return random.pick<int64_t>({1, 5, 16, 16, 32, 48, 128}); };
+    const auto draw_size = [&] { return random.pick<int64_t>({1, 5, 16, 32, 48, 64, 80, 128}); };
     size_ = {draw_size(), draw_size()};
     q_heads_ = shape[1];
     Tensor& blocks = blocks_.emplace(

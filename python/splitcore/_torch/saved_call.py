@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from splitcore._arrays import as_floats, borrow
+from splitcore._arrays import as_floats, borrow, without_repeats_index
 from splitcore._mask import Mask
 from splitcore._numbers import as_seed, integers, real
 from splitcore._tensor_checks import refuse_gradients
@@ -104,7 +104,7 @@ def _saveable(array: Any, name: str) -> Tensor:
     borrow(array, name)
     if not isinstance(array, np.ndarray):
         return compact_copy(from_dlpack(array))
-    copy = np.array(array[_distinct(array.strides)], array.dtype.newbyteorder("="))
+    copy = np.array(array[without_repeats_index(array.strides)], array.dtype.newbyteorder("="))
     if copy.dtype.name == "bfloat16":
         return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16).expand(array.shape)
     return torch.from_numpy(copy).expand(array.shape)
@@ -117,9 +117,4 @@ def compact_copy(x: Tensor) -> Tensor:
 
 def without_repeats(x: Tensor) -> Tensor:
     """Returns a view of x with one element of each axis whose stride is 0."""
-    return x[_distinct(x.stride())]
-
-
-def _distinct(strides: Sequence[int]) -> tuple[slice, ...]:
-    """Returns the index that keeps one element of each axis whose stride is 0."""
-    return tuple([slice(None if stride else 1) for stride in strides])
+    return x[without_repeats_index(x.stride())]

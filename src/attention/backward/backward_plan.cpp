@@ -98,7 +98,7 @@ class RoundLine final : public Line {
   const Workload& workload_;
   const MachineModel& model_;
   std::span<const KeyRange> ranges_;
-  std::vector<KeptRows> kept_;  // For each block, if there is a block mask.
+  std::vector<KeptRows> kept_;  // One for each of `ranges_`, if there is a block mask.
 };
 
 Round plan_round(const Workload& workload, const MachineModel& model,

@@ -8,7 +8,7 @@ KeptRows::KeptRows(const Workload& workload, const KeyRange& range, Range querie
   const BlockMask& blocks = *workload.blocks;
   const Band& band = workload.sequences[range.sequence];
   const int64_t group = workload.group;
-  const int64_t heads_each = std::min(blocks.planned_grid().heads_each, group);
+  const int64_t q_heads_each = std::min(blocks.planned_grid().q_heads_each, group);
   Work total;
   totals_.push_back({queries.begin * group, total});
   while (!queries.empty()) {
@@ -16,10 +16,11 @@ KeptRows::KeptRows(const Workload& workload, const KeyRange& range, Range querie
         blocks.planned_grid().next_row_query(queries.begin, blocks.planned_starts(range.sequence));
     const Range own{queries.begin, std::min(edge, queries.end)};
     const KeySet visible = band.coverage(own).by_any.within(range.keys);
-    const auto rows = static_cast<double>(own.size() * heads_each);
-    for (int64_t member = 0; member < group; member += heads_each) {
+    const auto rows = static_cast<double>(own.size() * q_heads_each);
+    for (int64_t member = 0; member < group; member += q_heads_each) {
       const int64_t head = range.kv_head * group + member;
-      const int64_t keys = blocks.kept_for({range.sequence, {head, head + 1}, own}).count(visible);
+      const int64_t keys =
+          blocks.kept_for({range.sequence, {head, head + 1}, own}).count(visible).keys;
       total.pairs += rows * static_cast<double>(keys);
       total.rows += keys > 0 ? rows : 0;
     }

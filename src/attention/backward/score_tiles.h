@@ -75,7 +75,8 @@ class ScoreTiles {
   UpcomingRows& upcoming() { return upcoming_; }
   // About how many strips `for_each_strip` visits.
   int64_t visible_strips() const {
-    return visible_.kept.count(visible_.in_band.within(keys_)) / context_.tiling.ranges.strip_keys;
+    return visible_.kept.count(visible_.in_band.within(keys_)).keys /
+           context_.tiling.ranges.strip_keys;
   }
   std::span<Panel> panels() const { return panels_; }
   const PackedPair& pair(size_t index) const { return *pairs_[index]; }

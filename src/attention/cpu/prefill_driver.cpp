@@ -7,11 +7,22 @@
 namespace splitcore {
 namespace {
 
+// True if each key serves enough rows to repay rounding it to integers. With a block mask, a key
+// may serve only one row of blocks, in a run of only one block.
+bool repays_int8(const RunContext& run, const RowBlock& block) {
+  // With a tenth of the blocks kept, Zen 3 breaks even with blocks of 64, and loses with less.
+  constexpr int64_t kLeastBlockKeys = 64;
+  const int least_rows = run.tiling.profile->blocks.least_int8_panels * run.tiling.panel_rows;
+  if (block.rows < least_rows) return false;
+  if (!run.blocks.exists()) return true;
+  const int64_t least_queries = ceil_div(least_rows, run.call.group / block.row_step);
+  return run.blocks.size.queries >= least_queries && run.blocks.size.keys >= kLeastBlockKeys;
+}
+
 // Returns the block's dot-product kernels, or null if its products are to be taken in float32.
 const DotKernels* choose_dot_kernels(const RunContext& run, const RowBlock& block) {
-  const Tiling& tiling = run.tiling;
   if (run.call.compute == Compute::kInt8 && run.kernels.int8 != nullptr &&
-      block.rows >= tiling.profile->blocks.least_int8_panels * tiling.panel_rows) {
+      repays_int8(run, block)) {
     return run.kernels.int8;
   }
   return run.rounds_weights ? run.kernels.bfloat16 : nullptr;

@@ -44,12 +44,12 @@ struct Tiling {
   // How many tiles make a segment.
   int segment_tiles(bool is_decode) const {
     const int strip_keys = is_decode ? decode_strips.few_rows : prefill_tile_keys;
-    return kSegmentStrips * std::min(strip_keys, least_strip_distance) / tile_keys(is_decode);
+    return kSegmentStrips * std::min(strip_keys, least_strip_step_keys) / tile_keys(is_decode);
   }
   // Small blocks of a block mask cut the keys into more and shorter strips, each of which may be a
   // kept block with a hidden one after it. This keeps a segment near kSegmentStrips of them.
   void shorten_segments_for(int64_t mask_block_keys) {
-    least_strip_distance = static_cast<int>(std::min<int64_t>(2 * mask_block_keys, kMaxStripKeys));
+    least_strip_step_keys = static_cast<int>(std::min<int64_t>(2 * mask_block_keys, kMaxStripKeys));
   }
   // A width, rounded up to whole vectors.
   int padded(int width) const { return round_up(width, kernels().lanes); }
@@ -76,7 +76,7 @@ struct Tiling {
     int few_rows;
   } decode_strips;
   // The fewest keys from one strip's start to the next's that a block mask can cause.
-  int least_strip_distance = kMaxStripKeys;
+  int least_strip_step_keys = kMaxStripKeys;
 };
 
 }  // namespace splitcore

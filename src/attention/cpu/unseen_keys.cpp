@@ -21,26 +21,37 @@ struct SeenKeys {
   StripKeys plainly;  // Seen with a bias above `kHidingBias`.
 };
 
-// Finds the seen keys by applying each panel's masks to scores of 0. It stops early once every key
-// is known to be plainly seen.
-SeenKeys find_seen(const RunContext& run, std::span<const Panel> panels, StripMask& mask,
-                   float* scores, Range strip) {
+// Adds those of `keys` that a panel sees, by applying its masks to scores of 0.
+void add_seen(const RunContext& run, const Panel& panel, Range keys, DriverScratch& scratch,
+              SeenKeys& seen) {
+  const Visibility visibility = scratch.mask.classify(run, panel, keys);
+  if (visibility == Visibility::kEmpty) return;
+  const int64_t first = keys.begin - scratch.keys.keys().begin;
+  if (visibility == Visibility::kFull) {
+    const StripKeys all = ~StripKeys{} >> (kMaxStripKeys - keys.size()) << first;
+    seen.at_all |= all;
+    seen.plainly |= all;
+    return;
+  }
   const auto is_shown = [](float score) { return score != kMinusInfinity; };
   const auto is_plain = [](float score) { return score > kHidingBias; };
+  const int rows = panel.kernels->rows;
+  std::fill_n(scratch.scores, keys.size() * rows, 0.0F);
+  scratch.mask.apply(run, panel, keys, scratch.scores);
+  for (int64_t key = 0; key < keys.size(); ++key) {
+    const std::span column(scratch.scores + key * rows, panel.used_rows);
+    if (std::ranges::any_of(column, is_shown)) seen.at_all[first + key] = true;
+    if (std::ranges::any_of(column, is_plain)) seen.plainly[first + key] = true;
+  }
+}
+
+// Finds the seen keys of the current strip. It stops early once all are known to be plainly seen.
+SeenKeys find_seen(const RunContext& run, DriverScratch& scratch) {
+  const Range strip = scratch.keys.keys();
   SeenKeys seen;
-  for (const Panel& panel : panels) {
-    const Range keys = panel.coverage.by_any.trim(strip);
-    const Visibility visibility =
-        keys.empty() ? Visibility::kEmpty : mask.classify(run, panel, keys);
-    if (visibility == Visibility::kEmpty) continue;
-    const int rows = panel.kernels->rows;
-    std::fill_n(scores, keys.size() * rows, 0.0F);
-    if (visibility == Visibility::kPartial) mask.apply(run, panel, keys, scores);
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      const std::span column(scores + (key - keys.begin) * rows, panel.used_rows);
-      if (std::ranges::any_of(column, is_shown)) seen.at_all[key - strip.begin] = true;
-      if (std::ranges::any_of(column, is_plain)) seen.plainly[key - strip.begin] = true;
-    }
+  for (const Panel& panel : scratch.panels.all()) {
+    panel.kept.for_each_run(panel.coverage.by_any.trim(strip),
+                            [&](Range keys) { add_seen(run, panel, keys, scratch, seen); });
     if (static_cast<int64_t>(seen.plainly.count()) == strip.size()) break;
   }
   return seen;
@@ -63,8 +74,7 @@ StripProducts blank_unseen_keys(const RunContext& run, DriverScratch& scratch) {
   OperandStrip& keys = scratch.keys;
   OperandStrip& values = scratch.values;
   const int64_t count = keys.keys().size();
-  const auto [seen, plainly] =
-      find_seen(run, scratch.panels.all(), scratch.mask, scratch.scores, keys.keys());
+  const auto [seen, plainly] = find_seen(run, scratch);
   if (seen.none()) return StripProducts::kNone;
   if (plainly.any() && plainly != seen) return StripProducts::kFloats;
   if (static_cast<int64_t>(seen.count()) == count) return StripProducts::kDots;

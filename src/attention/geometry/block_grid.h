@@ -16,8 +16,8 @@ struct BlockGrid {
   int64_t sequence_stride_words = 0;
   int64_t head_stride_words = 0;
   int64_t row_stride_words = 0;
-  int64_t heads_each = 1;  // The query heads that share one index of the head axis.
-  BlockSize size{1, 1};    // A block is larger than any sequence along an axis that broadcasts.
+  int64_t q_heads_each = 1;  // The query heads that share one index of the head axis.
+  BlockSize size{1, 1};      // A block is larger than any sequence along an axis that broadcasts.
   DenseMaskIndex index;
 
   SPLITCORE_HOST_DEVICE bool exists() const { return words != nullptr; }
@@ -34,17 +34,18 @@ struct BlockGrid {
   // The bits of one row of blocks.
   SPLITCORE_HOST_DEVICE const uint64_t* words_of(QueryRow row, SequenceStarts starts) const {
     return words + row.sequence * sequence_stride_words +
-           row.head / heads_each * head_stride_words + row_of(row.query, starts) * row_stride_words;
+           row.head / q_heads_each * head_stride_words +
+           row_of(row.query, starts) * row_stride_words;
   }
 
   SPLITCORE_HOST_DEVICE KeptKeys kept_for(const RowRectangle& rows, SequenceStarts starts) const {
     if (!exists()) return {};
-    const int64_t heads = (rows.heads.end - 1) / heads_each - rows.heads.begin / heads_each + 1;
+    const int64_t heads = (rows.heads.end - 1) / q_heads_each - rows.heads.begin / q_heads_each + 1;
     const int64_t block_rows =
         row_of(rows.queries.end - 1, starts) - row_of(rows.queries.begin, starts) + 1;
     return {words_of(rows.first(), starts),
-            {heads, head_stride_words},
-            {block_rows, row_stride_words},
+            {head_stride_words == 0 ? 1 : heads, head_stride_words},
+            {row_stride_words == 0 ? 1 : block_rows, row_stride_words},
             {size.keys, index, starts.kv}};
   }
 

@@ -86,8 +86,12 @@ class KeptKeys {
     return trimmed;
   }
 
-  // How many keys of `set` are kept.
-  int64_t count(const KeySet& set) const;
+  // How many keys of a set are kept, and how many runs they form.
+  struct Count {
+    int64_t keys = 0;
+    int64_t runs = 0;
+  };
+  Count count(const KeySet& set) const;
 
  private:
   // The kinds of column that `find` can look for.
@@ -142,7 +146,7 @@ class KeptKeys {
     return keys.end;
   }
 
-  int64_t count_places(Range places) const;
+  void add_places(Range places, Count& count) const;
 
   const uint64_t* words_ = nullptr;
   Axis heads_;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "attention/call/check_blocks.h"
+#include "attention/call/check_sequences.h"
 
 namespace splitcore {
 namespace {
@@ -44,12 +45,16 @@ RowArray without_repeats(RowArray blocks) {
 
 }  // namespace
 
-BlockMask::BlockMask(const Mask& mask, int64_t q_heads, DenseMaskIndex index)
+BlockMask::BlockMask(const Mask& mask, int64_t q_heads, DenseMaskIndex index, Reach reach)
     : shape_(mask.blocks.value().shape), size_(mask.block_size.value()) {
   const RowArray given = as_rows(mask.blocks.value(), AxisOrder::trailing(shape_.rank()));
-  const RowArray distinct = without_repeats(given);
+  const BlockSize size{given.tokens == 1 ? kWholeAxis : std::min(size_.queries, kWholeAxis),
+                       given.width == 1 ? kWholeAxis : std::min(size_.keys, kWholeAxis)};
+  RowArray distinct = without_repeats(given);
+  distinct.tokens = std::min(distinct.tokens, ceil_div(reach.queries, size.queries));
+  distinct.width = std::min(distinct.width, ceil_div(reach.keys, size.keys));
   head_axis_size_ = given.heads;
-  const int64_t row_words = ceil_div(given.width, kWordBits);
+  const int64_t row_words = ceil_div(distinct.width, kWordBits);
   // There is at least one word, because a grid without words stands for no block mask.
   words_.resize(std::max<int64_t>(distinct.row_count() * row_words, 1));
   for (int64_t row = 0; row_words > 0 && row < distinct.row_count(); ++row) {
@@ -59,28 +64,35 @@ BlockMask::BlockMask(const Mask& mask, int64_t q_heads, DenseMaskIndex index)
   int64_t kept = 0;
   for (const uint64_t word : words_) kept += std::popcount(word);
   density_ = static_cast<double>(kept) /
-             static_cast<double>(std::max<int64_t>(distinct.row_count() * given.width, 1));
+             static_cast<double>(std::max<int64_t>(distinct.row_count() * distinct.width, 1));
 
   const int64_t head_words = distinct.tokens * row_words;
   grid_ = {.words = words_.data(),
            .sequence_stride_words = distinct.batch > 1 ? distinct.heads * head_words : 0,
            .head_stride_words = distinct.heads > 1 ? head_words : 0,
            .row_stride_words = distinct.tokens > 1 ? row_words : 0,
-           .heads_each = q_heads / given.heads,
-           .size = {given.tokens == 1 ? kWholeAxis : std::min(size_.queries, kWholeAxis),
-                    given.width == 1 ? kWholeAxis : std::min(size_.keys, kWholeAxis)},
+           .q_heads_each = q_heads / given.heads,
+           .size = size,
            .index = index};
 }
 
+BlockMask::Reach BlockMask::reach_of(const AttentionCall& call) {
+  if (call.dense_mask_index().by_slot) return {kWholeAxis, kWholeAxis};
+  return {longest_length(call.queries, call.batch),
+          call.shared_keys + longest_length(call.keys, call.batch)};
+}
+
 BlockMask::BlockMask(const AttentionCall& call)
-    : BlockMask(*call.mask, call.q.data.heads, call.dense_mask_index()) {
+    : BlockMask(*call.mask, call.q.data.heads, call.dense_mask_index(), reach_of(call)) {
   if (!call.queries.starts && !call.keys.starts) return;
   for (int64_t sequence = 0; sequence < call.batch; ++sequence) {
     starts_.push_back({call.queries.start(sequence), call.keys.start(sequence)});
   }
 }
 
-BlockMask::BlockMask(const Problem& problem) : BlockMask(problem.mask, problem.q_heads, {}) {}
+// A run's arrays may be padded beyond the planned lengths, so all blocks are copied.
+BlockMask::BlockMask(const Problem& problem)
+    : BlockMask(problem.mask, problem.q_heads, {}, {kWholeAxis, kWholeAxis}) {}
 
 BlockGrid BlockMask::grid_for(const AttentionCall& call) const {
   BlockGrid grid = grid_;
@@ -90,8 +102,8 @@ BlockGrid BlockMask::grid_for(const AttentionCall& call) const {
 
 int64_t BlockMask::heads_together(int64_t group, int64_t queries) const {
   constexpr int64_t kLeastRows = 16;  // One vector of the widest instruction set.
-  return grid_.heads_each < group && std::min(queries, grid_.size.queries) >= kLeastRows ? 1
-                                                                                         : group;
+  return grid_.q_heads_each < group && std::min(queries, grid_.size.queries) >= kLeastRows ? 1
+                                                                                           : group;
 }
 
 }  // namespace splitcore

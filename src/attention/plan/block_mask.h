@@ -49,7 +49,14 @@ class BlockMask {
   BlockMask& operator=(const BlockMask&) = delete;
 
  private:
-  BlockMask(const Mask& mask, int64_t q_heads, DenseMaskIndex index);
+  // How far along the query axis and the key axis a run can read. Later blocks are not copied.
+  struct Reach {
+    int64_t queries;
+    int64_t keys;
+  };
+
+  static Reach reach_of(const AttentionCall& call);
+  BlockMask(const Mask& mask, int64_t q_heads, DenseMaskIndex index, Reach reach);
 
   Dims shape_;
   BlockSize size_;

@@ -10,10 +10,14 @@ double kept_cost_before_key(const Workload& workload, const MachineModel& model,
   const TileModel& tiles = model.tiles(block.is_decode);
   const Band& band = workload.sequences[block.sequence];
   const auto count = [&](const KeptKeys& kept, const KeySet& keys) {
-    return static_cast<double>(kept.count(keys.within({0, key})));
+    return static_cast<double>(kept.count(keys.within({0, key})).keys);
   };
   const RowRectangle all = block.rectangle(workload.group);
-  double ns = count(blocks.kept_for(all), band.coverage(all.queries).by_any) * tiles.key_ns;
+  const KeptKeys::Count read =
+      blocks.kept_for(all).count(band.coverage(all.queries).by_any.within({0, key}));
+  const int64_t block_keys = blocks.planned_grid().size.keys;
+  const int64_t padding = tiles.pads_keys ? round_up(block_keys, tiles.keys) - block_keys : 0;
+  double ns = static_cast<double>(read.keys + read.runs * padding) * tiles.key_ns;
 
   // Take the rows one row of blocks at a time, but at least as many as the kernels take together.
   const int least_rows = block.is_decode ? block.rows : tiles.row_multiple;

@@ -9,7 +9,8 @@ namespace splitcore {
 // blocks and not with the tiles.
 //
 // A key is read once if any row keeps it, and is multiplied only by the rows that do. Where the
-// band's edge crosses a row of blocks, half of the pairs are taken to be visible.
+// band's edge crosses a row of blocks, half of the pairs are taken to be visible. On a machine
+// that pads its tiles, each run of kept keys is taken to need the padding of a single block.
 double kept_cost_before_key(const Workload& workload, const MachineModel& model,
                             const RowBlock& block, int64_t key);
 

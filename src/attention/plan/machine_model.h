@@ -7,9 +7,10 @@ namespace splitcore {
 // The size and cost of the tiles of the prefill kernels, or of the decode kernels.
 struct TileModel {
   int keys = 0;
-  int row_multiple = 1;  // The kernels pad a block's rows to a multiple of this.
-  double pair_ns = 0;    // For each visible pair of a row and a key.
-  double key_ns = 0;     // For each key of each KV head, however many rows there are.
+  int row_multiple = 1;    // The kernels pad a block's rows to a multiple of this.
+  double pair_ns = 0;      // For each visible pair of a row and a key.
+  double key_ns = 0;       // For each key of each KV head, however many rows there are.
+  bool pads_keys = false;  // True if a tile of fewer keys costs as much as a whole one.
 };
 
 // All that the planner knows of a machine, as it runs one head shape. Costs are nanoseconds on one

@@ -30,7 +30,7 @@ struct TokenBlocks {
 // The `blocks` of the caller's mask. They need not have the size of the blocks that are chosen.
 struct MaskBlocks {
   RowArray flags;
-  int64_t heads_each = 1;  // The query heads that share one index of the head axis.
+  int64_t q_heads_each = 1;  // The query heads that share one index of the head axis.
   TokenBlocks rows;
   TokenBlocks columns;
 };

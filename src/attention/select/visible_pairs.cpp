@@ -30,12 +30,12 @@ void hide_where_false(const std::byte* flags, int64_t stride, int64_t count, uin
   }
 }
 
-// Adds `queries` to seers[i] wherever shown[i] is set. Returns 1 if any is, and otherwise 0.
-uint8_t add_shown(const uint8_t* shown, int64_t count, uint8_t queries, uint8_t* seers) {
+// Adds `queries` to query_counts[i] wherever shown[i] is set. Returns 1 if any is, and otherwise 0.
+uint8_t add_shown(const uint8_t* shown, int64_t count, uint8_t queries, uint8_t* query_counts) {
   uint8_t any = 0;
   for (int64_t i = 0; i < count; ++i) {
     any |= shown[i];
-    seers[i] += shown[i] != 0 ? queries : 0;
+    query_counts[i] += shown[i] != 0 ? queries : 0;
   }
   return any;
 }
@@ -61,7 +61,7 @@ PairCounter::PairCounter(Arena& arena, const SelectCall& call, const VisiblePair
       pairs_(arena.take<int64_t>(call.columns.count())),
       runs_(arena.take<Range>(call.mask_blocks ? call.mask_blocks->columns.count() / 2 + 1 : 1)),
       shown_(arena.take<uint8_t>(has_mask_tensors(call) ? call.columns.tokens : 0)),
-      seers_(arena.take<uint8_t>(has_mask_tensors(call) ? call.columns.tokens : 0)) {}
+      query_counts_(arena.take<uint8_t>(has_mask_tensors(call) ? call.columns.tokens : 0)) {}
 
 void PairCounter::count_row(int64_t sequence, int64_t head, int64_t row) {
   const int64_t columns = call_.columns.count();
@@ -109,13 +109,13 @@ void PairCounter::count_in_tensors(int64_t sequence, int64_t head, Range queries
   for (int64_t first = queries.begin; first < queries.end; first += kMostCountedQueries) {
     const Range counted = intersect(queries, {first, first + kMostCountedQueries});
     const Range reached = band.coverage(counted).by_any.trim(band.keys());
-    if (!reached.empty()) std::fill_n(seers_ + reached.begin, reached.size(), 0);
+    if (!reached.empty()) std::fill_n(query_counts_ + reached.begin, reached.size(), 0);
     for (int64_t query = counted.begin; query < counted.end;) {
       const int64_t end = std::min(end_of_alike_queries(query), counted.end);
       count_alike({sequence, head, query}, end, band);
       query = end;
     }
-    add_seers(reached, visible_.seen_keys(sequence, head / call_.attention.group));
+    add_query_counts(reached, visible_.seen_keys(sequence, head / call_.attention.group));
   }
 }
 
@@ -138,7 +138,7 @@ void PairCounter::count_alike(RowIndex first, int64_t end, const Band& band) {
       const Range both = intersect(*run, keys);
       find_shown(first, band, both);
       any |= add_shown(shown_ + both.begin, both.size(), static_cast<uint8_t>(queries),
-                       seers_ + both.begin);
+                       query_counts_ + both.begin);
     }
     return any;
   };
@@ -164,9 +164,9 @@ std::span<const Range> PairCounter::runs_of(RowIndex query) {
     runs_[0] = {0, call_.columns.tokens};
     return {runs_, 1};
   }
-  const auto& [flags, heads_each, rows, columns] = *call_.mask_blocks;
+  const auto& [flags, q_heads_each, rows, columns] = *call_.mask_blocks;
   const std::byte* const row =
-      flags.row(query.outer, query.head / heads_each, query.slot / rows.size);
+      flags.row(query.outer, query.head / q_heads_each, query.slot / rows.size);
   if (row == row_of_runs_) return {runs_, run_count_};
   row_of_runs_ = row;
   run_count_ = 0;
@@ -196,17 +196,17 @@ void PairCounter::find_shown(RowIndex query, const Band& band, Range keys) {
   if (const auto& tree = call_.attention.tree) apply(*tree, band.tree_keys());
 }
 
-void PairCounter::add_seers(Range keys, uint8_t* seen_keys) {
+void PairCounter::add_query_counts(Range keys, uint8_t* seen_keys) {
   const Range columns = call_.columns.blocks_of(keys);
   for (int64_t column = columns.begin; column < columns.end; ++column) {
     const Range in_block = intersect(keys, call_.columns.tokens_of(column));
     int64_t pairs = 0;
-    for (int64_t key = in_block.begin; key < in_block.end; ++key) pairs += seers_[key];
+    for (int64_t key = in_block.begin; key < in_block.end; ++key) pairs += query_counts_[key];
     pairs_[column] += pairs;
     for (int64_t key = in_block.begin; pairs > 0 && key < in_block.end; ++key) {
       // Other tasks mark the same keys. Reading first lets the cores share the cache line.
       const std::atomic_ref<uint8_t> seen(seen_keys[key]);
-      if (seen.load(std::memory_order_relaxed) == 0 && seers_[key] != 0) {
+      if (seen.load(std::memory_order_relaxed) == 0 && query_counts_[key] != 0) {
         seen.store(1, std::memory_order_relaxed);
       }
     }

@@ -60,14 +60,15 @@ class PairCounter {
   void count_in_tensors(int64_t sequence, int64_t head, Range queries);
   // The end of the queries from `query` on that have the same row in each of the mask's tensors.
   int64_t end_of_alike_queries(int64_t query) const;
-  // Adds the pairs of such queries, from `first` to `end`, to `seers_`, and marks the queries.
+  // Adds the pairs of such queries, from `first` to `end`, to `query_counts_`, and marks the
+  // queries.
   void count_alike(RowIndex first, int64_t end, const Band& band);
   // The runs of keys that the mask's own blocks show to a query. Without blocks, that is all keys.
   std::span<const Range> runs_of(RowIndex query);
   // Sets `shown_` for these keys, from the mask's `keep` and `tree`.
   void find_shown(RowIndex query, const Band& band, Range keys);
-  // Adds `seers_` to `pairs_` for these keys, and marks those that are seen.
-  void add_seers(Range keys, uint8_t* seen_keys);
+  // Adds `query_counts_` to `pairs_` for these keys, and marks those that are seen.
+  void add_query_counts(Range keys, uint8_t* seen_keys);
 
   const SelectCall& call_;
   const VisiblePairs& visible_;
@@ -76,7 +77,7 @@ class PairCounter {
   size_t run_count_ = 0;
   const std::byte* row_of_runs_ = nullptr;  // The row of the mask's blocks that gave `runs_`.
   uint8_t* shown_;                          // For each key, 1 if the current query sees it.
-  uint8_t* seers_;  // For each key, how many of the queries being counted see it.
+  uint8_t* query_counts_;  // For each key, how many of the queries being counted see it.
 };
 
 }  // namespace splitcore

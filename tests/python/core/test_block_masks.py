@@ -101,6 +101,17 @@ def test_the_8_bit_mode_ignores_keys_that_the_band_and_the_blocks_hide_together(
     assert cosine(sc.attention(q, k, v, mask=mask, compute="int8"), expected) > 0.999
 
 
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("size", [(64, 64), (112, 70), (16, 16)])
+def test_the_8_bit_mode_is_near_float64(size):
+    q, k, v = qkv(300, 700, width=64, heads=2, kv_heads=1)
+    mask = sc.Mask(
+        right=0, blocks=random_blocks(2, -(-300 // size[0]), -(-700 // size[1])), block_size=size
+    )
+    expected, _ = reference(q, k, v, mask=as_dense(mask, 2, 300, 700))
+    assert_allclose(sc.attention(q, k, v, mask=mask, compute="int8"), expected, atol=0.03)
+
+
 def test_an_invariant_sequence_has_the_same_bits_in_any_batch():
     q, k, v = qkv(200, 1500, heads=4, kv_heads=2, batch=2)
     blocks, options = random_blocks(2, 4, 7, 47), {"batch_invariant": True}
@@ -133,6 +144,25 @@ def test_a_plan_and_its_copies_keep_the_blocks_that_they_were_given():
     for same in (plan, copy.deepcopy(plan), pickle.loads(pickle.dumps(plan))):
         assert_same_bits(same.run(q, k, v), expected)
     assert plan.to_dict()["problem"]["mask"]["block_size"] == [16, 16]
+
+
+def test_blocks_beyond_the_lengths_are_not_read():
+    q, k, v = (x[0].swapaxes(0, 1) for x in qkv(40, 70))
+    blocks = guarded(np.ones((8, 2**16), bool))
+    blocks[:3, :5] = random_blocks(3, 5)
+    options = {"layout": "thd", "q_lens": [40], "kv_lens": [70]}
+    expected = sc.attention(q, k, v, mask=sc.Mask(blocks=blocks[:3, :5], block_size=16), **options)
+    for unused in (blocks[0, 5:], blocks[3:]):
+        forbid_access(unused)
+    out = sc.attention(q, k, v, mask=sc.Mask(blocks=blocks, block_size=16), **options)
+    assert_same_bits(out, expected)
+
+
+def test_a_plan_does_not_expand_blocks_that_repeat():
+    lens = [16] * 2**12
+    blocks = np.broadcast_to(random_blocks(2**13), (2**12, 2, 2**20, 2**13))  # 2^46 of them.
+    mask = sc.Mask(blocks=blocks, block_size=16)
+    assert sc.plan(q_lens=lens, kv_lens=lens, q_heads=2, kv_heads=2, head_dim=8, mask=mask)
 
 
 def test_each_call_reads_its_blocks_again():

@@ -21,7 +21,7 @@ struct BlockRow {
   const std::byte* bias = nullptr;
   const std::byte* keep = nullptr;
   const std::byte* tree = nullptr;
-  const uint64_t* blocks = nullptr;  // The bits of its row of blocks.
+  const uint64_t* block_bits = nullptr;  // Its row of the block mask.
 
   // A row is unused if it is past the end of the task or of its sequence, or if its sequence is
   // refused. An unused row sees no key.
@@ -81,7 +81,7 @@ SPLITCORE_DEVICE BlockRow describe_row(const AttentionJob& job, QueryRow place) 
   if (job.bias.data != nullptr) row.bias = job.bias.row(place.sequence, place.head, query);
   if (job.keep.data != nullptr) row.keep = job.keep.row(place.sequence, place.head, query);
   if (job.tree.data != nullptr) row.tree = job.tree.row(place.sequence, 0, place.query);
-  if (job.blocks.exists()) row.blocks = job.blocks.words_of(place, sequence.starts());
+  if (job.blocks.exists()) row.block_bits = job.blocks.words_of(place, sequence.starts());
   return row;
 }
 

@@ -130,7 +130,7 @@ class ThreadScores {
     for (int index = 0; row.is_used() && index < kKeys; ++index) {
       if (first_key_ + key_at(index) >= tile.size()) break;
       const int64_t block = (column + key_at(index)) / block_keys;
-      const uint64_t bits = load<uint64_t>(row.blocks + block / kWordBits) >> block % kWordBits;
+      const uint64_t bits = load<uint64_t>(row.block_bits + block / kWordBits) >> block % kWordBits;
       kept |= static_cast<uint32_t>(bits & 1) << index;
     }
     return kept;
