@@ -6,6 +6,7 @@ from threading import get_ident
 
 import torch
 from torch import compiler
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -28,17 +29,23 @@ def unfit_context() -> str | None:
     # first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
     if compiler.is_dynamo_compiling():
         return "tracing" if _is_exporting() else None
-    has_mode = in_dispatch_mode() if _reruns else is_in_torch_dispatch_mode()  # Saves a call.
-    return "tracing" if has_mode or torch._C._is_tracing() else None
+    # A quick test comes first. PyTorch's flag is process-wide, so any thread may set or clear it.
+    may_have_mode = _reruns or is_in_torch_dispatch_mode() or _len_torch_dispatch_stack()
+    return "tracing" if (may_have_mode and in_dispatch_mode()) or torch._C._is_tracing() else None
 
 
 def in_dispatch_mode() -> bool:
-    """Whether a dispatch mode is active. A checkpoint's rerun gets the first run's answer."""
+    """Whether this thread has a dispatch mode. A checkpoint's rerun gets the first run's answer."""
     rerun = _reruns.get(get_ident())
     if rerun is None:
-        return is_in_torch_dispatch_mode()
+        return bool(
+            _len_torch_dispatch_stack()
+            # The stack omits a fake mode that is written in C++, and the modes of `torch.export`.
+            or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+            or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        )
     had_mode, outer_modes = rerun
-    return had_mode or torch._C._len_torch_dispatch_stack() > outer_modes
+    return had_mode or _len_torch_dispatch_stack() > outer_modes
 
 
 @contextmanager
@@ -49,7 +56,7 @@ def as_in_first_run(had_mode: bool) -> Iterator[None]:
     """
     thread = get_ident()
     outer = _reruns.get(thread)
-    _reruns[thread] = had_mode, torch._C._len_torch_dispatch_stack()
+    _reruns[thread] = had_mode, _len_torch_dispatch_stack()
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ when it is needed.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
+from splitcore._native import MAX_HEADS, MAX_WIDTH
 from splitcore._refusals import is_refusal
 from splitcore._tensor_checks import any_requires_gradients
 from splitcore._torch.autograd import drop_in_attention
@@ -39,6 +40,28 @@ def _pytorch_refuses_gradients() -> bool:
 
 
 _PYTORCH_REFUSES_GRADIENTS = _pytorch_refuses_gradients()
+
+# What a reason in `stats()` means, for the calls that have no detail of their own.
+_DETAILS = {
+    "arguments": "scale, return_lse, return_aux or kernel_options is invalid or not offered",
+    "block mask": "block_mask has another type; expected BlockMask itself",
+    "device": "an input is not on the CPU",
+    "dtype": "the inputs are not all float32, all float16 or all bfloat16",
+    "gradients": "the call runs under forward-mode differentiation",
+    "layout": "an input is sparse or nested",
+    "score_mod": "the call has a score_mod",
+    "tensor subclass": "an input is a tensor subclass",
+    "tracing": "the call runs under a tracer, torch.func or a dispatch mode, such as that of "
+    "selective checkpointing or FlopCounterMode",
+}
+
+
+class _Unfit(NamedTuple):
+    """Why a call is passed on."""
+
+    reason: str  # Its name in `stats()`.
+    detail: str | None = None
+    error: Exception | None = None
 
 
 def flex_attention(
@@ -66,19 +89,40 @@ def flex_attention(
         reason = "tracing"
     if reason is None:
         served = _try_to_serve(query, key, value, *options, return_aux)
-        if not isinstance(served, str):
+        if not isinstance(served, _Unfit):
             return served
-        reason = served
+        unfit = served
+    else:
+        unfit = _Unfit(reason)
 
+    arguments = query, key, value, score_mod, *options
     aux = {} if return_aux is None else {"return_aux": return_aux}  # From PyTorch 2.9.
-    results = stock(query, key, value, score_mod, *options, **aux)
-    count_call(reason)
+    if not is_dynamo_compiling() and _pytorch_would_refuse(query, key, value):
+        results = _pass_on_and_explain(unfit, arguments, aux)
+    else:
+        results = stock(*arguments, **aux)
+    count_call(unfit.reason)
     return results
 
 
 def _pytorch_would_refuse(q: Any, k: Any, v: Any) -> bool:
     """Whether PyTorch raises for lack of a backward pass. Breaking the graph then harms nobody."""
-    return _PYTORCH_REFUSES_GRADIENTS and any_requires_gradients(q, k, v) and bool(q.is_cpu)
+    needs_backward = _PYTORCH_REFUSES_GRADIENTS and any_requires_gradients(q, k, v)
+    return needs_backward and isinstance(q, Tensor) and q.is_cpu
+
+
+@outside_graphs
+def _pass_on_and_explain(unfit: _Unfit, arguments: tuple[Any, ...], aux: dict[str, Any]) -> Any:
+    """Calls PyTorch, and adds to its refusal of gradients why we did not serve the call."""
+    try:
+        return stock(*arguments, **aux)
+    except NotImplementedError as refusal:
+        count_call(unfit.reason)
+        detail = unfit.detail or _DETAILS.get(unfit.reason, "see docs/pytorch.md")
+        raise NotImplementedError(
+            f"{refusal} splitcore has that backward pass, but passed this call on to PyTorch for "
+            f"the reason {unfit.reason!r}: {detail}"
+        ) from unfit.error or refusal
 
 
 @outside_graphs
@@ -93,21 +137,21 @@ def _try_to_serve(
     kernel_options: Any,
     aux: Any,
 ) -> Any:
-    """Returns the results of a served call, or else a string: the reason to pass the call on."""
+    """Returns the results of a served call, or else an `_Unfit`."""
     reason = unfit_tensors(q, k, v, None) or unfit_scale(scale) or _unfit_request(return_lse, aux)
     if reason is not None:
-        return reason
+        return _Unfit(reason)
     if block_mask is not None and type(block_mask) is not BlockMask:
-        return "block mask"
+        return _Unfit("block mask")
     if torch.is_autocast_enabled("cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
-    reason = (
-        unfit_dtypes(q, k, v, None)
-        or _unfit_shapes(q, k, v, block_mask, grouped)
-        or _unfit_kernel_options(q, k, v, kernel_options)
-    )
-    if reason is not None:
-        return reason
+    if reason := unfit_dtypes(q, k, v, None):
+        return _Unfit(reason)
+    if expected := _expected_of_shapes(q, k, v, block_mask, grouped):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        return _Unfit("shape", f"query, key and value have shapes {shapes}; expected {expected}")
+    if reason := _unfit_kernel_options(q, k, v, kernel_options):
+        return _Unfit(reason)
     batch, heads, queries, _ = q.shape
     try:
         shape = batch, heads, queries, k.shape[2]
@@ -115,7 +159,9 @@ def _try_to_serve(
     except Exception as error:  # The operators in a `mask_mod` raise errors of many types.
         if not is_refusal(error):
             raise
-        return "block mask"
+        # The error's traceback keeps the tensors alive, so return it only if it will be shown.
+        shown = error if _pytorch_would_refuse(q, k, v) else None
+        return _Unfit("block mask", f"{type(error).__name__}: {error}", shown)
 
     out, lse = _attend(q, k, v, mask, scale, bool(return_lse if aux is None else aux.lse))
     count_call(None)
@@ -133,23 +179,26 @@ def _unfit_request(return_lse: bool, aux: Any) -> str | None:
     return "arguments" if any(aux._replace(lse=False)) else None
 
 
-def _unfit_shapes(
+def _expected_of_shapes(
     q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask | None, grouped: bool
 ) -> str | None:
+    """Returns a requirement that the shapes fail, or None if we serve them."""
     if not q.ndim == k.ndim == v.ndim == 4 or 0 in q.shape or 0 in k.shape:
-        return "shape"
+        return "four axes, none of them empty"
     batch, heads, _, width = q.shape
     kv_batch, kv_heads, _, k_width = k.shape
     if width != k_width or k.shape[:3] != v.shape[:3]:
-        return "shape"
+        return "key to have query's head dimension, and value's other axes"
     if heads % kv_heads != 0 if grouped else heads != kv_heads:
-        return "shape"
+        return "equal numbers of heads or, with enable_gqa=True, a multiple of key's in query"
     # PyTorch shares K and V between sequences only if each sequence has lists of its own.
     if kv_batch != batch and (
         kv_batch != 1 or block_mask is None or block_mask.kv_num_blocks.shape[:1] != (batch,)
     ):
-        return "shape"
-    return unfit_sizes(q, v, (batch, heads))
+        return "equal batch sizes, or a key batch of 1 and a block_mask with query's batch size"
+    if unfit_sizes(q, v, (batch, heads)):
+        return f"head dimensions of 1 to {MAX_WIDTH}, and at most {MAX_HEADS} sequences and heads"
+    return None
 
 
 def _unfit_kernel_options(q: Tensor, k: Tensor, v: Tensor, options: Any) -> str | None:

@@ -3,6 +3,10 @@
 The lists say which blocks are hidden and which are full, and `mask_mod` gives the masks of the
 partial ones. That is the meaning of compiled FlexAttention. Eager FlexAttention ignores the lists,
 which gives the same result whenever they agree with `mask_mod`.
+
+Lists that sequences or heads share are ambiguous if `mask_mod` tells those sequences or heads
+apart. They may be a pattern written for all of them, or `create_block_mask` may have looked only at
+the first. Such lists are accepted only if both meanings give the same result.
 """
 
 import numpy as np
@@ -36,11 +40,8 @@ def convert_block_mask(block_mask: BlockMask, shape: tuple[int, int, int, int]) 
 
     mask_mod = MaskMod(block_mask.mask_mod, shape[2:], block_size)
     own = _distinct_batch_and_heads(mask_mod, partial, shape)
-    is_shared_too_widely = own[0] > partial.shape[0] or own[1] > partial.shape[1]
-    if is_shared_too_widely and _lists_follow(mask_mod, partial, full):
-        # `create_block_mask` with B or H of None looks only at b = 0 or h = 0. Such lists say
-        # nothing of the other sequences or heads, which eager FlexAttention still gets right.
-        partial, full = np.ones_like(partial), np.zeros_like(full)
+    if own[0] > partial.shape[0] or own[1] > partial.shape[1]:
+        _check_shared_lists(mask_mod, partial, full, own)
 
     unread = tuple(axis for axis in (0, 1) if own[axis] == 1)
     wanted = np.broadcast_to(partial.any(unread, keepdims=True), (*own, *partial.shape[2:]))
@@ -72,16 +73,23 @@ def _distinct_batch_and_heads(
     return batch if reads_batch else 1, heads if reads_head else 1
 
 
-def _lists_follow(mask_mod: MaskMod, partial: Booleans, full: Booleans) -> bool:
-    """Whether `mask_mod` is true throughout the full blocks, and false throughout the hidden ones.
+def _check_shared_lists(
+    mask_mod: MaskMod, partial: Booleans, full: Booleans, own: tuple[int, int]
+) -> None:
+    """Raises unless `mask_mod` is true in all of each full block, and false in each hidden one.
 
-    It is so for lists that were made from `mask_mod`. Lists that were written by hand to add a
-    pattern of their own fail the test.
+    `own` is the number of sequences and of heads that `mask_mod` tells apart. Each is checked.
     """
-    return all(
-        (masks == full[tuple(places.T)][:, None, None]).all()
-        for places, masks in mask_mod.evaluate(np.argwhere(~partial))
-    )
+    grid = np.broadcast_shapes(partial.shape, (*own, 1, 1))
+    full = np.broadcast_to(full, grid)
+    for places, masks in mask_mod.evaluate(np.broadcast_to(~partial, grid)):
+        differs = np.where(full[places], ~masks.all((1, 2)), masks.any((1, 2)))
+        if differs.any():
+            b, h = (axis[differs.argmax()] for axis in places[:2])
+            raise ValueError(
+                f"sequences or heads share lists that disagree with mask_mod at b = {b}, h = {h}; "
+                "expected lists for each, as create_block_mask makes when it is given B and H"
+            )
 
 
 def _evaluate(mask_mod: MaskMod, wanted: Booleans) -> tuple[NDArray[np.int32], list[Booleans]]:
@@ -93,11 +101,11 @@ def _evaluate(mask_mod: MaskMod, wanted: Booleans) -> tuple[NDArray[np.int32], l
     index = np.full(wanted.shape, _HIDDEN, np.int32)
     kept: list[Booleans] = []
     count = 0
-    for places, masks in mask_mod.evaluate(np.argwhere(wanted)):
+    for places, masks in mask_mod.evaluate(wanted):
         is_full = masks.all((1, 2))
         is_mixed = masks.any((1, 2)) & ~is_full
         numbers = count + is_mixed.cumsum() - 1
-        index[tuple(places.T)] = np.where(is_mixed, numbers, np.where(is_full, _FULL, _HIDDEN))
+        index[places] = np.where(is_mixed, numbers, np.where(is_full, _FULL, _HIDDEN))
         if is_mixed.any():
             kept.append(masks[is_mixed])
             count += len(kept[-1])

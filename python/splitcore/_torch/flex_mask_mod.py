@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Booleans = NDArray[np.bool_]
-# Blocks of the score matrix, as [blocks, 4]. Each is a sequence, a head, a row and a column.
-Places = NDArray[np.intp]
+# Blocks of the score matrix, as four arrays: their sequences, heads, rows and columns.
+Places = tuple[NDArray[np.intp], ...]
 
 # The most query-key pairs in one call of `mask_mod`. Each int64 temporary then takes 8 MiB.
 _PAIRS_PER_CHUNK = 1 << 20
@@ -45,18 +45,19 @@ class MaskMod:
         result = _call(over_both, [np.array(each, np.int64) for each in indices], (2, 2))
         return result.stride(0) != 0, result.stride(1) != 0
 
-    def evaluate(self, places: Places) -> Iterator[tuple[Places, Booleans]]:
-        """Yields each chunk of `places` with its masks, as [blocks, queries, keys].
+    def evaluate(self, wanted: Booleans) -> Iterator[tuple[Places, Booleans]]:
+        """Yields the `wanted` blocks in chunks, each with its masks as [blocks, queries, keys].
 
-        A block that passes the end of a sequence repeats the last query or key, so `mask_mod` gets
-        no index that is out of range.
+        `wanted` is [batch, heads, rows, columns]. A block that passes the end of a sequence repeats
+        the last query or key, so `mask_mod` gets no index that is out of range.
         """
         over_keys = torch.vmap(self.function, (None, None, None, 0))
         over_blocks = torch.vmap(torch.vmap(over_keys, (None, None, 0, None)))
         blocks_per_chunk = max(_PAIRS_PER_CHUNK // (self.block_size[0] * self.block_size[1]), 1)
-        for first in range(0, len(places), blocks_per_chunk):
-            chunk = places[first : first + blocks_per_chunk]
-            b, h, *corner = chunk.T
+        numbers = np.flatnonzero(wanted)
+        for first in range(0, len(numbers), blocks_per_chunk):
+            chunk = np.unravel_index(numbers[first : first + blocks_per_chunk], wanted.shape)
+            b, h, *corner = chunk
             tokens = [
                 np.minimum(blocks[:, None] * size + np.arange(size), length - 1)
                 for blocks, size, length in zip(corner, self.block_size, self.lengths, strict=True)

@@ -102,26 +102,29 @@ def test_masks_from_create_block_mask(name, size):
     check(block_mask_of(MASK_MODS[name], size=size), dense(MASK_MODS[name]))
 
 
-@pytest.mark.parametrize("name", ["causal", "documents", "window for each head", "table"])
+SHARED = {
+    "sequences": lambda b, h, i, j: j <= i - (b * i) % 2 * (i // 16 == j // 16),
+    "heads": lambda b, h, i, j: j <= i - (h * i) % 3 * (i // 16 == j // 16),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize(("batch", "heads"), [(None, None), (BATCH, None), (None, HEADS)])
-def test_lists_made_for_one_sequence_or_head_give_the_eager_result(name, batch, heads):
-    check(block_mask_of(MASK_MODS[name], batch, heads), dense(MASK_MODS[name]))
+def test_shared_lists_that_fit_every_sequence_and_head_are_served(name, batch, heads):
+    check(block_mask_of(SHARED[name], batch, heads), dense(SHARED[name]))
 
 
-def test_shared_lists_with_no_partial_block_give_the_eager_result():
-    def own_block(b, h, i, j):
-        return j // 16 == b + h
-
-    shape = BATCH, HEADS, 32, 64
-    check(block_mask_of(own_block, None, None, 16, shape[2:]), dense(own_block, shape), qkv(shape))
-
-
-@pytest.mark.parametrize("name", [None, "causal", "padding", "window for each head"])
+@pytest.mark.parametrize(
+    ("name", "leading"),
+    [
+        *itertools.product([None, "causal"], [(1, 1), (BATCH, HEADS)]),
+        *itertools.product(["padding"], [(BATCH, 1), (BATCH, HEADS)]),
+        *itertools.product(["window for each head"], [(1, HEADS), (BATCH, HEADS)]),
+    ],
+)
 @pytest.mark.parametrize("has_full_blocks", [False, True])
-@pytest.mark.parametrize("leading", [(1, 1), (BATCH, HEADS)])
-def test_handwritten_lists_give_the_compiled_result(name, has_full_blocks, leading):
+def test_handwritten_lists_give_the_compiled_result(name, leading, has_full_blocks):
     kinds = torch.randint(3 if has_full_blocks else 2, (*leading, 3, 4))
-    kinds[..., 0, 0] = 0  # Hidden, where each `mask_mod` is true somewhere.
     partial, full = kinds == 1, kinds == 2
     lists = lists_of(partial) + (lists_of(full) if has_full_blocks else ())
     block_mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=16, mask_mod=MASK_MODS.get(name))

@@ -1,10 +1,12 @@
 """Programs that use FlexAttention under `patch()`, and the calls that go to PyTorch."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
 import torch
+from torch._subclasses import fake_tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
@@ -113,6 +115,10 @@ def test_unfit_tensors_go_to_pytorch(passed_on, reason, convert):
         {"mask_mod": lambda b, h, i, j: True if j <= i else torch.tensor(False)},
         {"mask_mod": lambda b, h, i, j: torch.ones(3, dtype=torch.bool)[j]},
         {"mask_mod": lambda i, j: j <= i},
+        # The shared lists fit the first sequence or head. In the last, a block is wrongly hidden,
+        # or wrongly full.
+        {"mask_mod": lambda b, h, i, j: j <= i + b},
+        {"mask_mod": lambda b, h, i, j: (j <= i) & (j >= h // 3)},
         {"kv_indices": torch.full((1, 1, 3, 3), 3)},
         {"kv_indices": torch.full((1, 1, 3, 3), -1)},
         {"kv_indices": torch.zeros(1, 1, 3, 3)},
@@ -146,6 +152,47 @@ def test_transforms_and_modes_go_to_pytorch(passed_on):
     with torch.autograd.forward_ad.dual_level():
         attend(q)
     assert passed_on() == {"tracing": 3, "gradients": 1}
+
+
+def test_another_threads_mode_does_not_count(passed_on):
+    with ThreadPoolExecutor(1) as thread, FlopCounterMode(display=False):
+        thread.submit(flex_attention, *qkv(requires_grad=True)).result()
+    assert stats() == Stats(1, {})
+
+
+def test_a_mode_counts_after_another_threads_mode_ends(passed_on, monkeypatch):
+    inputs = qkv()
+    with FlopCounterMode(display=False), monkeypatch.context() as patcher:
+        patcher.setattr(torch.utils._python_dispatch, "_is_in_torch_dispatch_mode", False)
+        flex_attention(*inputs)
+    assert passed_on() == {"tracing": 1}
+
+
+@pytest.mark.skipif(not hasattr(fake_tensor, "CppFakeTensorMode"), reason="needs a later PyTorch")
+def test_a_fake_mode_that_is_not_on_the_stack_counts(passed_on):
+    inputs = qkv()
+    with fake_tensor.CppFakeTensorMode():
+        flex_attention(*inputs)
+    assert passed_on() == {"tracing": 1}
+
+
+@pytest.mark.skipif(not flex._PYTORCH_REFUSES_GRADIENTS, reason="this PyTorch accepts the call")
+def test_a_refusal_of_gradients_gives_our_reason():
+    q, k, v = qkv(requires_grad=True)
+
+    def cause(detail, *arguments, **changes):
+        with pytest.raises(NotImplementedError, match=f"backward on CPU.*{detail}") as raised:
+            flex_attention(q, *arguments, block_mask=causal_mask(**changes))
+        return raised.value.__cause__
+
+    cause("'shape'.*enable_gqa", k[:, :2], v[:, :2])
+    cause("'score_mod'", k, v, lambda score, b, h, i, j: score)
+    cause(r"'block mask'.*seq_lengths is \(40, 39\)", k, v, seq_lengths=(40, 39))
+    cause("at b = 1, h = 0.*given B and H", k, v, mask_mod=lambda b, h, i, j: j <= i + b)
+    assert type(cause("one boolean", k, v, mask_mod=lambda b, h, i, j: i - j)) is TypeError
+    with FlopCounterMode(display=False):
+        cause("'tracing'.*selective checkpointing", k, v)
+    assert stats() == Stats(0, {"shape": 1, "score_mod": 1, "block mask": 3, "tracing": 1})
 
 
 def test_an_error_of_the_programs_own_is_not_swallowed():
