@@ -203,7 +203,8 @@ def _lengths(name: str, totals: list[int], tokens: int) -> list[int]:
 
 def _on_install() -> None:
     module = sys.modules[__name__]
-    sys.modules.update({f"mindiesd.{name}": module for name in _SUBMODULES})
-    # `from mindiesd.layers import _custom_ops`, which models use to reach the operators, looks for
-    # an attribute.
-    vars(module)["_custom_ops"] = module
+    for name in _SUBMODULES:
+        sys.modules[f"mindiesd.{name}"] = module
+        # Most forms of `import` then look for each part of the name as an attribute. A function
+        # that has its submodule's name keeps that name.
+        vars(module).setdefault(name.rpartition(".")[2], module)

@@ -118,11 +118,15 @@ def test_install_serves_the_paths_that_models_import():
     try:
         for path in ("mindiesd", "mindiesd.layers.flash_attn.attention_forward"):
             assert import_module(path).attention_forward is attention_forward
+        import mindiesd.layers._custom_ops as operators
+        import mindiesd.layers.flash_attn.sparse_flash_attn
         from mindiesd.layers import _custom_ops
         from mindiesd.layers.flash_attn.sparse_flash_attn import sparse_attention
 
         assert callable(_custom_ops.ada_block_sparse_attention)
-        assert callable(sparse_attention)
+        assert operators is _custom_ops
+        assert mindiesd.layers.flash_attn.sparse_flash_attn.sparse_attention is sparse_attention
+        assert mindiesd.layers.flash_attn.attention_forward is attention_forward
     finally:
         for name in [name for name in sys.modules if name.startswith("mindiesd")]:
             del sys.modules[name]

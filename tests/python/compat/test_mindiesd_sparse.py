@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -214,6 +215,15 @@ def test_a_nan_key_is_not_dropped(options):
     )
 
 
+@pytest.mark.parametrize("sparse_type", ["ada_bsa", "rf_v3"])
+def test_autocast_does_not_change_the_blocks(sparse_type):
+    inputs = stored(operands(512, 512), "BNSD")
+    options = {"head_num": 2, "block_size": 8, "sparsity": 0.5, "latent_shape_q": [64, 2, 4]}
+    with torch.autocast("cpu"):
+        out = sparse_attention(*inputs, sparse_type=sparse_type, **options)
+    assert torch.equal(out, sparse_attention(*inputs, sparse_type=sparse_type, **options))
+
+
 X = random(1, 2, 20, 8)
 OPERATOR = {"query": X, "key": X, "num_heads": 2, "num_key_value_heads": 2, "sparse_size": 8}
 COUNTS = torch.full((1, 2, 3), 3, dtype=torch.int32)
@@ -224,6 +234,13 @@ ARGUMENTS = {
     ada_block_sparse_attention: OPERATOR
     | {"value": X, "sparse_mask": torch.ones(1, 2, 3, 32).char(), "sparse_count_table": COUNTS},
 }
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_a_latent_shape_may_be_an_array(array):
+    arguments = ARGUMENTS[sparse_attention]
+    shapes = {"latent_shape_q": array([1, 4, 5]), "latent_shape_k": array([1, 4, 5])}
+    assert torch.equal(sparse_attention(**arguments | shapes), sparse_attention(**arguments))
 
 
 def spans(*starts):
@@ -239,6 +256,8 @@ def spans(*starts):
         (sparse_attention, {"attn_mask": X}, "attn_mask was given"),
         (sparse_attention, {"is_causal": True}, "unless sparse_type is 'ada_bsa'"),
         (sparse_attention, {"precision": "fp8"}, "precision is 'fp8'; expected 'bf16'"),
+        (sparse_attention, {"precision": "mix", "sparse_type": "rf_v2"}, "expected 'bf16'"),
+        (sparse_attention, {"precision": "mix", "sparse_type": "ada_bsa"}, "expected 'bf16'"),
         (sparse_attention, {"head_num": 1}, "q has 2 heads; expected the stated 1"),
         (sparse_attention, {"q": X.float()}, "q has dtype torch.float32"),
         (sparse_attention, {"k": X[:, :, :8]}, r"k has shape \(1, 2, 8, 8\)"),

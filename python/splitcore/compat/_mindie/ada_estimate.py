@@ -31,9 +31,9 @@ def block_masses(
         k_cells = _in_cells(k[:, head // group], stride).flatten(1)
         for first in range(0, rows, rows_at_once):
             end = min(first + rows_at_once, rows)
-            scores = (
-                q_cells[first * cells : end * cells] @ k_cells[: end * cells if causal else None].T
-            )
+            visible_cells = k_cells[: end * cells if causal else None]
+            with torch.autocast(q.device.type, enabled=False):  # Rounding would change the ranking.
+                scores = q_cells[first * cells : end * cells] @ visible_cells.T
             if causal:
                 row, column = (torch.arange(n, device=q.device) // cells for n in scores.shape)
                 scores.masked_fill_(column > first + row[:, None], -math.inf)

@@ -57,7 +57,7 @@ def sparse_attention(
       follow `txt_len` tokens of text. `video_spans` describes several videos instead.
 
     MindIE-SD silently ignores `attn_mask`, and `is_causal` outside "ada_bsa". Both are refused.
-    `inner_precise` changes nothing.
+    So is any `precision` but "bf16". `inner_precise` changes nothing.
     """
     check_choice("input_layout", input_layout, ("BNSD", "BSND"))
     check_choice("sparse_type", sparse_type, (None, *_VIDEO_TYPES, "ada_bsa"))
@@ -66,10 +66,7 @@ def sparse_attention(
         check_choice("is_causal", bool(is_causal), [False], "unless sparse_type is 'ada_bsa'")
     if sparse_type not in _VIDEO_TYPES:
         refuse_given("unless sparse_type is 'rf_v2' or 'rf_v3'", video_spans=video_spans)
-    if sparse_type == "rf_v3":
-        check_choice(
-            "precision", precision, ["bf16"], "because the quantised kernels are not offered"
-        )
+    check_choice("precision", precision, ["bf16"], "because the quantised kernels are not offered")
     operands = {"q": q, "k": k, "v": v}
     for name, tensor in operands.items():
         check_rank(name, check_tensor(name, tensor), input_layout)

@@ -12,7 +12,8 @@ def top_blocks(q: Tensor, k: Tensor, size: int, scale: float, sparsity: float) -
     Each row keeps 1 - `sparsity` of its blocks, rounded up: those with the largest product of mean
     q and mean k. It also keeps any block that ties with the last of them, or whose product is NaN.
     """
-    scores = scale * _block_means(q, size) @ _block_means(k, size).mT
+    with torch.autocast(q.device.type, enabled=False):  # Rounded scores would rank differently.
+        scores = scale * _block_means(q, size) @ _block_means(k, size).mT
     count = max(math.ceil(scores.shape[-1] * (1 - sparsity)), 1)
     return ~(scores < scores.topk(count).values[..., -1:])
 

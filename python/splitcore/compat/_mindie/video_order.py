@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ class Latent(NamedTuple):
 
     @classmethod
     def of(cls, name: str, shape: Any) -> "Latent":
+        if isinstance(shape, Tensor | np.ndarray):
+            shape = shape.tolist()
         if not isinstance(shape, Sequence) or len(shape) != 3:
             raise ValueError(f"{name} is {shape!r}; expected (frames, height, width)")
         return cls(*(positive(f"{name}[{axis}]", size) for axis, size in enumerate(shape)))
