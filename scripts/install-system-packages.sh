@@ -7,6 +7,10 @@ if ! command -v apt-get >/dev/null; then
   exit 0
 fi
 
+# apt fails if it is already running, so calls of this script take turns.
+exec 9<"$0"
+flock 9
+
 missing=()
 for package in "$@"; do
   dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
