@@ -16,7 +16,11 @@ bool repays_int8(const RunContext& run, const RowBlock& block) {
   if (block.rows < least_rows) return false;
   if (!run.blocks.exists()) return true;
   const int64_t least_queries = ceil_div(least_rows, run.call.group / block.row_step);
-  return run.blocks.size.queries >= least_queries && run.blocks.size.keys >= kLeastBlockKeys;
+  // An axis with one block counts as a block of any size. Capping that keeps a short sequence's
+  // choice the same in any batch.
+  const int64_t block_keys =
+      std::min(run.blocks.size.keys, run.sequences[block.sequence].band.keys().size());
+  return run.blocks.size.queries >= least_queries && block_keys >= kLeastBlockKeys;
 }
 
 // Returns the block's dot-product kernels, or null if its products are to be taken in float32.

@@ -123,6 +123,17 @@ def test_an_invariant_sequence_has_the_same_bits_in_any_batch():
     assert_same_bits(both[1:, :, :70], alone)
 
 
+@pytest.mark.usefixtures("isa")
+def test_an_invariant_sequence_of_one_block_has_the_same_bits_in_the_8_bit_mode():
+    """Alone, its blocks have a single column, which is also how an axis broadcasts."""
+    q, k, v = qkv(128, 64, width=64, batch=2)
+    blocks, options = np.ones((1, 2), bool), {"batch_invariant": True, "compute": "int8"}
+    mask, own = (sc.Mask(blocks=x, block_size=(128, 32)) for x in (blocks, blocks[:, :1]))
+    both = sc.attention(q, k, v, mask=mask, kv_lens=[64, 32], **options)
+    alone = sc.attention(q[1:], k[1:, :, :32], v[1:, :, :32], mask=own, **options)
+    assert_same_bits(both[1:], alone)
+
+
 def test_strides_and_bytes_other_than_1_change_nothing():
     q, k, v = qkv(100, 700, heads=4, kv_heads=2)
     repeated = np.broadcast_to(random_blocks(100), (1, 4, 7, 100))
