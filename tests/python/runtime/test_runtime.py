@@ -145,7 +145,8 @@ def test_ctrl_c_ends_a_long_call(threads, queries, batch_invariant):
     check(*qkv(40, 300))
 
 
-def test_ctrl_c_ends_a_backward_pass_of_many_short_rounds():
+def test_ctrl_c_ends_a_backward_pass_of_many_short_rounds(monkeypatch):
+    monkeypatch.setattr(np, "empty", np.zeros)  # So that a gradient is 0 until it is written.
     row = np.ones((1, 1, 1, 64), np.float32)
     q, k = (np.broadcast_to(row, (1, 1, tokens, 64)) for tokens in (3000, 2**20))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
