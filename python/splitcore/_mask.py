@@ -103,9 +103,8 @@ def as_block_size(value: Any, name: str) -> int | tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def block_size_of(mask: Mask) -> tuple[int, int] | None:
-    """Returns the queries and the keys in one of the mask's blocks."""
-    size = mask.block_size
+def as_block_pair(size: int | tuple[int, int]) -> tuple[int, int]:
+    """Returns the queries and the keys in a block, given a result of `as_block_size`."""
     return (size, size) if isinstance(size, int) else size
 
 
@@ -132,7 +131,7 @@ def borrow_mask(mask: Mask) -> _native.Mask:
         None if mask.tree is None else borrow(mask.tree, "mask.tree"),
         None if mask.keep is None else borrow(mask.keep, "mask.keep"),
         None if mask.blocks is None else borrow(on_cpu(mask.blocks), "mask.blocks"),
-        None if mask.block_size is None else block_size_of(mask),
+        None if mask.block_size is None else as_block_pair(mask.block_size),
         _borrow_partial_blocks(mask) if isinstance(mask, PartialBlockMask) else None,
     )
 

@@ -7,7 +7,7 @@ from splitcore import _native
 from splitcore._arrays import Array, kind_of
 from splitcore._call import Operand
 from splitcore._graphs import outside_graphs
-from splitcore._mask import Mask, as_block_size, borrow_mask
+from splitcore._mask import Mask, as_block_pair, as_block_size, borrow_mask
 from splitcore._numbers import integer, real
 from splitcore._quantized import Quantized, borrow_operand, data_of
 from splitcore._tensor_checks import any_requires_gradients
@@ -50,7 +50,7 @@ def select_blocks(
     blocks = _native.select_blocks(
         borrow_operand(_detached(q), "q"),
         borrow_operand(_detached(k), "k"),
-        *((size, size) if isinstance(size, int) else size),
+        *as_block_pair(size),
         real(keep_mass, "keep_mass"),
         None if top_k is None else integer(top_k, "top_k"),
         None if mask is None else borrow_mask(mask),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from splitcore import _native
-from splitcore._mask import Mask, PartialBlockMask, block_size_of
+from splitcore._mask import Mask, PartialBlockMask, as_block_pair
 from splitcore._torch.saved_call import Options
 
 
@@ -190,7 +190,7 @@ def _visible(mask: Mask, sequence: _Sequence) -> Tensor:
 
 def _kept_by_blocks(mask: Mask, heads: int, queries: int, keys: int) -> Tensor:
     """Returns the dense mask that `mask.blocks` stands for, with any masks of partial blocks."""
-    block_queries, block_keys = block_size_of(mask) or (1, 1)
+    block_queries, block_keys = as_block_pair(mask.block_size or 1)
     query, key = torch.arange(queries, device="cpu")[:, None], torch.arange(keys, device="cpu")
 
     def by_token(of_blocks: Any) -> Tensor:
