@@ -56,7 +56,9 @@ def test_forcing_an_instruction_set():
     ],
 )
 def test_another_cpu(cpu, isas):
-    assert python(RUN + "print(*sc.info()['isas'])", prefix=("qemu-x86_64", "-cpu", cpu)) == isas
+    # An inherited OPENBLAS_CORETYPE would make NumPy run instructions that this CPU may lack.
+    emulator = ("qemu-x86_64", "-cpu", cpu, "-U", "OPENBLAS_CORETYPE")
+    assert python(RUN + "print(*sc.info()['isas'])", prefix=emulator) == isas
 
 
 def test_calls_from_several_threads():
