@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.autograd import grad
 from torch.testing import assert_close
 
+from rounded_weights import assert_within_rounding
 from splitcore.compat import flash_attn, install
 from splitcore.compat.flash_attn import bert_padding, flash_attn_with_kvcache
 from splitcore.compat.flash_attn.layers import rotary
@@ -105,9 +106,10 @@ def test_padded_functions(queries, keys, dtype, options):
         (flash_attn.flash_attn_qkvpacked_func, (qkv,), qkv.unbind(2)),
     ]:
         outs, lses = expected_for(*operands, options)
+        magnitudes, _ = expected_for(*operands[:2], operands[2].abs(), options)
         out, lse, _ = function(*arguments, **options, return_attn_probs=True)
-        assert out.dtype == dtype
-        assert_matches(out, torch.stack(outs))
+        assert (out.dtype, out.is_contiguous()) == (dtype, True)
+        assert_within_rounding(out, torch.stack(outs), torch.stack(magnitudes), slack=1e-5)
         assert_matches(lse, torch.stack(lses))
         assert torch.equal(function(*arguments, **options), out)
 

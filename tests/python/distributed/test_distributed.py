@@ -151,15 +151,20 @@ def test_empty_shares_odd_heads_extreme_bands_and_hidden_nans(worlds, size, meth
 
 @torch.autocast("cpu", torch.float16)
 def on_tensors(method):
+    def as_array(x):
+        return x.float().numpy().astype(str(x.dtype).removeprefix("torch."))
+
     for dtype, layout in itertools.product([torch.float32, torch.bfloat16], ["bhsd", "bshd"]):
         axis = layout.index("s")
         fused = torch.from_numpy(normal(2, 4, 21, 24)).to(dtype).transpose(2, axis)
         whole, share = fused.chunk(3, -1), scd.shard(fused, axis).chunk(3, -1)
         q = whole[0] if method is scd.sharded_decode else share[0]
-        plain = method(q.contiguous(), *(x.contiguous() for x in share[1:]), layout=layout)
+        dense = [x.contiguous() for x in (q, *share[1:])]
+        plain, _ = result = method(*dense, layout=layout, return_lse=True)
         assert (plain.dtype, plain.shape, plain.is_contiguous()) == (dtype, q.shape, True)
-        out = plain if method is scd.sharded_decode else scd.gather(plain, axis, order="zigzag")
-        torch.testing.assert_close(out, sc.attention(*whole, layout=layout))
+        if method is not scd.sharded_decode:
+            result = [scd.gather(x, axis, order="zigzag") for x in result]
+        assert_accurate([as_array(x) for x in result], *map(as_array, whole), layout=layout)
         k, v = torch.nn.Parameter(share[1]), torch._neg_view(-share[2])
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():

@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
+from rounded_weights import assert_within_rounding
 from splitcore.torch import Stats, patch, stats, unpatch
 from splitcore.torch import scaled_dot_product_attention as ours
 
@@ -52,15 +53,15 @@ def definition(
 def assert_serves(q, k, v, **options):
     """Checks that we serve the call, and that the result is accurate.
 
-    We round the result once, so it may be off by one ulp plus the error of summing in float32.
+    Besides its rounding, the result may have the error of summing in float32.
     """
     stats(reset=True)
     out = ours(q, k, v, **options)
     assert stats() == Stats(1, {})
     assert out.dtype == q.dtype
-    expected = definition(q, k, v, **options)
+    expected, magnitudes = (definition(q, k, values, **options) for values in (v, v.abs()))
     slack = 1e-5 * max(1, float(v.abs().max()) if v.numel() else 0)
-    assert_close(out.double(), expected, rtol=torch.finfo(q.dtype).eps, atol=slack)
+    assert_within_rounding(out, expected, magnitudes, slack)
     return out
 
 
