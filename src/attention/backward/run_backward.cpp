@@ -226,10 +226,18 @@ class BackwardPass {
   float* slots_;
 };
 
-const BackwardProducts& choose_products(const AttentionKernels& kernels, const BackwardCall& call) {
-  const bool is_bfloat16 = call.d_out().dtype == DType::kBFloat16;  // The inputs then are too.
-  return is_bfloat16 && kernels.bfloat16 != nullptr ? *kernels.bfloat16->backward
-                                                    : kernels.backward->floats;
+// True if the call may round its weights and score gradients to bfloat16. In a short or narrow call
+// too few of the rounding errors cancel, and up to 9% of such calls would miss the accuracy bound.
+// A batch-invariant call cannot choose by the lengths of other sequences, and so never rounds.
+bool may_round_to_bfloat16(const BackwardCall& call, std::span<const Band> bands) {
+  constexpr int kLeastSize = 32;
+  const HeadShape shape = HeadShape::of(call.forward);
+  const auto is_long = [](const Band& band) {
+    return std::min(band.queries(), band.keys().size()) >= kLeastSize;
+  };
+  return call.d_out().dtype == DType::kBFloat16 &&  // The inputs then are too.
+         !call.batch_invariant && std::min(shape.qk_width, shape.v_width) >= kLeastSize &&
+         std::ranges::any_of(bands, is_long);
 }
 
 }  // namespace
@@ -261,7 +269,11 @@ void run_backward(const BackwardCall& call, Executor* executor) {
                        {},
                        call.batch_invariant,
                        blocks ? blocks->grid_for(forward) : BlockGrid{}};
-  const BackwardContext context{call, run, tiling, choose_products(kernels, call), blocks.get()};
+  const BackwardProducts& products =
+      kernels.bfloat16 != nullptr && may_round_to_bfloat16(call, bands)
+          ? *kernels.bfloat16->backward
+          : kernels.backward->floats;
+  const BackwardContext context{call, run, tiling, products, blocks.get()};
   Arena counter;
   const BackwardPass measured(counter, context, rounds, model, executor_or_default(executor));
   const ThreadBuffer memory(counter.buffer_bytes());

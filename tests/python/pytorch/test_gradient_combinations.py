@@ -69,3 +69,18 @@ def test_rows_with_one_dominant_key_keep_the_accuracy(dtype, size, first_bias):
     out, lse = sc.attention(q, k, v, bias=bias, return_lse=True)
     gradients = sc.attention_backward(q, k, v, out, lse, d_out, bias=bias)
     assert_accurate_gradients(gradients, q, k, v, d_out, bias=bias)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"), [(1, 2, 8), (1, 8, 8), (20, 2, 1), (64, 64, 1)]
+)
+def test_short_or_narrow_bfloat16_calls_keep_the_accuracy(queries, keys, width):
+    """Weights and score gradients in bfloat16 would miss the bound in 3% to 9% of these calls."""
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        q, k, v, d_out = (
+            rng.standard_normal((1, 1, tokens, width)).astype("bfloat16")
+            for tokens in (queries, keys, keys, queries)
+        )
+        out, lse = sc.attention(q, k, v, return_lse=True)
+        assert_accurate_gradients(sc.attention_backward(q, k, v, out, lse, d_out), q, k, v, d_out)
