@@ -19,8 +19,8 @@ constexpr double kBackwardWork = 2.5;
 constexpr double kItemKeyWork = 5;
 constexpr double kMergeKeyWork = 2;
 
-// The line of one round. A block is a key range with all the rows that see it, and a unit is a
-// panel of those rows.
+// The line of one round. A block is a key range with all the rows that see it, and a unit is one
+// vector of those rows.
 class RoundLine final : public Line {
  public:
   RoundLine(const Workload& workload, const MachineModel& model, std::span<const KeyRange> ranges)
@@ -60,7 +60,8 @@ class RoundLine final : public Line {
   }
 
   int64_t unit_rows(Range all_rows) const {
-    return workload_.batch_invariant ? std::max<int64_t>(all_rows.size(), 1) : model_.panel_rows;
+    return workload_.batch_invariant ? std::max<int64_t>(all_rows.size(), 1)
+                                     : model_.prefill.row_multiple;
   }
 
   // `rows` must begin with the block's first row.
