@@ -15,6 +15,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_vnni ${avx512} -mavx512vnni)
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+  add_instruction_set(avx512_vbmi ${avx512} -mavx512bf16 -mavx512vbmi)
   add_instruction_set(amx ${avx512} -mamx-tile -mamx-bf16 -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # With g++ 12's early instruction scheduling, the kernels' accumulators spill to the stack.

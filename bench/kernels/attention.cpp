@@ -86,7 +86,7 @@ void add_prefill_products(const InstructionSet& set, const std::string& name, in
   const RowList values = staged_rows(kPrefillKeys, width);
   add_query_packing(set, name, b, products.pack_queries);
   add(set, name + "/score", b.product(),
-      [=] { products.score(b.queries, keys, {}, false, b.scores); });
+      [=] { products.score(b.queries, keys, {}, false, b.scores, b.staged); });
   add(set, name + "/accumulate", b.product(),
       [=] { products.accumulate(b.scores, values, {}, *b.softmax, b.accumulator); });
 }
@@ -125,9 +125,10 @@ void add_score_stages(const InstructionSet& set, const std::string& name, const 
     add(set, name + stage, b.over_scores(), [=] { call(b); });
   };
   add_stage("/softmax",
-            [=, &panel](const Buffers& b) { panel.softmax(b.scores, keys, *b.softmax); });
-  add_stage("/rounding_softmax",
-            [=, &panel](const Buffers& b) { panel.rounding_softmax(b.scores, keys, *b.softmax); });
+            [=, &panel](const Buffers& b) { panel.softmax(b.scores, keys, nullptr, *b.softmax); });
+  add_stage("/rounding_softmax", [=, &panel](const Buffers& b) {
+    panel.rounding_softmax(b.scores, keys, nullptr, *b.softmax);
+  });
   add_stage("/add_bias",
             [=, &panel](const Buffers& b) { panel.add_bias(b.staged, b.pitch, keys, b.scores); });
   add_stage("/subtract_distances", [=, &panel, slopes = PanelSlopes{}](const Buffers& b) {
@@ -163,7 +164,8 @@ void add_panel(const InstructionSet& set, int size, bool is_decode) {
         [=, &panel] { panel.scale_columns(ones, width, b.accumulator); });
     for (const auto& [suffix, table] : {std::pair{"/floats", kernels.float_decode},
                                         {"/integers", kernels.integer_decode},
-                                        {"/bfloat16_dots", kernels.bfloat16_decode}}) {
+                                        {"/bfloat16_dots", kernels.bfloat16_decode},
+                                        {"/tabled", kernels.tabled_decode}}) {
       if (table != nullptr) add_decode_products(set, name + suffix, *table, size, width);
     }
   }
@@ -204,16 +206,15 @@ void add_dot_kernels(const InstructionSet& set, const std::string& kind, const D
       add(set, panel_name + stage, b.product(), product, {dots.enter, dots.leave});
     };
     add_product("/score", [=, &panel] {
-      panel.score(b.queries, exact.queries, keys, 0, kPrefillKeys, {}, exact.scores);
+      panel.score(b.queries, exact.queries, keys, 0, kPrefillKeys, {}, exact.scores, exact.staged);
     });
     std::ranges::transform(b.scores, b.scores + b.rows * kPrefillKeys, b.scores,
                            [](float weight) { return std::abs(weight); });
     add_product("/accumulate", [=, &panel] {
       panel.accumulate(b.scores, values, 0, kPrefillKeys, {}, *b.softmax, b.accumulator);
     });
-    if (panel.weigh_and_accumulate == nullptr) continue;
     add_product("/weigh_and_accumulate", [=, &panel] {
-      panel.weigh_and_accumulate(exact.scores, values, 0, kPrefillKeys, {}, *exact.softmax,
+      panel.weigh_and_accumulate(exact.scores, nullptr, values, 0, kPrefillKeys, {}, *exact.softmax,
                                  exact.accumulator);
     });
   }

@@ -20,6 +20,7 @@ struct Extension {
   const DotKernels* bfloat16 = nullptr;
   const DecodeTable* integer_decode = nullptr;
   const DecodeTable* bfloat16_decode = nullptr;
+  const DecodeTable* tabled_decode = nullptr;
 };
 
 // Returns a copy of `set` whose attention table also has the extension's products. The new table is
@@ -31,6 +32,7 @@ struct Extension {
   attention->bfloat16 = extension.bfloat16;
   attention->integer_decode = extension.integer_decode;
   attention->bfloat16_decode = extension.bfloat16_decode;
+  attention->tabled_decode = extension.tabled_decode;
   set.name = name;
   set.attention = attention;
   return set;
@@ -43,17 +45,19 @@ std::vector<InstructionSet> find_sets() {
   constexpr InstructionSet kAvx512{"avx512",          VectorUnit::kAvx512, &kAvx512Rows,
                                    &kAvx512Attention, &kAvx512Split,       &kAvx512Probes};
   constexpr Extension kVnni{.int8 = &kAvx512VnniDots, .integer_decode = &kAvx512VnniDecode};
-  constexpr Extension kBFloat16{&kAvx512VnniDots, &kAvx512BFloat16Dots, &kAvx512VnniDecode,
-                                &kAvx512BFloat16Decode};
   constexpr Extension kAmx{&kAmxInt8Dots, &kAmxBFloat16Dots, &kAvx512VnniDecode};
   const CpuFeatures has = cpu_features();
   std::vector<InstructionSet> sets;
   if (has.avx512_vnni) sets.push_back(extended(kAvx512, "avx512-vnni", kVnni));
   if (has.avx512_bf16) {
+    // Of the CPUs with BF16, only Intel's Cooper Lake lacks VBMI.
+    const Extension bfloat16{&kAvx512VnniDots, &kAvx512BFloat16Dots, &kAvx512VnniDecode,
+                             &kAvx512BFloat16Decode,
+                             has.avx512_vbmi ? &kAvx512VbmiDecode : nullptr};
     // On Intel the bfloat16 dot product is slower than float32 multiply-adds, so there this set
     // comes after "avx512-vnni". On other CPUs it is the default.
     sets.insert(cpu_model().vendor == Vendor::kIntel ? sets.end() : sets.begin(),
-                extended(kAvx512, "avx512-bf16", kBFloat16));
+                extended(kAvx512, "avx512-bf16", bfloat16));
   }
   if (has.avx512) sets.push_back(kAvx512);
   if (has.avx2) sets.push_back(kAvx2);

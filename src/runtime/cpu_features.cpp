@@ -84,6 +84,7 @@ CpuFeatures cpu_features() {
              has_all(extended.ebx, bit_AVX2);
   has.avx512 = has.avx2 && has_all(saved, kZmmAndMaskRegisters) &&
                has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  has.avx512_vbmi = has.avx512 && has_all(extended.ecx, bit_AVX512VBMI);
   has.avx512_vnni = has.avx512 && has_all(extended.ecx, bit_AVX512VNNI);
   // Leaf 7 gives its own highest subleaf in eax.
   has.avx512_bf16 =

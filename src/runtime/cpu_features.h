@@ -11,6 +11,7 @@ struct CpuFeatures {
   bool avx512 = false;  // F, BW, DQ and VL.
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
+  bool avx512_vbmi = false;
   bool amx = false;  // For bfloat16 and int8. Usable only after `request_amx`.
 
   bool neon_dot = false;

@@ -21,7 +21,8 @@ constexpr CpuProfile kZen3Avx2{
                .most_block_rows = 512,
                .decode_strip = {.usual_of_l1 = 5.0 / 4,
                                 .most_few_rows = 8,
-                                .few_rows_of_l1 = 5.0 / 8}},
+                                .few_rows_of_l1 = 5.0 / 8,
+                                .small_page_of_l1 = 5.0 / 8}},
     .prefetch = {.evidence = Evidence::kMeasured,
                  .into_l1 = false,
                  .chunks_between_kernels = 0,
@@ -48,8 +49,10 @@ constexpr CpuProfile kZen5Avx512 = [] {
   profile.blocks.decode_strip.usual_of_l1 = 3;
   profile.blocks.decode_strip.most_few_rows = 4;
   profile.blocks.decode_strip.few_rows_of_l1 = 1.0 / 2;
+  profile.blocks.decode_strip.small_page_of_l1 = 1.0 / 4;
   profile.prefetch.into_l1 = true;
   profile.prefetch.chunks_between_kernels = 6;
+  profile.prefetch.decode_tiles_per_lookup = 8;
   profile.costs = {.evidence = Evidence::kMeasured,
                    .prefill_multiply_add = 0.011,
                    .prefill_score = 0.145,
@@ -69,6 +72,7 @@ constexpr CpuProfile kZen5Avx2 = [] {
   profile.blocks.row_block_of_l2 = 5.0 / 16;
   profile.blocks.decode_strip.usual_of_l1 = 4;
   profile.blocks.decode_strip.few_rows_of_l1 = 1;
+  profile.blocks.decode_strip.small_page_of_l1 = 1;
   profile.costs = {.evidence = Evidence::kMeasured,
                    .prefill_multiply_add = 0.0209,
                    .prefill_score = 0.321,
@@ -106,6 +110,7 @@ constexpr CpuProfile kAnyAvx512 = [] {
   CpuProfile profile = estimate("any CPU, AVX-512", 16, 0.5);
   // On Zen 4, a trial bfloat16 decode kernel was fastest with strips of 32 KiB, prefetched into L2.
   profile.blocks.decode_strip.few_rows_of_l1 = 1;
+  profile.blocks.decode_strip.small_page_of_l1 = 1;
   return profile;
 }();
 constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);

@@ -21,6 +21,8 @@ struct DecodeStripSizes {
   // bits.
   int most_few_rows;
   double few_rows_of_l1;
+  // Such a strip shrinks further to fit in a small page, but not below this.
+  double small_page_of_l1;
 };
 
 struct BlockSizes {
@@ -55,7 +57,7 @@ struct PrefetchDistances {
   // How many strips ahead of the arithmetic the decode driver prefetches.
   int decode_strips_ahead;
   // How many tiles the decode driver looks up at once. Nothing is prefetched during a lookup, so
-  // fewer and longer lookups keep the memory busier.
+  // fewer and longer lookups keep the memory busier. Wide heads may get fewer.
   int decode_tiles_per_lookup;
 };
 

@@ -52,17 +52,17 @@ SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Sums each 128-bit half of a, b, c and d. The same half of the result holds those four sums.
-SPLITCORE_INLINE Vec sum_halves(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  return _mm256_blend_ps(ab, cd, 0xCC) + _mm256_shuffle_ps(ab, cd, 0x4E);
-}
-
+template <int kShared = 1, int kCount = kLanes>
 SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
-  const Vec first = sum_halves(vectors[0], vectors[1], vectors[2], vectors[3]);
-  const Vec second = sum_halves(vectors[4], vectors[5], vectors[6], vectors[7]);
-  return _mm256_blend_ps(first, second, 0xF0) + _mm256_permute2f128_ps(first, second, 0x21);
+  if constexpr (kCount == kShared) {
+    return *vectors;
+  } else {
+    const Vec a = sum_each<kShared, kCount / 2>(vectors);
+    const Vec b = sum_each<kShared, kCount / 2>(vectors + kCount / 2 / kShared);
+    if constexpr (kCount == 2) return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    if constexpr (kCount == 4) return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
+    return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
+  }
 }
 
 SPLITCORE_INLINE BitsVec load_bits8(const std::byte* from) {

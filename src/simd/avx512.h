@@ -75,6 +75,11 @@ SPLITCORE_INLINE TwoBits16Vec load_two_int8_as_16(const std::byte* from) {
   return __builtin_bit_cast(TwoBits16Vec, _mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
 
+// Loads 2 * kLanes bytes, and extends each to 16 bits with zeros.
+SPLITCORE_INLINE TwoBits16Vec load_two_bits8_as_16(const std::byte* from) {
+  return __builtin_bit_cast(TwoBits16Vec, _mm512_cvtepu8_epi16(load_as<__m256i>(from)));
+}
+
 SPLITCORE_INLINE BitsVec load_four_times(const std::byte* from) {
   return __builtin_bit_cast(BitsVec, _mm512_broadcast_i32x4(load_as<__m128i>(from)));
 }
@@ -83,6 +88,20 @@ SPLITCORE_INLINE BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
   const __m512i four_times = _mm512_broadcast_i32x4(__builtin_bit_cast(__m128i, table));
   return __builtin_bit_cast(BitsVec, _mm512_shuffle_epi8(four_times, raw(indices)));
 }
+
+// Replaces each of `indices` by the entry of `table` that its low five bits choose.
+SPLITCORE_INLINE TwoBits16Vec look_up_32_words(TwoBits16Vec table, TwoBits16Vec indices) {
+  return __builtin_bit_cast(TwoBits16Vec, _mm512_permutexvar_epi16(raw(indices), raw(table)));
+}
+
+#ifdef __AVX512VBMI__
+// Replaces each byte of `indices` by the byte of a table that its low seven bits choose.
+SPLITCORE_INLINE BitsVec look_up_128_bytes(BitsVec first_half, BitsVec second_half,
+                                           BitsVec indices) {
+  return __builtin_bit_cast(
+      BitsVec, _mm512_permutex2var_epi8(raw(first_half), raw(indices), raw(second_half)));
+}
+#endif
 
 SPLITCORE_INLINE IntVec round_to_int32(Vec value) {
   return __builtin_bit_cast(IntVec, _mm512_cvtps_epi32(value));

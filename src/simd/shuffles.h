@@ -30,14 +30,16 @@ SPLITCORE_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Lane i of the result is the sum of all the lanes of vectors[i], for kLanes vectors.
-template <int kCount = kLanes>
+// Adds up kCount sums whose terms are spread over the lanes, and returns sum i in lane i. Each of
+// `vectors` holds the terms of kShared sums, which is 1, 2 or 4: lane l has a term of its sum
+// l % kShared.
+template <int kShared = 1, int kCount = kLanes>
 SPLITCORE_INLINE Vec sum_each(const Vec* vectors) {
-  if constexpr (kCount == 1) {
+  if constexpr (kCount == kShared) {
     return *vectors;
   } else {
-    const Vec a = sum_each<kCount / 2>(vectors);
-    const Vec b = sum_each<kCount / 2>(vectors + kCount / 2);
+    const Vec a = sum_each<kShared, kCount / 2>(vectors);
+    const Vec b = sum_each<kShared, kCount / 2>(vectors + kCount / 2 / kShared);
     // The first two rounds stay within each four lanes, where shuffles are cheapest. The later ones
     // add neighbouring groups of four.
     constexpr auto kFirstTerm = [](int lane) {

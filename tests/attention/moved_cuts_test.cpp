@@ -147,12 +147,13 @@ TEST(Subdivide, EndsALongShareInSmallItems) {
 }
 
 TEST(Subdivide, CutsBlocksOfManyRowsAsOftenAsMemoryAllows) {
-  Problem mla = decode_problem({131072});
+  // The shares are so long that a cut adds little to their cost, even with bfloat16 dot products.
+  Problem mla = decode_problem({524288});
   mla.q_heads = 128;
   mla.kv_heads = 1;
   mla.head_dim = 576;
   mla.v_dim = 512;
-  Problem chunk = decode_problem({131072});
+  Problem chunk = decode_problem({524288});
   chunk.q_lens = {64};
   for (const Problem& problem : {mla, chunk}) {
     const AttentionPlan plan(problem, Device::kCpu, 16);

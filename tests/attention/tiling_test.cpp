@@ -19,17 +19,26 @@ TEST_P(TilingOnEachIsa, GrowsWithTheCaches) {
   EXPECT_LT(small.decode_tile_keys, large.decode_tile_keys);
 }
 
-TEST_P(TilingOnEachIsa, KeepsScratchUnder4MiBWithAnyCaches) {
+void expect_scratch_under_4_mib(const CpuProfile& profile) {
+  SCOPED_TRACE(profile.name);
   for (const CacheSizes caches : {CacheSizes{1, 1}, CacheSizes{}, CacheSizes{1 << 20, 64 << 20}}) {
     for (int qk_width = 16; qk_width <= kMaxWidth; qk_width += 16) {
       for (const int v_width : {1, 128, 512, qk_width, 1024}) {
         const HeadShape shape{qk_width, v_width, DType::kBFloat16, Format::kInt8};
         Arena counter;
-        const Tiling tiling(active_set(), shape, caches);
+        const Tiling tiling(active_set(), shape, caches, profile);
         const ItemRunner runner(counter, tiling, tiling.block_rows);
         ASSERT_LE(counter.buffer_bytes(), 4 << 20) << qk_width << " and " << v_width;
       }
     }
+  }
+}
+
+TEST_P(TilingOnEachIsa, KeepsScratchUnder4MiBWithAnyCachesAndProfile) {
+  constexpr CpuModel kZen3{Vendor::kAmd, 0x19, 1};
+  constexpr CpuModel kZen5{Vendor::kAmd, 0x1A, 2};
+  for (const CpuModel& cpu : {CpuModel{}, kZen3, kZen5}) {
+    expect_scratch_under_4_mib(find_profile(cpu, active_set().unit));
   }
 }
 

@@ -51,6 +51,23 @@ inline BitsVec look_up_bytes(SixteenBytes table, BitsVec indices) {
   return std::bit_cast<BitsVec>(bytes);
 }
 
+inline TwoBits16Vec load_two_bits8_as_16(const std::byte* from) {
+  return load_two_int8_as_16(from) & 0xFF;
+}
+
+inline TwoBits16Vec look_up_32_words(TwoBits16Vec table, TwoBits16Vec indices) {
+  for (int i = 0; i < 2 * kLanes; ++i) indices[i] = table[indices[i] % (2 * kLanes)];
+  return indices;
+}
+
+inline BitsVec look_up_128_bytes(BitsVec first_half, BitsVec second_half, BitsVec indices) {
+  const BitsVec halves[2] = {first_half, second_half};
+  const auto table = std::bit_cast<std::array<uint8_t, sizeof halves>>(halves);
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof indices>>(indices);
+  for (uint8_t& byte : bytes) byte = table[byte % table.size()];
+  return std::bit_cast<BitsVec>(bytes);
+}
+
 inline IntVec round_to_int32(Vec value) {
   IntVec rounded{};
   for (int i = 0; i < kLanes; ++i) {

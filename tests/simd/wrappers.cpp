@@ -41,6 +41,8 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
   put("permute", permute(x, __builtin_bit_cast(IntVec, a % kLanes)));
   put("look_up", look_up(reinterpret_cast<const float(&)[8]>(inputs.any_floats), a));
   put("sum_each", sum_each(exact) + 0.0F);
+  put("sum_each<2>", sum_each<2>(exact) + 0.0F);
+  put("sum_each<4>", sum_each<4>(exact) + 0.0F);
   put("load_bits8", load_bits8(bytes));
   put("load_int8", load_int8(bytes));
   put("load_int8_as_16", load_int8_as_16(bytes));
@@ -77,6 +79,13 @@ void WRAPPERS(const WrapperInputs& inputs, Record* record) {
 #if defined(MODEL) || defined(__AVX512F__)
   put("fraction_of", plain(fraction_of(x)) + 0.0F);
   put("times_power_of_two", plain(times_power_of_two(magnitude(exact[0]) + 1, x)));
+#endif
+#if (defined(MODEL) && SPLITCORE_LANES == 16) || defined(__AVX512F__)
+  put("load_two_bits8_as_16", load_two_bits8_as_16(bytes));
+  put("look_up_32_words", look_up_32_words(load_as<TwoBits16Vec>(&a), load_as<TwoBits16Vec>(&b)));
+#endif
+#if (defined(MODEL) && SPLITCORE_LANES == 16) || defined(__AVX512VBMI__)
+  put("look_up_128_bytes", look_up_128_bytes(a, load_as<BitsVec>(&c), b));
 #endif
 #ifdef MODEL
   put("mixed byte dots", plus_dots<add_dots<int8_t, uint8_t>>(c, a, b));

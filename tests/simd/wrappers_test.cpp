@@ -14,7 +14,7 @@
 namespace splitcore::test {
 
 RunWrappers model4, model8, model16;
-RunWrappers avx2, avx512, avx512_vnni, avx512_bf16, amx, neon, neon_dot, neon_bf16;
+RunWrappers avx2, avx512, avx512_vnni, avx512_bf16, avx512_vbmi, amx, neon, neon_dot, neon_bf16;
 
 namespace {
 
@@ -59,6 +59,7 @@ std::vector<Set> all_sets() {
     {"avx2", avx2, model8, has.avx2}, {"avx512", avx512, model16, has.avx512},
         {"avx512_vnni", avx512_vnni, model16, has.avx512_vnni},
         {"avx512_bf16", avx512_bf16, model16, has.avx512_bf16},
+        {"avx512_vbmi", avx512_vbmi, model16, has.avx512_bf16 && has.avx512_vbmi},
         {"amx", amx, model16, has.amx && request_amx()},
 #elif defined(__aarch64__)
     {"neon", neon, model4, true}, {"neon_dot", neon_dot, model4, has.neon_dot},

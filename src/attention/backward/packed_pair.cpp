@@ -6,16 +6,6 @@
 #include "rows/encoding.h"
 
 namespace splitcore {
-namespace {
-
-// The softmax state with which the `accumulate` kernels add without rescaling.
-constexpr PanelSoftmax kNoRescaling = [] {
-  PanelSoftmax state{};
-  std::ranges::fill(state.rescale, 1.0F);
-  return state;
-}();
-
-}  // namespace
 
 PackedPair::PackedPair(Arena& arena, const BackwardContext& context, const OperandPair& operands,
                        float* staged)
@@ -132,7 +122,7 @@ void PackedPair::multiply(const Panel& panel, const StripKeys& keys, const Looka
                           float* products) const {
   context_.products.prefill[panel.size].score(packed_panel(panel), nullptr,
                                               strip_of(keys_to_multiply_, keys.strip), keys.first,
-                                              keys.count(), ahead, products);
+                                              keys.count(), ahead, products, /*maxima=*/nullptr);
 }
 
 void PackedPair::add_to_rows(const Panel& panel, const StripKeys& keys,

@@ -113,7 +113,7 @@ std::optional<StripKeys> ScoreTiles::score(const Panel& panel, int strip) {
 
 void ScoreTiles::advance_softmax(Panel& panel, const StripKeys& keys, float* sums) {
   const RunContext& run = context_.forward;
-  panel.kernels->softmax(weights_, keys.count(), panel.softmax);
+  panel.kernels->softmax(weights_, keys.count(), /*maxima=*/nullptr, panel.softmax);
   if (run.call.dropout) drop_panel_weights(run, panel, keys.keys, weights_);
   pair(kValuePair).multiply(panel, keys, upcoming_.take(), gradients_);
   run.kernels.backward->add_weighted_products(weights_, gradients_, panel.kernels->rows,

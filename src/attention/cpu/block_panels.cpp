@@ -84,9 +84,13 @@ void BlockPanels::lay_out(const RunContext& run, const RowBlock& block,
   // look.
   const bool rows_differ = !run.kept_for(block).is_one_row();
   for (int row = 0; row < block.total_rows(); ++panel) {
-    const int wanted_rows = rows_differ && !block.is_decode ? rows_that_keep_alike(run, block, row)
-                                                            : block.rows - row % block.rows;
-    panel->take_rows(sizes, wanted_rows, [&](int index) { return run.row_of(block, row + index); });
+    const int head = row / block.rows;
+    const int first = row % block.rows;
+    const int wanted_rows = rows_differ && !block.is_decode
+                                ? rows_that_keep_alike(run, block, first)
+                                : block.rows - first;
+    panel->take_rows(sizes, wanted_rows,
+                     [&](int index) { return run.row_of(block, head, first + index); });
     panel->first_block_row = row;
     panel->coverage = coverage_of(run, *panel);
     panel->kept = rows_differ ? run.kept_for(panel->rectangle()) : KeptKeys{};

@@ -8,6 +8,13 @@
 
 namespace splitcore {
 
+// The softmax state with which the `accumulate` kernels add without rescaling.
+inline constexpr PanelSoftmax kNoRescaling = [] {
+  PanelSoftmax state{};
+  std::ranges::fill(state.rescale, 1.0F);
+  return state;
+}();
+
 // A panel's queries, in the order that some score kernel reads.
 struct PackedQueries {
   float* floats;
@@ -27,7 +34,7 @@ struct Panel {
   KeptKeys kept;        // The keys that a block mask keeps for them.
   // `BlockPanels::packed` fills these three.
   PackedQueries queries;
-  PackedQueries dot_queries;    // A second packing, for the dot-product kernels of prefill.
+  PackedQueries dot_queries;    // A second packing, for a driver that needs two at once.
   PackedQueries extra_queries;  // The queries of `qk_extra`.
   float* accumulator;           // The sums of weight * value, in the kernels' own layout.
 

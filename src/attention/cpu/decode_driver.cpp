@@ -9,19 +9,25 @@ namespace {
 // Chooses the number of keys in a strip. Short strips pay only when several rows reuse V from L1,
 // or when a long stream of keys needs its prefetches close ahead. So a block with only one tile,
 // and one query head for each KV head, gets the longest strips possible.
-int choose_strip_keys(const Tiling& tiling, int rows, int64_t block_tiles) {
-  if (block_tiles != 1 || tiling.shape.group != 1) return tiling.decode_strip_keys(rows);
-  return std::min(tiling.decode_tile_keys, tiling.most_strip_keys());
+int choose_strip_keys(const RunContext& run, int rows, int64_t block_tiles) {
+  const Tiling& tiling = run.tiling;
+  if (block_tiles == 1 && tiling.shape.group == 1) {
+    return std::min(tiling.decode_tile_keys, tiling.most_strip_keys());
+  }
+  const bool follows_pages = run.call.pages && !run.is_cascade() && !run.batch_invariant;
+  return tiling.decode_strip_keys(
+      rows, follows_pages ? std::optional(run.call.pages->page_slots) : std::nullopt);
 }
 
 }  // namespace
 
 DecodeDriver::DecodeDriver(const RunContext& run, const RowBlock& block, int64_t block_tiles,
-                           DriverScratch& scratch)
+                           DriverScratch& scratch, TokenBlockProducts& token_blocks)
     : run_(run),
       block_(block),
       scratch_(scratch),
-      strip_keys_(choose_strip_keys(run.tiling, block.rows, block_tiles)) {
+      token_blocks_(token_blocks),
+      strip_keys_(choose_strip_keys(run, block.rows, block_tiles)) {
   scratch.panels.lay_out(run, block, run.kernels.decode);
 }
 
@@ -35,7 +41,7 @@ KvCursor::Order DecodeDriver::walking_order() const {
   const bool neighbours =
       small_pages || (heads_adjoin(source.k.data) && heads_adjoin(source.v.data));
   if (neighbours && block_.heads > 1) return {strip_keys_, block_.heads};
-  return {run_.tiling.decode_keys_per_lookup(), 1};
+  return {run_.tiling.decode_keys_per_lookup, 1};
 }
 
 void DecodeDriver::set_sources(const KvRows& source) {
@@ -54,21 +60,24 @@ void DecodeDriver::set_sources(const KvRows& source) {
 // ahead of the arithmetic, so that it is still in the cache when it is needed.
 void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   const int64_t heads = current.heads.size();
-  const int64_t strips = ceil_div(current.slots.count, strip_keys_);
-  // Each panel makes two calls for each strip: score and accumulate.
-  const int64_t calls = 2 * strips * heads * std::ssize(scratch_.panels.of_head(0));
+  const auto calls_for = [&](const DecodeReading& reading) {
+    const bool by_block = reading.driver_scales == DriverScales::kOfTokenBlocks;
+    return ceil_div(current.slots.count, by_block ? std::min(strip_keys_, kMxBlock) : strip_keys_);
+  };
+  const int64_t calls =
+      (calls_for(keys_) + calls_for(values_)) * heads * std::ssize(scratch_.panels.of_head(0));
   const PrefetchDistances& settings = run_.tiling.profile->prefetch;
+  PrefetchList& list = scratch_.prefetch;
   if (heads == 1) {
     const int ahead = settings.decode_strips_ahead * strip_keys_;
-    scratch_.prefetch.fill({current.after_keys(ahead), next.first_keys(ahead)}, calls,
-                           settings.chunks_between_kernels);
+    list.fill({current.after_keys(ahead), next.first_keys(ahead)});
   } else if (heads_adjoin(current.source->k.data)) {
     // The heads are interleaved, so the next strip of all of them is one piece of memory.
-    scratch_.prefetch.fill({next}, calls, settings.chunks_between_kernels);
+    list.fill({next});
   } else {
-    scratch_.prefetch.fill({current.after_heads(1), next.first_heads(1)}, calls,
-                           settings.chunks_between_kernels);
+    list.fill({current.after_heads(1), next.first_heads(1)});
   }
+  list.divide(calls, settings.chunks_between_kernels);
 }
 
 // Returns the panel's packed queries. K's column scales are converted only if they are needed to
@@ -81,20 +90,45 @@ inline const float* DecodeDriver::packed_queries(Panel& panel) {
   return scratch_.panels.packed(run_, panel, panel.queries, pack);
 }
 
-// Sets the scores to the panel's products with K and with any extra keys.
+// Sets the scores to the panel's products with K.
 inline void DecodeDriver::score(Panel& panel, Range keys) {
+  const DecodeProducts& products = keys_.products[panel.size];
+  if (keys_.driver_scales == DriverScales::kOfTokenBlocks) {
+    token_blocks_.score(run_, products, scratch_.panels, panel, scratch_.keys, keys,
+                        scratch_.prefetch, scratch_.scores);
+    return;
+  }
   const OperandStrip::View k = scratch_.keys.view(keys);
-  keys_.products[panel.size].score(packed_queries(panel), {k.rows, k.scales},
-                                   scratch_.prefetch.take(), /*add=*/false, scratch_.scores);
+  products.score(packed_queries(panel), {k.rows, k.scales}, scratch_.prefetch.take(), /*add=*/false,
+                 scratch_.scores);
   if (keys_.driver_scales == DriverScales::kOfKeys) {
     panel.kernels->scale_keys(k.scales, k.rows.count, scratch_.scores);
   }
-  if (!run_.call.q_extra) return;
+}
 
+// Adds the products of `qk_extra`, if the call has it, to the scores.
+inline void DecodeDriver::add_extra_products(Panel& panel, Range keys) {
+  if (!run_.call.q_extra) return;
   const DecodeProducts& extra = extra_keys_.products[panel.size];
   const OperandStrip::View extra_k = scratch_.extra_keys.view(keys);
   extra.score(scratch_.panels.packed(run_, panel, panel.extra_queries, extra.pack_queries),
               {extra_k.rows, extra_k.scales}, {}, /*add=*/true, scratch_.scores);
+}
+
+// Adds the weights times V to the panel's accumulator.
+inline void DecodeDriver::add_values(Panel& panel, Range keys) {
+  const DecodeProducts& products = values_.products[panel.size];
+  if (values_.driver_scales == DriverScales::kOfTokenBlocks) {
+    token_blocks_.accumulate(products, panel, scratch_.scores, scratch_.values, keys,
+                             scratch_.prefetch);
+    return;
+  }
+  const OperandStrip::View v = scratch_.values.view(keys);
+  if (values_.driver_scales == DriverScales::kOfKeys) {
+    panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
+  }
+  products.accumulate(scratch_.scores, {v.rows, v.scales}, scratch_.prefetch.take(), panel.softmax,
+                      panel.accumulator);
 }
 
 // Takes one panel through the current strip: scores, weights, and weights times V.
@@ -107,16 +141,12 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   PrefetchList& prefetch = scratch_.prefetch;
   prefetch.prefetch_now();
   score(panel, keys);
+  add_extra_products(panel, keys);
   prefetch.prefetch_now();
   scratch_.finish_scores(run_, panel, keys, visibility);
-  scratch_.scores_to_weights(run_, panel, keys, run_.rounds_weights, pass);
+  scratch_.scores_to_weights(run_, panel, keys, /*maxima=*/nullptr, run_.rounds_weights, pass);
   prefetch.prefetch_now();
-  const OperandStrip::View v = scratch_.values.view(keys);
-  if (values_.driver_scales == DriverScales::kOfKeys) {
-    panel.kernels->scale_keys(v.scales, v.rows.count, scratch_.scores);
-  }
-  values_.products[panel.size].accumulate(scratch_.scores, {v.rows, v.scales}, prefetch.take(),
-                                          panel.softmax, panel.accumulator);
+  add_values(panel, keys);
   prefetch.prefetch_now();
 }
 

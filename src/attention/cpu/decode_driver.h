@@ -2,6 +2,7 @@
 
 #include "attention/cpu/decode_reading.h"
 #include "attention/cpu/driver.h"
+#include "attention/cpu/token_block_products.h"
 
 namespace splitcore {
 
@@ -14,7 +15,7 @@ class DecodeDriver final : public Driver {
  public:
   // Lays out the block's panels in `scratch`. `block_tiles` counts all of the block's tiles.
   DecodeDriver(const RunContext& run, const RowBlock& block, int64_t block_tiles,
-               DriverScratch& scratch);
+               DriverScratch& scratch, TokenBlockProducts& token_blocks);
 
   void accumulate(const KeySet& keys, StopCheck& stop) override;
   void accumulate(const KeySet& keys, StopCheck& stop, RepairPass& pass) override;
@@ -27,6 +28,8 @@ class DecodeDriver final : public Driver {
   template <class Pass>
   void attend_panel(Panel& panel, Pass& pass);
   void score(Panel& panel, Range keys);
+  void add_extra_products(Panel& panel, Range keys);
+  void add_values(Panel& panel, Range keys);
   const float* packed_queries(Panel& panel);
   void apply_column_scales(bool cleans_values);
 
@@ -37,6 +40,7 @@ class DecodeDriver final : public Driver {
   const RunContext& run_;
   const RowBlock& block_;
   DriverScratch& scratch_;
+  TokenBlockProducts& token_blocks_;
   int strip_keys_;
   // How the current source is read.
   DecodeReading keys_;

@@ -20,13 +20,19 @@ bool has_fixed_column_scales(const RunContext& run, const StoredRows& rows) {
          !run.call.shared && !run.batch_invariant;
 }
 
-// True if the kernels should convert these rows' MX blocks in registers. Each panel does that
-// again, so for more than two panels it is faster to stage the strip once (`mxfp8` and `mxfp4` with
-// 3 and 4 queries, on Zen 3).
-bool converts_mx_blocks(const RowBlock& block, const StoredRows& rows) {
+// Each panel converts MX codes in its registers again. So for more than two panels it is faster to
+// stage the strip once (`mxfp8` and `mxfp4` with 3 and 4 queries, on Zen 3), unless the conversion
+// is a table look-up.
+bool has_few_panels(const RowBlock& block) {
   constexpr int kTwoPanels = 2 * 4;
-  return rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0 &&
-         block.rows <= kTwoPanels;
+  return block.rows <= kTwoPanels;
+}
+
+// True if the driver may take MX blocks along the tokens one at a time. They restart in each page,
+// so small pages make them too short for that, and a batch-invariant call always stages.
+bool takes_token_blocks(const RunContext& run, const StoredRows& rows) {
+  return rows.mx_axis == BlockAxis::kTokens && !run.batch_invariant &&
+         (!run.call.pages || run.call.pages->page_slots >= kMxBlock / 2);
 }
 
 // Returns the table's products for the encoding of these rows, or null if it has none. The kernels
@@ -35,10 +41,10 @@ bool converts_mx_blocks(const RowBlock& block, const StoredRows& rows) {
 const DecodeProducts* products_for(const DecodeTable* table, const StoredRows& rows) {
   const RowArray& data = rows.data;
   if (table == nullptr || data.width < table->least_width ||
-      (holds_pairs(data.dtype) && data.width % 2 != 0)) {
+      data.width % table->width_multiple != 0 || (holds_pairs(data.dtype) && data.width % 2 != 0)) {
     return nullptr;
   }
-  const auto& by_encoding = rows.mx_axis ? table->block_scaled : table->plain;
+  const auto& by_encoding = rows.mx_axis == BlockAxis::kDim ? table->block_scaled : table->plain;
   const DecodeProducts* const products = by_encoding[encoding_of(data.dtype)];
   return products->score != nullptr ? products : nullptr;
 }
@@ -55,15 +61,23 @@ bool may_take_integers(const RunContext& run, const StoredRows& rows, DecodeOper
   return has_rough_output || rows.data.dtype == DType::kInt8;
 }
 
-// Returns the table of dot products that these rows may take, or null if they need float32 ones.
-const DecodeTable* dot_table_for(const RunContext& run, const StoredRows& rows,
-                                 DecodeOperand operand) {
-  if (rows.data.dtype != DType::kBFloat16) {
-    return may_take_integers(run, rows, operand) ? run.kernels.integer_decode : nullptr;
-  }
+// Returns the fastest products that these rows may take, or null if no kernel reads their encoding.
+const DecodeProducts* fastest_products(const RunContext& run, const StoredRows& rows,
+                                       DecodeOperand operand) {
+  const AttentionKernels& kernels = run.kernels;
   const StoredRows& queries = operand == DecodeOperand::kExtraKeys ? *run.call.q_extra : run.call.q;
-  const bool is_exact = run.rounds_weights && queries.data.dtype == DType::kBFloat16;
-  return is_exact ? run.kernels.bfloat16_decode : nullptr;
+  const bool has_bfloat16_queries = queries.data.dtype == DType::kBFloat16;
+  // K's scales for each column multiply the queries, which stay bfloat16 only under MX scales.
+  const bool takes_tables = operand == DecodeOperand::kValues ||
+                            (has_bfloat16_queries && (rows.mx_axis || !rows.varies_by_column()));
+  for (const DecodeTable* table :
+       {run.rounds_weights && has_bfloat16_queries ? kernels.bfloat16_decode : nullptr,
+        takes_tables ? kernels.tabled_decode : nullptr,
+        may_take_integers(run, rows, operand) ? kernels.integer_decode : nullptr,
+        kernels.float_decode}) {
+    if (const DecodeProducts* products = products_for(table, rows)) return products;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -72,8 +86,7 @@ DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block
                                     const StoredRows& rows, DecodeOperand operand) {
   const bool is_extra = operand == DecodeOperand::kExtraKeys;
   const DecodeProducts* const for_staged = run.kernels.float_decode->plain[kFloat32Row];
-  const DecodeProducts* products = products_for(dot_table_for(run, rows, operand), rows);
-  if (products == nullptr) products = products_for(run.kernels.float_decode, rows);
+  const DecodeProducts* const products = fastest_products(run, rows, operand);
   const bool has_kernel = products != nullptr;
 
   // The driver scales only the main operands. Extra keys' products are added to finished scores.
@@ -87,7 +100,12 @@ DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block
   if (!is_extra && has_fixed_column_scales(run, rows)) {
     return {{.as_stored = true}, products, DriverScales::kOfColumns};
   }
-  if (converts_mx_blocks(block, rows)) {
+  const bool is_tabled = products == products_for(run.kernels.tabled_decode, rows);
+  if (!has_few_panels(block) && !is_tabled) return {{}, for_staged};
+  if (!is_extra && takes_token_blocks(run, rows) && products->scale_queries != nullptr) {
+    return {{.as_stored = true}, products, DriverScales::kOfTokenBlocks};
+  }
+  if (rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0) {
     return {{.as_stored = true, .scales_apart = static_cast<int>(rows.scale->width)}, products};
   }
   return {{}, for_staged};

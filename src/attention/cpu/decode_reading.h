@@ -6,12 +6,13 @@
 
 namespace splitcore {
 
-// The scales that the driver applies around the products. The products apply MX scales themselves,
-// and other scales are applied when the rows are staged.
+// The scales that the driver applies around the products. The products apply those of MX blocks
+// along a row themselves, and any other scales are applied when the rows are staged.
 enum class DriverScales : uint8_t {
   kNone,
-  kOfKeys,     // K's scales multiply the scores, and V's scales the weights.
-  kOfColumns,  // K's scales multiply the queries, and V's scales the finished accumulator.
+  kOfKeys,         // K's scales multiply the scores, and V's scales the weights.
+  kOfColumns,      // K's scales multiply the queries, and V's scales the finished accumulator.
+  kOfTokenBlocks,  // MX blocks along the tokens: see `TokenBlockProducts`.
 };
 
 struct DecodeReading : Reading {

@@ -63,13 +63,14 @@ struct DriverScratch {
     if (visibility == Visibility::kPartial) mask.apply(run, panel, panel_keys, scores);
   }
 
-  // Runs the softmax and any dropout, which replace the finished scores by their weights.
+  // Runs the softmax and any dropout, which replace the finished scores by their weights. `maxima`
+  // is null, or has each row's greatest score.
   template <class Pass>
-  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, bool rounds_weights,
-                         Pass& pass) {
+  void scores_to_weights(const RunContext& run, Panel& panel, Range panel_keys, const float* maxima,
+                         bool rounds_weights, Pass& pass) {
     pass.note_scores(panel, panel_keys, scores);
     const auto softmax = rounds_weights ? panel.kernels->rounding_softmax : panel.kernels->softmax;
-    softmax(scores, static_cast<int>(panel_keys.size()), panel.softmax);
+    softmax(scores, static_cast<int>(panel_keys.size()), maxima, panel.softmax);
     if (run.call.dropout) drop_panel_weights(run, panel, panel_keys, scores);
     if (run.hooks_adjust_weights) offer_weights_to_hooks(run, panel, panel_keys);
     pass.adjust_weights(panel, panel_keys, scores);

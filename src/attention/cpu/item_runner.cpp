@@ -33,6 +33,8 @@ ItemRunner::ItemRunner(Arena& arena, const Tiling& tiling, int merged_rows)
     : scratch_(arena, tiling),
       repair_(arena, tiling),
       dot_strip_(arena, tiling),
+      item_prefetch_(arena, tiling),
+      token_blocks_(arena, tiling),
       width_(tiling.padded(tiling.shape.v_width)),
       part_rows_(arena, merged_rows, width_),
       block_rows_(arena, merged_rows, width_),
@@ -94,7 +96,8 @@ void ItemRunner::merge_pieces(const Job& job, const MergedRows& merged, const At
       [&](int row, QueryRow /*place*/, const RowResult& piece) { merged.rows[row].add(piece); });
   if (job.stop.stopped()) return;  // A merge of only some pieces would look like a result.
   for (int row = 0; row < block.total_rows(); ++row) {
-    take(row, job.run.row_of(block, row), merged.rows[row].result(merged_values_));
+    RowResult result = merged.rows[row].result(merged_values_);
+    take(row, job.run.row_of(block, row), result);
   }
 }
 
@@ -120,7 +123,7 @@ void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
 void ItemRunner::attend_item(const Job& job) {
   const Item& item = job.item;
   const Range tiles{0, job.keys.tile_count(job.tile_keys)};
-  const auto deliver = [&](int row, QueryRow place, const RowResult& result) {
+  const auto deliver = [&](int row, QueryRow place, RowResult& result) {
     if (item.first_partial_row == Item::kWholeBlock) {
       finish_row(job.run, place, result);
     } else {
@@ -141,18 +144,20 @@ void ItemRunner::attend_item(const Job& job) {
   merge_pieces(job, block_rows_, attend_parts, deliver);
 }
 
-void ItemRunner::run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop) {
+void ItemRunner::run(const RunContext& run, const Item& item, const Item* next, CutRule cut_rule,
+                     StopCheck& stop) {
   const RowBlock& block = item.block;
-  const KeySet visible = run.keys_of(block);
   const int tile_keys = run.tiling.tile_keys(block.is_decode);
-  const KeySet keys = keys_in_run(item.tiles, item.planned, visible, tile_keys, cut_rule);
+  const KeySet keys = run.keys_of(item, cut_rule);
   if (keys.size() == 0 && item.first_partial_row != Item::kWholeBlock) {
     std::fill_n(run.parts.states + item.first_partial_row, block.total_rows(), RowState{});
   } else if (block.is_decode) {
-    DecodeDriver driver(run, block, visible.tile_count(tile_keys), scratch_);
+    DecodeDriver driver(run, block, run.keys_of(block).tile_count(tile_keys), scratch_,
+                        token_blocks_);
     attend_item({run, item, keys, tile_keys, driver, stop});
   } else {
-    PrefillDriver driver(run, block, scratch_, dot_strip_);
+    item_prefetch_.start(run, item, keys, next, cut_rule);
+    PrefillDriver driver(run, block, scratch_, dot_strip_, item_prefetch_);
     attend_item({run, item, keys, tile_keys, driver, stop});
   }
 }

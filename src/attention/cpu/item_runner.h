@@ -2,6 +2,8 @@
 
 #include "attention/cpu/dot_strip.h"
 #include "attention/cpu/driver.h"
+#include "attention/cpu/item_prefetch.h"
+#include "attention/cpu/token_block_products.h"
 
 namespace splitcore {
 
@@ -21,7 +23,9 @@ class ItemRunner {
   // or parts, and otherwise none.
   static int rows_to_merge(const Tiling& tiling, const Item& item);
 
-  void run(const RunContext& run, const Item& item, CutRule cut_rule, StopCheck& stop);
+  // `next` is the item that the thread will probably run after this one, or null.
+  void run(const RunContext& run, const Item& item, const Item* next, CutRule cut_rule,
+           StopCheck& stop);
 
  private:
   // Room for a `MergedRow` for each of a block's rows.
@@ -59,6 +63,8 @@ class ItemRunner {
   DriverScratch scratch_;
   RepairPass repair_;
   DotStrip dot_strip_;
+  ItemPrefetch item_prefetch_;
+  TokenBlockProducts token_blocks_;
   int width_;              // V's width, rounded up to whole vectors.
   MergedRows part_rows_;   // For merging the segments of a part.
   MergedRows block_rows_;  // For merging the fixed parts of a block.

@@ -35,7 +35,7 @@ void merge_node(const RunContext& run, const Merge& merge, const Node& node) {
       merged.add(run.parts.at(row_in(part)));
     }
     const int64_t first = row_in(node.parts.begin);
-    const RowResult result = merged.result(run.parts.at(first).values);
+    RowResult result = merged.result(run.parts.at(first).values);
     if (node.parts.size() == merge.parts) {
       finish_row(run, run.row_of(merge.block, row), result);
     } else {

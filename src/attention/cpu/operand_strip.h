@@ -61,6 +61,11 @@ class OperandStrip {
     if (copy_ != Copy::kStaged) stage();
     return buffer_;
   }
+  // Some of those rows.
+  RowList staged_rows(Range keys) {
+    const RowList all{reinterpret_cast<const std::byte*>(staged()), 0, width_, pitch_bytes()};
+    return all.slice(keys.begin - keys_.begin, keys.size());
+  }
   // Makes one element zero for the kernels, in a copy of the strip. It may overwrite `staged`.
   void zero_element(int64_t key, int64_t column);
   // The strip's scales, if they are kept apart. The caller may change them.
@@ -70,8 +75,15 @@ class OperandStrip {
   }
 
   // One scale for each column, if the head's keys all have the same. The caller may change them.
-  std::span<float> column_scales() {
-    return {reader_.read_column_scales(head_), static_cast<size_t>(width_)};
+  std::span<float> column_scales() { return column_scales(keys_.begin); }
+  // The same for one of the strip's keys.
+  std::span<float> column_scales(int64_t key) {
+    return {reader_.read_column_scales(head_, key - keys_.begin), static_cast<size_t>(width_)};
+  }
+  // The first of these keys, and those that follow it with the very same scales.
+  Range first_block(Range keys) const {
+    return intersect(
+        keys, {keys.begin, keys_.begin + reader_.end_of_same_factors(keys.begin - keys_.begin)});
   }
 
   // The encoding of the rows that `view` returns.

@@ -40,7 +40,7 @@ void add_sink(const RunContext& run, int64_t head, RowResult& result) {
 
 }  // namespace
 
-void finish_row(const RunContext& run, QueryRow row, RowResult result) {
+void finish_row(const RunContext& run, QueryRow row, RowResult& result) {
   const Sequence& sequence = run.sequences[row.sequence];
   if (sequence.in_cascade()) {
     const int64_t cascade_row = sequence.cascade_row(row, run.call.out.heads);

@@ -1,5 +1,7 @@
 #include "attention/cpu/prefetch_list.h"
 
+#include <bit>
+
 namespace splitcore {
 namespace {
 
@@ -8,9 +10,10 @@ bool values_lie_in_keys(const KvRows& rows) {
   return rows.v.data.data == rows.k.data.data && rows.v.data.width <= rows.k.data.width;
 }
 
-// True if each token has scales of its own. Other scales are few, and stay in the cache.
+// True if each token, or each MX block of tokens, has scales of its own. Other scales are few, and
+// stay in the cache.
 bool has_per_token_scales(const StoredRows& rows) {
-  return rows.scale && !rows.varies_by_column() && rows.mx_axis != BlockAxis::kTokens &&
+  return rows.scale && (rows.mx_axis || !rows.varies_by_column()) &&
          (rows.scale->token_stride_bytes != 0 || rows.scale->batch_stride_bytes != 0);
 }
 
@@ -21,7 +24,7 @@ PrefetchList::PrefetchList(Arena& arena, const Tiling& tiling)
       into_l1_(tiling.profile->prefetch.into_l1),
       chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
 
-void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls, int chunks_now) {
+void PrefetchList::fill(std::initializer_list<KvSpan> spans) {
   count_ = taken_ = 0;
   for (const KvSpan& span : spans) {
     if (span.empty()) continue;
@@ -31,6 +34,16 @@ void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_call
   for (const KvSpan& span : spans) {
     if (!span.empty() && !values_lie_in_keys(*span.source)) add_operand(span.source->v, span);
   }
+}
+
+void PrefetchList::add_query_rows(const RowArray& array, int64_t sequence, Range heads,
+                                  Range slots) {
+  if (slots.empty()) return;
+  const SlotRun run{sequence, slots.begin, static_cast<int>(slots.size())};
+  add_array(array, {.heads = heads, .slots = {&run, run.count}});
+}
+
+void PrefetchList::divide(int64_t kernel_calls, int chunks_now) {
   if (count_ % 2 != 0) add_chunks(chunks_[count_ - 1], 1, 0);  // The halves need equal lengths.
   const int64_t share = ceil_div(count_, kernel_calls);
   chunks_now_ = std::min<int64_t>(chunks_now, share / 6);
@@ -39,17 +52,22 @@ void PrefetchList::fill(std::initializer_list<KvSpan> spans, int64_t kernel_call
 
 void PrefetchList::add_operand(const StoredRows& rows, const KvSpan& span) {
   // The scales go first, because all of them are read before the first row is.
-  if (has_per_token_scales(rows)) add_array(*rows.scale, span);
+  if (has_per_token_scales(rows)) {
+    add_array(*rows.scale, span,
+              rows.mx_axis == BlockAxis::kTokens ? std::countr_zero(unsigned{kMxBlock}) : 0);
+  }
   add_array(rows.data, span);
 }
 
-void PrefetchList::add_array(const RowArray& array, const KvSpan& span) {
+void PrefetchList::add_array(const RowArray& array, const KvSpan& span, int log2_slots_per_row) {
   if (array.width > 1 && !array.has_dense_rows()) return;
   const int64_t heads_together = heads_adjoin(array) ? span.heads.size() : 1;
   const int64_t bytes = (heads_together - 1) * array.head_stride_bytes + array.row_bytes();
   for (int64_t head = span.heads.begin; head < span.heads.end; head += heads_together) {
     span.slots.for_each([&](SlotRun run) {
-      add_rows(array.row(run.outer, head, run.first_slot), bytes, run.count,
+      const int64_t first = run.first_slot >> log2_slots_per_row;
+      const int64_t last = (run.first_slot + run.count - 1) >> log2_slots_per_row;
+      add_rows(array.row(run.outer, head, first), bytes, last + 1 - first,
                array.token_stride_bytes);
     });
   }

@@ -20,10 +20,14 @@ class PrefetchList {
  public:
   PrefetchList(Arena& arena, const Tiling& tiling);
 
-  // Replaces the list with the spans' rows of K and then of V, to be divided between `kernel_calls`
-  // calls of `take`. With each of those goes a pair of calls of `prefetch_now`, if `chunks_now` is
-  // not 0. That is the most chunks that one such call takes.
-  void fill(std::initializer_list<KvSpan> spans, int64_t kernel_calls, int chunks_now = 0);
+  // Replaces the list with the spans' rows of K and then of V.
+  void fill(std::initializer_list<KvSpan> spans);
+  // Adds the rows of q or of the output for these heads and slots of one sequence.
+  void add_query_rows(const RowArray& array, int64_t sequence, Range heads, Range slots);
+  // Divides the list between `kernel_calls` calls of `take`. With each of those goes a pair of
+  // calls of `prefetch_now`, if `chunks_now` is not 0. That is the most chunks that one such call
+  // takes.
+  void divide(int64_t kernel_calls, int chunks_now = 0);
 
   // Returns the chunks for the next kernel call to prefetch. They come from the two halves of the
   // list in turn: see `Lookahead`.
@@ -48,7 +52,7 @@ class PrefetchList {
   const int64_t* at(uint64_t turn) const { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; }
 
   void add_operand(const StoredRows& rows, const KvSpan& span);
-  void add_array(const RowArray& array, const KvSpan& span);
+  void add_array(const RowArray& array, const KvSpan& span, int log2_slots_per_row = 0);
   // Adds `rows` stretches of `bytes` each, which lie `stride` bytes apart.
   void add_rows(const std::byte* first, int64_t bytes, int64_t rows, int64_t stride);
   void add_chunks(int64_t address, int64_t count, int64_t stride);

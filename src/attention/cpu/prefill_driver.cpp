@@ -45,11 +45,12 @@ bool is_contiguous_float32(const RowArray& data) {
 }  // namespace
 
 PrefillDriver::PrefillDriver(const RunContext& run, const RowBlock& block, DriverScratch& scratch,
-                             DotStrip& dot_strip)
+                             DotStrip& dot_strip, ItemPrefetch& item_prefetch)
     : run_(run),
       block_(block),
       scratch_(scratch),
       dot_strip_(dot_strip),
+      item_prefetch_(item_prefetch),
       dot_kernels_(choose_dot_kernels(run, block)),
       rounds_weights_(run.rounds_weights && !takes_int8()) {
   scratch.panels.lay_out(run, block, run.kernels.prefill);
@@ -99,7 +100,17 @@ void PrefillDriver::add_extra_products(Panel& panel, Range keys) {
   if (!run_.call.q_extra) return;
   const PrefillProducts& products = run_.kernels.float_prefill[panel.size];
   products.score(scratch_.panels.packed(run_, panel, panel.extra_queries, products.pack_queries),
-                 scratch_.extra_keys.view(keys).rows, {}, /*add=*/true, scratch_.scores);
+                 scratch_.extra_keys.view(keys).rows, {}, /*add=*/true, scratch_.scores,
+                 /*maxima=*/nullptr);
+}
+
+// Returns where the score kernel should leave each row's greatest score for the softmax. The result
+// is null if the kernel cannot know them, mostly because a later stage changes the scores.
+float* PrefillDriver::room_for_maxima(Range keys, Visibility visibility) {
+  const AttentionCall& call = run_.call;
+  const bool scores_change =
+      visibility != Visibility::kFull || call.q_extra || call.softcap || call.alibi_slopes;
+  return scores_change || keys.size() % kMaxLanes != 0 ? nullptr : maxima_;
 }
 
 template <class Pass>
@@ -107,12 +118,13 @@ void PrefillDriver::attend_panel_in_floats(Panel& panel, Range keys, Pass& pass)
   const Visibility visibility = scratch_.mask.classify(run_, panel, keys);
   if (visibility == Visibility::kEmpty) return;
   const PrefillProducts& products = run_.kernels.float_prefill[panel.size];
+  float* const maxima = room_for_maxima(keys, visibility);
   products.score(scratch_.panels.packed(run_, panel, panel.queries, products.pack_queries),
                  scratch_.keys.view(keys).rows, scratch_.prefetch.take(), /*add=*/false,
-                 scratch_.scores);
+                 scratch_.scores, maxima);
   add_extra_products(panel, keys);
   scratch_.finish_scores(run_, panel, keys, visibility);
-  scratch_.scores_to_weights(run_, panel, keys, rounds_weights_, pass);
+  scratch_.scores_to_weights(run_, panel, keys, maxima, rounds_weights_, pass);
   products.accumulate(scratch_.scores, scratch_.values.view(keys).rows, scratch_.prefetch.take(),
                       panel.softmax, panel.accumulator);
 }
@@ -129,16 +141,17 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
   const PackQueries pack_exact = run_.kernels.float_prefill[panel.size].pack_queries;
   const float* const exact =
       takes_int8() ? panels.packed(run_, panel, panel.queries, pack_exact) : nullptr;
+  float* const maxima = room_for_maxima(keys, visibility);
   kernels.score(panels.packed(run_, panel, panel.dot_queries, kernels.pack_queries), exact,
-                dot_strip_.keys(), first, count, scratch_.prefetch.take(), scratch_.scores);
+                dot_strip_.keys(), first, count, scratch_.prefetch.take(), scratch_.scores, maxima);
   add_extra_products(panel, keys);
   scratch_.finish_scores(run_, panel, keys, visibility);
-  if (!Pass::kCleansValues && !run_.call.dropout && kernels.weigh_and_accumulate != nullptr) {
-    kernels.weigh_and_accumulate(scratch_.scores, dot_strip_.values(), first, count,
+  if (!Pass::kCleansValues && !run_.call.dropout && !run_.hooks_adjust_weights) {
+    kernels.weigh_and_accumulate(scratch_.scores, maxima, dot_strip_.values(), first, count,
                                  scratch_.prefetch.take(), panel.softmax, panel.accumulator);
     return;
   }
-  scratch_.scores_to_weights(run_, panel, keys, rounds_weights_, pass);
+  scratch_.scores_to_weights(run_, panel, keys, maxima, rounds_weights_, pass);
   kernels.accumulate(scratch_.scores, dot_strip_.values(), first, count, scratch_.prefetch.take(),
                      panel.softmax, panel.accumulator);
 }
@@ -172,12 +185,16 @@ void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   }
 }
 
-// How many panels a block mask leaves some of these keys to. The result is at least 1.
-int64_t PrefillDriver::panels_that_keep(Range keys) const {
-  const auto keeps_some = [keys](const Panel& panel) {
-    return !panel.kept.first_run(keys).empty();
-  };
-  return std::max<int64_t>(std::ranges::count_if(scratch_.panels.all(), keeps_some), 1);
+// Lists the memory that the kernels prefetch while they compute the strip `current`.
+void PrefillDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
+  PrefetchList& list = scratch_.prefetch;
+  list.fill({next.empty() ? item_prefetch_.next_strip() : next});
+  item_prefetch_.add_rows(run_, current.keys().end, list);
+  const int64_t busy_panels = std::ranges::count_if(scratch_.panels.all(), [&](const Panel& panel) {
+    return !panel.kept.first_run(panel.coverage.by_any.trim(current.keys())).empty();
+  });
+  // Each panel makes two calls: score and accumulate.
+  list.divide(2 * std::max<int64_t>(busy_panels, 1));
 }
 
 // Each span of the cursor is one strip, and the kernels prefetch the next one.
@@ -192,8 +209,7 @@ void PrefillDriver::accumulate_strips(const KeySet& keys, StopCheck& stop, Pass&
     // Call `enter` again after a poll, because the poll may run user code that undoes its set-up.
     if (stop.poll() && dot_kernels_ != nullptr) dot_kernels_->enter();
     if (stop.stopped()) break;
-    // Each panel makes two calls: score and accumulate.
-    scratch_.prefetch.fill({cursor.next()}, 2 * panels_that_keep(cursor.current().keys()));
+    list_prefetches(cursor.current(), cursor.next());
     attend_strip(cursor.current(), pass);
   }
   if (dot_kernels_ != nullptr) dot_kernels_->leave();

@@ -2,6 +2,7 @@
 
 #include "attention/cpu/dot_strip.h"
 #include "attention/cpu/driver.h"
+#include "attention/cpu/item_prefetch.h"
 
 namespace splitcore {
 
@@ -13,7 +14,7 @@ class PrefillDriver final : public Driver {
  public:
   // Lays out the block's panels in `scratch`.
   PrefillDriver(const RunContext& run, const RowBlock& block, DriverScratch& scratch,
-                DotStrip& dot_strip);
+                DotStrip& dot_strip, ItemPrefetch& item_prefetch);
 
   void accumulate(const KeySet& keys, StopCheck& stop) override;
   void accumulate(const KeySet& keys, StopCheck& stop, RepairPass& pass) override;
@@ -29,7 +30,8 @@ class PrefillDriver final : public Driver {
   template <class Pass>
   void attend_panel_in_dots(Panel& panel, Range keys, Pass& pass);
   void add_extra_products(Panel& panel, Range keys);
-  int64_t panels_that_keep(Range keys) const;
+  float* room_for_maxima(Range keys, Visibility visibility);
+  void list_prefetches(const KvSpan& current, const KvSpan& next);
 
   bool takes_int8() const;
   bool packs_as_stored(const RowArray& data, std::span<const PackStrip> packers) const;
@@ -41,9 +43,11 @@ class PrefillDriver final : public Driver {
   const RowBlock& block_;
   DriverScratch& scratch_;
   DotStrip& dot_strip_;
+  ItemPrefetch& item_prefetch_;
   const DotKernels* dot_kernels_;  // Null if the block's products are taken in float32.
   bool rounds_weights_;            // To bfloat16. The int8 kernels round them in their own way.
   bool copies_keys_ = false;       // See `DotStrip::pack`.
+  alignas(kCacheLineBytes) float maxima_[kMaxPanelRows];
 };
 
 }  // namespace splitcore

@@ -57,8 +57,12 @@ struct RunContext {
 
   // Returns row `index` of a block. The rows of its first KV head come first, then the next's.
   QueryRow row_of(const RowBlock& block, int index) const {
-    return QueryRow::of(block.sequence, block.first_head + index / block.rows,
-                        block.row(index % block.rows), call.group, cascade_queries);
+    return row_of(block, index / block.rows, index % block.rows);
+  }
+  // The same for row `index` of one of the block's KV heads, which count from its first.
+  QueryRow row_of(const RowBlock& block, int head, int index) const {
+    return QueryRow::of(block.sequence, block.first_head + head, block.row(index), call.group,
+                        cascade_queries);
   }
 
   // The row's index in q and in the output.
@@ -89,6 +93,12 @@ struct RunContext {
   KeySet keys_of(const RowBlock& block) const {
     const Pass pass{is_cascade(), call.shared_keys, call.group};
     return pass.keys_of(block, sequences[block.sequence]);
+  }
+
+  // Those of them that fall to one of the block's items.
+  KeySet keys_of(const Item& item, CutRule cut_rule) const {
+    return keys_in_run(item.tiles, item.planned, keys_of(item.block),
+                       tiling.tile_keys(item.block.is_decode), cut_rule);
   }
 
   // The keys that the block mask keeps for these rows. Without one, all keys are kept.

@@ -102,7 +102,8 @@ void run_items(const RunContext& run, const Schedule& schedule, const Workspace&
   ItemRunner runner(scratch, run.tiling, workspace.merged_rows);
   workspace.queues.drain(task, tasks, [&](int64_t index) {
     const Item& item = schedule.items[index];
-    runner.run(run, item, schedule.cut_rule, stop);
+    const bool is_last = index + 1 == std::ssize(schedule.items);
+    runner.run(run, item, is_last ? nullptr : &item + 1, schedule.cut_rule, stop);
     if (stop.stopped()) return false;  // The item may have stored no result.
     if (item.first_partial_row != Item::kWholeBlock) workspace.merges.deliver(run, item);
     return true;

@@ -15,6 +15,9 @@ void hide_outside_band(const RunContext& run, const Panel& panel, Range keys, fl
   };
   const int rows = panel.kernels->rows;
   PanelWindows windows;
+  const Range common = intersect(panel.coverage.by_all.window, keys);
+  windows.common_begin = common.empty() ? 0 : in_strip(common.begin);
+  windows.common_end = common.empty() ? 0 : in_strip(common.end);
   for (int lane = 0; lane < std::max(rows, run.kernels.lanes); ++lane) {
     const QueryRow row = panel.row_in_lane(lane);
     const Band& band = run.sequences[row.sequence].band;

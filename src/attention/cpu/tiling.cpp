@@ -11,6 +11,10 @@ constexpr int kMaxBlockHeads = 32;
 // The most bytes that `subdivide_share` adds to a worker's partial results. The limit keeps those
 // results and the worker's scratch memory under 4 MiB together.
 constexpr int kSparePartialBytes = 384 << 10;
+// Any strip may have to be staged as float32, so this bounds the scratch memory of the strips.
+constexpr int kMostStagedStripBytes = 256 << 10;
+// The keys of one lookup must fit in a `PrefetchList`, with their scales and any partial lines.
+constexpr int kMostLookupBytes = 512 << 10;
 
 // The elements of one key's K and V, and their bytes as float32 and as stored, without any scales.
 struct KeySize {
@@ -70,10 +74,18 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   block_rows = std::min(wanted_rows, most_rows) / panel_rows * panel_rows;
   block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
-  decode_strips = {keys_that_fit(l1 * sizes.decode_strip.usual_of_l1, key.stored_bytes, 32),
-                   keys_that_fit(l1 * sizes.decode_strip.few_rows_of_l1, key.stored_bytes, 16)};
+  const auto decode_strip = [&](double of_l1, int least) {
+    return std::min(keys_that_fit(l1 * of_l1, key.stored_bytes, least),
+                    keys_that_fit(kMostStagedStripBytes, key.float_bytes, 32));
+  };
+  decode_strips = {decode_strip(sizes.decode_strip.usual_of_l1, 32),
+                   decode_strip(sizes.decode_strip.few_rows_of_l1, 16),
+                   decode_strip(sizes.decode_strip.small_page_of_l1, 16)};
   decode_tile_keys =
       keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strips.usual);
+  decode_keys_per_lookup =
+      decode_tile_keys * std::clamp(kMostLookupBytes / (decode_tile_keys * key.stored_bytes), 1,
+                                    profile.prefetch.decode_tiles_per_lookup);
 }
 
 MachineModel Tiling::machine_model(int workers) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "attention/kernels/kernel_table.h"
 #include "attention/plan/head_shape.h"
@@ -29,21 +30,20 @@ struct Tiling {
 
   const AttentionKernels& kernels() const { return *set->attention; }
   int tile_keys(bool is_decode) const { return is_decode ? decode_tile_keys : prefill_tile_keys; }
-  // How many keys the decode driver looks up at once, when it takes one head at a time.
-  int decode_keys_per_lookup() const {
-    return profile->prefetch.decode_tiles_per_lookup * decode_tile_keys;
-  }
-  int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup(), prefill_tile_keys); }
-  // The keys in a strip of a decode block with this many rows for each KV head.
-  int decode_strip_keys(int rows) const {
+  int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup, prefill_tile_keys); }
+  // The keys in a strip of a decode block with this many rows for each KV head. `page_slots` is set
+  // if the strips may depend on the size of the cache's pages.
+  int decode_strip_keys(int rows, std::optional<int64_t> page_slots) const {
     const bool has_few_rows =
         shape.kv_heads > 1 && rows <= profile->blocks.decode_strip.most_few_rows;
-    return has_few_rows ? decode_strips.few_rows : decode_strips.usual;
+    if (!has_few_rows) return decode_strips.usual;
+    return page_slots && *page_slots <= decode_strips.small_page ? decode_strips.small_page
+                                                                 : decode_strips.few_rows;
   }
   int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
   // How many tiles make a segment.
   int segment_tiles(bool is_decode) const {
-    const int strip_keys = is_decode ? decode_strips.few_rows : prefill_tile_keys;
+    const int strip_keys = is_decode ? decode_strips.small_page : prefill_tile_keys;
     return kSegmentStrips * std::min(strip_keys, least_strip_step_keys) / tile_keys(is_decode);
   }
   // Small blocks of a block mask cut the keys into more and shorter strips, each of which may be a
@@ -74,7 +74,10 @@ struct Tiling {
   struct {
     int usual;
     int few_rows;
+    int small_page;
   } decode_strips;
+  // How many keys the decode driver looks up at once, when it takes one head at a time.
+  int decode_keys_per_lookup;
   // The fewest keys from one strip's start to the next's that a block mask can cause.
   int least_strip_step_keys = kMaxStripKeys;
 };

@@ -26,6 +26,10 @@ struct DecodeProducts {
   // The accumulator has one layout for all encodings. The kernel may write after the last weight.
   void (*accumulate)(float* weights, const DecodeRows& values, const Lookahead& ahead,
                      const PanelSoftmax& state, float* accumulator);
+  // Null, or sets `scaled` to the packed queries with each column multiplied by its factor, which
+  // is a power of two. Returns false if a product is not finite.
+  bool (*scale_queries)(const float* packed, const float* factors, int width,
+                        float* scaled) = nullptr;
 };
 
 // The products in one kind of arithmetic. An encoding that it does not take has null entries.
@@ -33,6 +37,7 @@ struct DecodeTable {
   // The kernels load a row's last columns so that the load ends with the row. So rows must be at
   // least this wide, or be padded with zeros to this width.
   int least_width;
+  int width_multiple = 1;
   // For floats and for codes. The driver applies any scales of whole keys or columns.
   DecodeProducts plain[kEncodings][kDecodePanels];
   // For MX codes whose rows are whole blocks.
@@ -42,6 +47,7 @@ struct DecodeTable {
 // The tables that instruction-set extensions add to `AttentionKernels`.
 extern const DecodeTable kAvx512VnniDecode;
 extern const DecodeTable kAvx512BFloat16Decode;
+extern const DecodeTable kAvx512VbmiDecode;
 extern const DecodeTable kNeonBFloat16Decode;
 
 }  // namespace splitcore

@@ -57,6 +57,9 @@ struct PanelWindows {
   int32_t prefix_end[kMaxPanelRows];
   int32_t begin[kMaxPanelRows];
   int32_t end[kMaxPanelRows];
+  // All rows see the keys in this range, which may be empty. The kernel skips them.
+  int32_t common_begin;
+  int32_t common_end;
 };
 
 // ALiBi's slopes, and the rows' positions counted from the strip's first key.
@@ -92,15 +95,20 @@ struct PanelKernels {
   void (*hide_outside)(const PanelWindows& windows, int keys, float* scores);
   // Adds `bias`, which is [rows][pitch]. Minus infinity replaces the score, even a NaN.
   void (*add_bias)(const float* bias, int pitch, int keys, float* scores);
-  // Updates `state`, and replaces each score by its weight, exp(score - new max).
-  void (*softmax)(float* scores, int keys, PanelSoftmax& state);
+  // Updates `state`, and replaces each score by its weight, exp(score - new max). `maxima` has each
+  // row's greatest score. If it is null, the kernel finds them in a further pass over the scores.
+  void (*softmax)(float* scores, int keys, const float* maxima, PanelSoftmax& state);
   // The same, but each weight is exp(score - new max) * 2^log2_top_weight, rounded to bfloat16.
-  void (*rounding_softmax)(float* scores, int keys, PanelSoftmax& state);
+  void (*rounding_softmax)(float* scores, int keys, const float* maxima, PanelSoftmax& state);
   // Zeroes the weights that dropout drops, and leaves the others unscaled.
   void (*drop_weights)(const PanelDropout& dropout, int keys, float* weights);
   // Multiplies each column of the accumulator by its factor. `factors` is padded to a whole vector.
   // Only decode panels have this.
   void (*scale_columns)(const float* factors, int width, float* accumulator);
+  // accumulator = accumulator * rescale + sums * factors, with a factor for each column. A sum of 0
+  // adds nothing, whatever its factor. Only decode panels have this.
+  void (*add_scaled_columns)(const float* sums, const float* factors, int width,
+                             const float* rescale, float* accumulator);
   // Copies the accumulator to `staged`, as [rows][pitch].
   void (*unpack_accumulator)(const float* accumulator, int width, float* staged, int pitch);
 };
@@ -112,8 +120,10 @@ inline constexpr int kPrefillPanels = 3;  // They have 1, 2 and 3 vectors of row
 struct PrefillProducts {
   PackQueries pack_queries;
   // scores = queries . keys, or with `add`, scores += queries . keys
+  // Unless `maxima` is null, it gets each row's greatest score. That is right only if the keys are
+  // a multiple of kMaxLanes, because the scores that pad the last group of keys count too.
   void (*score)(const float* packed, const RowList& keys, const Lookahead& ahead, bool add,
-                float* scores);
+                float* scores, float* maxima);
   // accumulator = accumulator * state.rescale + weights . values
   // The rows must be evenly spaced, and padded to a whole vector.
   void (*accumulate)(const float* weights, const RowList& values, const Lookahead& ahead,
@@ -142,14 +152,16 @@ struct DotKernels {
   struct Panel {
     PackQueries pack_queries;
     // These take `count` keys of the strip, from `first`. `exact` is the same queries, packed by
-    // PrefillProducts::pack_queries.
+    // PrefillProducts::pack_queries, and `maxima` is as in PrefillProducts::score.
     void (*score)(const float* packed, const float* exact, const PackedStrip& keys, int first,
-                  int count, const Lookahead& ahead, float* scores);
+                  int count, const Lookahead& ahead, float* scores, float* maxima);
     void (*accumulate)(const float* weights, const PackedStrip& values, int first, int count,
                        const Lookahead& ahead, const PanelSoftmax& state, float* accumulator);
-    // Null, or a faster way to the same bits as `rounding_softmax` followed by `accumulate`.
-    void (*weigh_and_accumulate)(float* scores, const PackedStrip& values, int first, int count,
-                                 const Lookahead& ahead, PanelSoftmax& state, float* accumulator);
+    // Runs the softmax and then `accumulate`, in less time than the two calls take. For bfloat16,
+    // it gives the same bits as they do with `rounding_softmax`.
+    void (*weigh_and_accumulate)(float* scores, const float* maxima, const PackedStrip& values,
+                                 int first, int count, const Lookahead& ahead, PanelSoftmax& state,
+                                 float* accumulator);
   };
 
   // A panel's keys must begin at a multiple of this, and end at one or at the end of the strip.
@@ -194,6 +206,8 @@ struct AttentionKernels {
   const DecodeTable* float_decode;
   const DecodeTable* integer_decode;   // Null, or the products for codes that are whole numbers.
   const DecodeTable* bfloat16_decode;  // Null, or those for calls that are bfloat16 throughout.
+  // Null, or those for 8-bit and 4-bit floats. Their `score` needs bfloat16 queries.
+  const DecodeTable* tabled_decode;
   PrefillProducts float_prefill[kPrefillPanels];
   const DotKernels* int8;      // Null, or the kernels for Compute::kInt8.
   const DotKernels* bfloat16;  // Null, or the kernels for calls that are bfloat16 throughout.

@@ -47,6 +47,7 @@ constexpr PanelKernels decode_kernels() {
   PanelKernels kernels = common_kernels<kRows>();
   kernels.scale_keys = scale_keys<kRows>;
   kernels.scale_columns = scale_columns<kRows>;
+  kernels.add_scaled_columns = add_scaled_columns<kRows>;
   kernels.unpack_accumulator = unpack_decode_accumulator<kRows>;
   return kernels;
 }
@@ -69,6 +70,7 @@ constexpr AttentionKernels make_attention_kernels() {
       .float_decode = &kFloatDecode,
       .integer_decode = nullptr,
       .bfloat16_decode = nullptr,
+      .tabled_decode = nullptr,
       .float_prefill = {prefill_products<1>(), prefill_products<2>(), prefill_products<3>()},
       .int8 = nullptr,
       .bfloat16 = nullptr,

@@ -37,12 +37,16 @@ void hide_outside(const PanelWindows& windows, int keys, float* scores) noexcept
     const auto prefix_end = load_as<IntVec>(windows.prefix_end + v * kLanes);
     const auto begin = load_as<IntVec>(windows.begin + v * kLanes);
     const auto end = load_as<IntVec>(windows.end + v * kLanes);
-    IntVec key = Layout::lane_keys();
-    for (int first = 0; first < keys; first += Layout::kKeys, key += Layout::kKeys) {
-      float* const at = scores + first * kRows + v * kLanes;
-      const IntVec visible = (key < prefix_end) | (~(key < begin) & (key < end));
-      store(at, visible ? load(at) : splat(-kInfinity));
-    }
+    const auto hide_between = [&](int first, int end_key) {
+      IntVec key = Layout::lane_keys() + first;
+      for (; first < end_key; first += Layout::kKeys, key += Layout::kKeys) {
+        float* const at = scores + first * kRows + v * kLanes;
+        const IntVec visible = (key < prefix_end) | (~(key < begin) & (key < end));
+        store(at, visible ? load(at) : splat(-kInfinity));
+      }
+    };
+    hide_between(0, windows.common_begin);
+    hide_between(windows.common_end / Layout::kKeys * Layout::kKeys, keys);
   }
 }
 

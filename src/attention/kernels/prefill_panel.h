@@ -4,6 +4,7 @@
 
 #include "attention/kernels/key_addresses.h"
 #include "attention/kernels/prefetcher.h"
+#include "attention/kernels/score_layout.h"
 
 namespace splitcore {
 namespace {
@@ -51,7 +52,9 @@ struct PrefillPanel {
 
   // Does the work of `score` for one run of columns. Each score is a single chain of additions.
   SPLITCORE_INLINE static void score_run(const float* packed, const RowList& keys,
-                                         const Lookahead& ahead, bool add, float* scores) {
+                                         const Lookahead& ahead, bool add, float* scores,
+                                         float* maxima) {
+    RowMaxima<kVectors> greatest;
     TileLoop<kVectors> loop(ahead, (keys.count + kGroupKeys - 1) / kGroupKeys, keys.width);
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       const std::byte* key[kGroupKeys];
@@ -66,10 +69,13 @@ struct PrefillPanel {
         SPLITCORE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           float* const at = scores + i * kRows + v * kLanes;
-          store(at, __builtin_expect(add, false) ? load(at) + sums[i][v] : sums[i][v]);
+          const Vec score = __builtin_expect(add, false) ? load(at) + sums[i][v] : sums[i][v];
+          store(at, score);
+          greatest.note(v, score);
         }
       }
     }
+    greatest.store_unless_null(maxima);
   }
 
   // Sets `scores`, [key][kRows], to queries . keys, or with `add`, adds that to them. The keys must
@@ -78,13 +84,14 @@ struct PrefillPanel {
   // The columns are summed in runs, because one chain of additions over a wide row would lose more
   // precision than plain attention does.
   [[gnu::noinline]] static void score(const float* packed, const RowList& keys,
-                                      const Lookahead& ahead, bool add, float* scores) noexcept {
+                                      const Lookahead& ahead, bool add, float* scores,
+                                      float* maxima) noexcept {
     constexpr int kRunColumns = 128;
     for (int first = 0; first < keys.width; first += kRunColumns) {
       RowList run = keys.shifted(first * int64_t{sizeof(float)});
       run.width = smaller(keys.width - first, kRunColumns);
       score_run(packed + first * kRows, run, first == 0 ? ahead : Lookahead{}, add || first > 0,
-                scores);
+                scores, maxima);
     }
   }
 

@@ -31,5 +31,28 @@ struct ScoreLayout {
   }
 };
 
+// The greatest scores of a prefill panel's rows, which a score kernel notes while the scores are
+// still in its registers. A NaN does not count.
+template <int kVectors>
+class RowMaxima {
+ public:
+  SPLITCORE_INLINE RowMaxima() {
+    SPLITCORE_UNROLL
+    for (Vec& greatest : greatest_) greatest = splat(-kInfinity);
+  }
+
+  // Notes one key's scores for the rows in vector v.
+  SPLITCORE_INLINE void note(int v, Vec scores) { greatest_[v] = maximum(scores, greatest_[v]); }
+
+  SPLITCORE_INLINE void store_unless_null(float* maxima) const {
+    if (maxima == nullptr) return;
+    SPLITCORE_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(maxima + v * kLanes, greatest_[v]);
+  }
+
+ private:
+  Vec greatest_[kVectors];
+};
+
 }  // namespace
 }  // namespace splitcore

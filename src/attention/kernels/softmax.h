@@ -10,6 +10,7 @@ namespace {
 
 // The two classes below make the weights of one vector of rows, given the rows' greatest scores.
 //
+//   prepare(...)        Comes first. It gets the scores, as every `step`-th of `floats` floats.
 //   weigh(x)            Replaces scores by their weights, and adds those up.
 //   rescale_from(max)   The factor that brings the weights under an earlier maximum to this scale.
 //   update(state, ...)  Multiplies the rows' sums by that factor, and adds the new weights.
@@ -19,6 +20,8 @@ class ExactWeights {
  public:
   // A row that has seen no key yet must not subtract minus infinity from itself.
   SPLITCORE_INLINE explicit ExactWeights(Vec max) : base_(max == -kInfinity ? Vec{} : max) {}
+
+  SPLITCORE_INLINE void prepare(float* /*scores*/, int /*floats*/, int /*step*/) const {}
 
   template <int kCount>
   SPLITCORE_INLINE void weigh(Vec (&x)[kCount]) {
@@ -57,10 +60,15 @@ class RoundedWeights {
         top_(is_moderate(max) ? max : Vec{}),
         shift_(shift_for(top_)) {}
 
+  SPLITCORE_INLINE void prepare(float* scores, int floats, int step) const {
+    if (__builtin_expect(!any(base_ != 0), true)) return;
+    for (int at = 0; at < floats; at += step) store(scores + at, load(scores + at) - base_);
+  }
+
   template <int kCount>
   SPLITCORE_INLINE void weigh(Vec (&x)[kCount]) {
     SPLITCORE_UNROLL
-    for (Vec& score : x) score = multiply_add(score - base_, splat(kLog2E), -shift_);
+    for (Vec& score : x) score = multiply_add(score, splat(kLog2E), -shift_);
     exp2(x, Exp2Terms::kRough);
     SPLITCORE_UNROLL
     for (Vec& weight : x) {
@@ -101,69 +109,100 @@ class RoundedWeights {
   Vec unrounded_sum_{};
 };
 
-// Advances the online softmax over one strip. For each row, it computes:
-//
-//   state.max = max(state.max, the row's scores)
-//   state.rescale = the factor that brings earlier weights to the scale of the new maximum
-//   the weights
-//   state.sum = state.sum * state.rescale + the sum of the row's weights
-//
-// `scores` is float32 [keys][kRows], with room for kScoreSlackKeys more keys. The weights go to
-// put(group, first, weights), as one vector for each of several groups of keys (see ScoreLayout),
-// from `group` on. `first` is the vector's offset in its group. Weights after the last key are
-// zero.
-template <int kRows, class Weights, class Put>
-SPLITCORE_INLINE void make_weights(float* scores, int keys, PanelSoftmax& state, const Put& put) {
+// One panel's scores over one strip, as float32 [keys][kRows], with room for kScoreSlackKeys more
+// keys. In the functions below, `first` is the offset of a vector in its group: see ScoreLayout.
+template <int kRows>
+class StripScores {
+ public:
   using Layout = ScoreLayout<kRows>;
-  // Each iteration takes this many of ScoreLayout's groups of keys, to hide their latency.
-  constexpr int kGroups = smaller(4, kScoreSlackKeys / Layout::kKeys);
-  constexpr int kIterationFloats = kGroups * Layout::kFloats;
-  float* const end = scores + keys * kRows;
-  // Pad with hidden scores, so that the loops below need no special last iteration.
-  SPLITCORE_UNROLL
-  for (int i = 0; i < kIterationFloats; i += kLanes) store(end + i, splat(-kInfinity));
 
-  for (int first = 0; first < Layout::kFloats; first += kLanes) {
-    const Vec old_max = load(state.max + first);
-    Vec tops[kGroups];
+  // `maxima` is null, or has each row's greatest score.
+  SPLITCORE_INLINE StripScores(float* scores, int keys, const float* maxima)
+      : scores_(scores), keys_(keys) {
+    // Pad with hidden scores, so that no loop needs a special last iteration.
     SPLITCORE_UNROLL
-    for (Vec& top : tops) top = old_max;
-    for (const float* at = scores; at < end; at += kIterationFloats) {
-      SPLITCORE_UNROLL
-      for (int i = 0; i < kGroups; ++i) {
-        tops[i] = maximum(load(at + i * Layout::kFloats + first), tops[i]);
-      }
+    for (int i = 0; i < kIterationFloats; i += kLanes) {
+      store(scores + keys * kRows + i, splat(-kInfinity));
     }
-    SPLITCORE_UNROLL
-    for (int i = 1; i < kGroups; ++i) tops[0] = maximum(tops[i], tops[0]);
-    const Vec new_max = Layout::across_keys(tops[0], [](Vec a, Vec b) { return maximum(a, b); });
+    for (int first = 0; first < Layout::kFloats; first += kLanes) {
+      maxima_[first / kLanes] = maxima != nullptr ? load(maxima + first) : find_maxima(first);
+    }
+  }
+
+  SPLITCORE_INLINE Vec maxima(int first) const { return maxima_[first / kLanes]; }
+
+  // Advances the online softmax of one vector of rows. For each row, it computes:
+  //
+  //   state.max = max(state.max, the row's scores)
+  //   state.rescale = the factor that brings earlier weights to the scale of the new maximum
+  //   the weights
+  //   state.sum = state.sum * state.rescale + the sum of the row's weights
+  //
+  // The weights go to put(group, weights), as one vector for each of several groups of keys, from
+  // `group` on. Weights after the last key are zero.
+  template <class Weights, class Put>
+  SPLITCORE_INLINE void weigh(int first, PanelSoftmax& state, const Put& put) const {
+    const Vec old_max = load(state.max + first);
+    const Vec new_max = maximum(maxima(first), old_max);
     Weights weights(new_max);
     const Vec rescale = weights.rescale_from(old_max);
-
-    for (int64_t group = 0; group * Layout::kKeys < keys; group += kGroups) {
+    weights.prepare(scores_ + first, keys_ * kRows, Layout::kFloats);
+    for (int64_t group = 0; group * Layout::kKeys < keys_; group += kGroups) {
       Vec x[kGroups];
       SPLITCORE_UNROLL
-      for (int i = 0; i < kGroups; ++i) x[i] = load(scores + (group + i) * Layout::kFloats + first);
+      for (int i = 0; i < kGroups; ++i) x[i] = load(at(group + i, first));
       weights.weigh(x);
-      put(group, first, x);
+      put(group, x);
     }
     store(state.max + first, new_max);
     store(state.rescale + first, rescale);
     weights.template update<Layout>(state, first, rescale);
   }
-}
+
+  // Overwrites the scores from which these weights were made.
+  template <int kCount>
+  SPLITCORE_INLINE void replace(int64_t group, int first, const Vec (&weights)[kCount]) const {
+    SPLITCORE_UNROLL
+    for (int i = 0; i < kCount; ++i) store(at(group + i, first), weights[i]);
+  }
+
+ private:
+  // Each iteration takes this many groups of keys, to hide their latency.
+  static constexpr int kGroups = smaller(4, kScoreSlackKeys / Layout::kKeys);
+  static constexpr int kIterationFloats = kGroups * Layout::kFloats;
+
+  SPLITCORE_INLINE float* at(int64_t group, int first) const {
+    return scores_ + group * Layout::kFloats + first;
+  }
+
+  SPLITCORE_INLINE Vec find_maxima(int first) const {
+    Vec tops[kGroups];
+    SPLITCORE_UNROLL
+    for (Vec& top : tops) top = splat(-kInfinity);
+    for (int64_t group = 0; group * Layout::kKeys < keys_; group += kGroups) {
+      SPLITCORE_UNROLL
+      for (int i = 0; i < kGroups; ++i) tops[i] = maximum(load(at(group + i, first)), tops[i]);
+    }
+    SPLITCORE_UNROLL
+    for (int i = 1; i < kGroups; ++i) tops[0] = maximum(tops[i], tops[0]);
+    return Layout::across_keys(tops[0], [](Vec a, Vec b) { return maximum(a, b); });
+  }
+
+  float* scores_;
+  int keys_;
+  Vec maxima_[Layout::kVectors];
+};
 
 // Replaces the scores by their weights, which are zero after the last key up to a whole vector.
 template <int kRows, class Weights>
-void softmax_strip(float* scores, int keys, PanelSoftmax& state) noexcept {
-  const auto put = [scores](int64_t group, int first, const auto& weights)
-      __attribute__((always_inline)) {
-    SPLITCORE_UNROLL
-    for (const Vec& of_group : weights) {
-      store(scores + group++ * ScoreLayout<kRows>::kFloats + first, of_group);
-    }
-  };
-  make_weights<kRows, Weights>(scores, keys, state, put);
+void softmax_strip(float* scores, int keys, const float* maxima, PanelSoftmax& state) noexcept {
+  const StripScores<kRows> strip(scores, keys, maxima);
+  for (int first = 0; first < ScoreLayout<kRows>::kFloats; first += kLanes) {
+    strip.template weigh<Weights>(
+        first, state, [&](int64_t group, const auto& weights) __attribute__((always_inline)) {
+          strip.replace(group, first, weights);
+        });
+  }
 }
 
 }  // namespace

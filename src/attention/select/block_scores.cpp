@@ -38,7 +38,7 @@ void BlockScores::compute(int64_t sequence, int64_t head, Range rows, Range colu
     const auto count = static_cast<int>(std::min<int64_t>(kMaxStripKeys, columns.end - first));
     const RowList keys{reinterpret_cast<const std::byte*>(key_means + first * pitch), count,
                        call_.width(), pitch * int64_t{sizeof(float)}};
-    products.score(packed_, keys, {}, /*add=*/false, strip_);
+    products.score(packed_, keys, {}, /*add=*/false, strip_, /*maxima=*/nullptr);
     // Scores have the layout of an accumulator, so the same kernel transposes them.
     panel.unpack_accumulator(strip_, count, transposed_, kMaxStripKeys);
     for (int64_t row = 0; row < rows.size(); ++row) {

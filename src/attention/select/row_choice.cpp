@@ -37,7 +37,8 @@ void RowChooser::choose(RowIndex row, Range columns, const float* scores, const 
   PanelSoftmax softmax;
   std::fill_n(softmax.max, kMaxLanes, kMinusInfinity);
   std::fill_n(softmax.sum, kMaxLanes, 0);
-  kernels_.decode[0].softmax(masses_, static_cast<int>(columns.size()), softmax);
+  kernels_.decode[0].softmax(masses_, static_cast<int>(columns.size()), /*maxima=*/nullptr,
+                             softmax);
 
   const Range diagonal = diagonal_of(row);
   Allowance allowance{call_.keep_mass * softmax.sum[0], call_.top_k};

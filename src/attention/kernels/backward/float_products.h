@@ -60,9 +60,9 @@ struct FloatStrips {
 
   template <int kVectors>
   static void score(const float* packed, const float* /*exact*/, const PackedStrip& keys, int first,
-                    int count, const Lookahead& ahead, float* scores) noexcept {
-    PrefillPanel<kVectors>::score(packed, rows_of(keys, first, count), ahead, /*add=*/false,
-                                  scores);
+                    int count, const Lookahead& ahead, float* scores, float* maxima) noexcept {
+    PrefillPanel<kVectors>::score(packed, rows_of(keys, first, count), ahead, /*add=*/false, scores,
+                                  maxima);
   }
 
   template <int kVectors>

@@ -36,6 +36,7 @@ struct BFloat16Products {
     for (int row = 0; row < kRows; ++row) {
       Loops::pack_query(staged + row * pitch, width, row, factors.of_scores, narrow, packed);
     }
+    Loops::mix_queries(width, packed);
   }
 
   static constexpr auto score = Loops::score;

@@ -1,35 +1,42 @@
 // The decode products in float32, which every instruction set has.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/kernels/decode/float_chunks.h"
 #include "attention/kernels/decode/layout.h"
+#include "attention/kernels/decode/mixed_rows.h"
 #include "attention/kernels/key_addresses.h"
 #include "attention/kernels/prefetcher.h"
+#include "rows/kernels/convert.h"
 #include "rows/kernels/encodings.h"
 
 namespace splitcore {
 namespace {
 
 // Multiplies `staged`, [kRows][pitch], by `scale`, and stores it in `packed` in the accumulator's
-// layout, except that each whole chunk is in `Order`. The columns that the last vector repeats are
-// set to zero, so that they count only once.
+// layout, except that each whole chunk is in `Order` and that the rows are mixed (see
+// mixed_rows.h). The columns that the last vector repeats are set to zero, so that they count only
+// once.
 template <int kRows, class Order>
 void pack_float_queries(const float* staged, int pitch, int width, float scale,
                         float* packed) noexcept {
-  for (int row = 0; row < kRows; ++row, staged += pitch, packed += kLanes) {
+  for (int row = 0; row < kRows; ++row, staged += pitch) {
+    float* const of_row = packed + row * kLanes;
     int column = 0;
     for (; column + kChunkColumns <= width; column += kChunkColumns) {
       Vec chunk[2] = {load(staged + column) * scale, load(staged + column + kLanes) * scale};
       put_in_order<Order>(chunk);
-      store(packed + column * kRows, chunk[0]);
-      store(packed + (column + kLanes) * kRows, chunk[1]);
+      store(of_row + column * kRows, chunk[0]);
+      store(of_row + (column + kLanes) * kRows, chunk[1]);
     }
     for (; column < width; column += kLanes) {
       const int first = moved_back(column, width);
-      store(packed + column * kRows,
+      store(of_row + column * kRows,
             lane_indices() + first >= column ? load(staged + first) * scale : Vec{});
     }
   }
+  mix_rows<kRows>(packed, vectors_for(width));
 }
 
 // The products for a panel of kRows rows. `Elements` is the type that reads K's or V's encoding.
@@ -38,15 +45,27 @@ template <int kRows, class Elements, bool kBlockScaled>
 struct FloatProducts {
   using Chunks = FloatChunks<Elements>;
 
-  // The keys that `score` takes together. Their scores fill whole vectors, and give the 8 or more
-  // independent sums that two FMA units with a latency of 4 cycles need to stay busy.
-  static constexpr int kGroupKeys = larger(8, kLanes) / kRows;
+  static constexpr int kGroupKeys = kScoreGroupKeys<kRows>;
   static constexpr int kUnrolledChunks = smaller(4, 64 / kChunkColumns);  // In `score`.
   static constexpr int kVectorBytes = kLanes * Elements::kBits / 8;
   // The most vectors of columns that `accumulate` sums in one sweep over the keys.
   static constexpr int kSweepVectors = smaller(kRegisters / 2 / kRows, 8);
 
   static constexpr PackQueries pack_queries = pack_float_queries<kRows, typename Chunks::Order>;
+
+  static bool scale_queries(
+      const float* packed, const float* factors, int width,
+      float* scaled) noexcept requires std::is_same_v<typename Chunks::Order, InOrder> {
+    for (int column = 0; column < width; column += kLanes) {
+      const Vec of_columns = load(factors + moved_back(column, width));
+      SPLITCORE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const int at = column * kRows + row * kLanes;
+        store(scaled + at, load(packed + at) * of_columns);
+      }
+    }
+    return all_finite(scaled, rounded_up(width, kLanes) * kRows);
+  }
 
   // Reads the chunk that starts at `column` of a key's row, and applies its MX scale.
   SPLITCORE_INLINE static void read_chunk(const std::byte* row, const float* row_scales,
@@ -70,7 +89,7 @@ struct FloatProducts {
   // at a time, so that 16 registers are enough. It is chunk `index` of the kChunks that the caller
   // unrolls.
   template <int kChunks>
-  SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kGroupKeys * kRows], const float* packed,
+  SPLITCORE_INLINE static void score_chunk(Vec (&sums)[kGroupKeys][kRows], const float* packed,
                                            const KeyGroup& group, int64_t column, int index,
                                            Prefetcher& prefetcher) {
     SPLITCORE_UNROLL
@@ -85,15 +104,15 @@ struct FloatProducts {
       SPLITCORE_UNROLL
       for (int at = 0; at < 2 * kRows; ++at) {
         const Vec query = load(packed + column * kRows + at * kLanes);
-        add_product(sums[key * kRows + at % kRows], query, chunks[0][at / kRows]);
-        add_product(sums[(key + 1) * kRows + at % kRows], query, chunks[1][at / kRows]);
+        add_product(sums[key][at % kRows], query, chunks[0][at / kRows]);
+        add_product(sums[key + 1][at % kRows], query, chunks[1][at / kRows]);
       }
     }
   }
 
   // The same for one vector. The keys' repeated columns are zeroed, since an infinity there times a
   // query's zero would give NaN.
-  SPLITCORE_INLINE static void score_vector(Vec (&sums)[kGroupKeys * kRows], const float* packed,
+  SPLITCORE_INLINE static void score_vector(Vec (&sums)[kGroupKeys][kRows], const float* packed,
                                             const KeyGroup& group, int column, int width) {
     const int first = moved_back(column, width);
     const IntVec is_new = lane_indices() + first >= column;
@@ -103,7 +122,7 @@ struct FloatProducts {
       const Vec vector = is_new ? read / Chunks::kFactor : Vec{};
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        add_product(sums[key * kRows + row], load(packed + column * kRows + row * kLanes), vector);
+        add_product(sums[key][row], load(packed + column * kRows + row * kLanes), vector);
       }
     }
   }
@@ -117,7 +136,7 @@ struct FloatProducts {
     KeyGroup group{{}, keys.block_scales, kBlockScaled ? width / Scaling::kBlockWidth : 0};
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       find_rows(keys, first, group.rows);
-      Vec sums[kGroupKeys * kRows] = {};
+      Vec sums[kGroupKeys][kRows] = {};
       int64_t column = 0;
       for (; column + kUnrolledChunks * kChunkColumns <= width;
            column += kUnrolledChunks * kChunkColumns) {
@@ -134,11 +153,7 @@ struct FloatProducts {
         prefetcher.advance(kGroupKeys * kVectorBytes);
         score_vector(sums, packed, group, static_cast<int>(column), width);
       }
-      SPLITCORE_UNROLL
-      for (int i = 0; i < kGroupKeys * kRows; i += kLanes) {
-        const Vec products = sum_each(sums + i) * Chunks::kFactor;
-        store(scores + i, add ? load(scores + i) + products : products);
-      }
+      store_scores<kRows>(sums, splat(Chunks::kFactor), add, scores);
       group.scales += kGroupKeys * group.blocks;
     }
   }

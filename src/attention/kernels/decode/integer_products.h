@@ -38,7 +38,7 @@ SPLITCORE_INLINE bool has_huge_channels(const float* query, int width, Vec unit)
 
 // The products for a panel of kRows rows. `Words` is one of the types in integer_words.h.
 //
-// The sums cannot overflow. Each product is below 2^22, and a lane adds at most 1024 / kLanes of
+// The sums cannot overflow. Each product is below 2^22, and a lane adds at most 512 of
 // them for a score, and kMaxStripKeys for a column of V.
 //
 // If any query has huge channels, or a factor that is not finite, the scores are taken in float32.
@@ -68,26 +68,28 @@ struct IntegerProducts {
       };
       Loops::pack_query(query, width, row, factor, narrow, packed);
     }
+    Loops::mix_queries(width, packed);
   }
 
-  // Adds one key's products over one MX block, times the block's scale, to `sums`, [kRows].
-  SPLITCORE_INLINE static void score_block(Vec* sums, const float* packed, const std::byte* key,
-                                           int64_t column, float scale) {
+  // Returns one key's products over one MX block, as `unmix` leaves them.
+  SPLITCORE_INLINE static IntVec score_block(const float* packed, const std::byte* key,
+                                             int64_t column) {
     BitsVec words[kBlock / kChunkColumns];
     SPLITCORE_UNROLL
     for (int i = 0; i < kBlock / kChunkColumns; ++i) {
       words[i] = __builtin_bit_cast(BitsVec, Loops::read(key, column + i * kChunkColumns));
     }
     const float* const queries = packed + kLanes + column * kRows / 2;
+    IntVec dots[kRows];
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      IntVec dots = int16_dots(load_as<BitsVec>(queries + row * kLanes), words[0]);
+      dots[row] = int16_dots(load_as<BitsVec>(queries + row * kLanes), words[0]);
       SPLITCORE_UNROLL
       for (int i = 1; i < kBlock / kChunkColumns; ++i) {
-        kAddInt16Dots(dots, load_as<BitsVec>(queries + (i * kRows + row) * kLanes), words[i]);
+        kAddInt16Dots(dots[row], load_as<BitsVec>(queries + (i * kRows + row) * kLanes), words[i]);
       }
-      add_product(sums[row], to_floats(dots), splat(scale));
     }
+    return unmix<kRows>(dots);
   }
 
   SPLITCORE_INLINE static void score_blocks(const float* packed, const DecodeRows& keys,
@@ -98,16 +100,16 @@ struct IntegerProducts {
       const std::byte* rows[kGroupKeys];
       find_rows(keys, first, rows);
       const float* const scales = keys.block_scales + first * blocks;
-      Vec sums[kGroupKeys * kRows] = {};
+      Vec terms[kGroupKeys] = {};
       for (int64_t block = 0; block < blocks; ++block) {
         SPLITCORE_UNROLL
         for (int key = 0; key < kGroupKeys; ++key) {
           prefetcher.before_step<kGroupKeys, kBlock * Words::kBits / 8>(key);
-          score_block(sums + key * kRows, packed, rows[key], block * kBlock,
-                      scales[key * blocks + block]);
+          add_product(terms[key], to_floats(score_block(packed, rows[key], block * kBlock)),
+                      splat(scales[key * blocks + block]));
         }
       }
-      Loops::store_scores(sums, packed, add, scores);
+      store_scores<kRows>(terms, load(packed), add, scores);
     }
   }
 

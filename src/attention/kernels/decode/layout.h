@@ -41,6 +41,20 @@ void scale_columns(const float* factors, int width, float* accumulator) noexcept
   }
 }
 
+// See `PanelKernels`.
+template <int kRows>
+void add_scaled_columns(const float* sums, const float* factors, int width, const float* rescale,
+                        float* accumulator) noexcept {
+  for (int column = 0; column < width; column += kLanes) {
+    const Vec of_columns = load(factors + moved_back(column, width));
+    SPLITCORE_UNROLL
+    for (int row = 0; row < kRows; ++row, sums += kLanes, accumulator += kLanes) {
+      const Vec scaled = load(sums) == 0 ? Vec{} : load(sums) * of_columns;
+      store(accumulator, multiply_add(load(accumulator), splat(rescale[row]), scaled));
+    }
+  }
+}
+
 // `accumulate` sums a few vectors of columns in each sweep over the keys. It unrolls this many
 // keys.
 constexpr int kUnrolledKeys = 8;
@@ -74,6 +88,9 @@ template <int kSize = 0, class OfRows>
 constexpr void fill_sizes(DecodeProducts* products, const OfRows& of_rows) {
   using Products = decltype(of_rows.template operator()<1 << kSize>());
   products[kSize] = {Products::pack_queries, Products::score, Products::accumulate};
+  if constexpr (requires { Products::scale_queries(nullptr, nullptr, 0, nullptr); }) {
+    products[kSize].scale_queries = Products::scale_queries;
+  }
   if constexpr (kSize + 1 < kDecodePanels) fill_sizes<kSize + 1>(products, of_rows);
 }
 

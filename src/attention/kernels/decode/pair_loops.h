@@ -5,6 +5,7 @@
 
 #include "attention/kernels/decode/chunk_order.h"
 #include "attention/kernels/decode/layout.h"
+#include "attention/kernels/decode/mixed_rows.h"
 #include "attention/kernels/key_addresses.h"
 #include "attention/kernels/prefetcher.h"
 #include "rows/kernels/elements.h"
@@ -22,12 +23,12 @@ namespace {
 //   read(from)   Converts the kChunkColumns elements at `from`.
 //
 // The packed queries are one vector of factors for the scores, in which lane i is for row
-// i % kRows, and then 16-bit numbers [chunk][kRows][kChunkColumns]. The last chunk is moved back to
-// end with the row, and has zeros for the columns that it repeats.
+// i % kRows, and then 16-bit numbers [chunk][kRows][kChunkColumns], mixed as mixed_rows.h
+// describes. The last chunk is moved back to end with the row, and has zeros for the columns that
+// it repeats.
 template <int kRows, class Sums, void (*kAddDots)(Sums&, BitsVec, BitsVec), class Words>
 struct PairLoops {
-  // The keys that `score` takes together. Their scores fill whole vectors.
-  static constexpr int kGroupKeys = larger(8, kLanes) / kRows;
+  static constexpr int kGroupKeys = kScoreGroupKeys<kRows>;
   static constexpr int kUnrolledChunks = smaller(8, 128 / kChunkColumns);
   static constexpr int kChunkBytes = kChunkColumns * Words::kBits / 8;
   // The most chunks that `accumulate` sums in one sweep over the keys.
@@ -49,16 +50,21 @@ struct PairLoops {
     }
   }
 
+  // Ends the packing, once all rows are packed.
+  SPLITCORE_INLINE static void mix_queries(int width, float* packed) {
+    mix_rows<kRows>(packed + kLanes, (width + kChunkColumns - 1) / kChunkColumns);
+  }
+
   SPLITCORE_INLINE static TwoBits16Vec read(const std::byte* row, int64_t column) {
     return Words::read(row + bytes_before<Words>(column));
   }
 
-  // Adds the products of one chunk to `sums`, [key][row], lane by lane. The chunk of the queries
-  // starts at `column`, and chunk_of(key) reads that of a key. It is chunk `index` of the kChunks
+  // Adds the products of one chunk to `sums`, [key][row], lane by lane. It moves `queries` on to
+  // the next chunk, and chunk_of(key) reads that of a key. It is chunk `index` of the kChunks
   // that the caller unrolls.
   template <int kChunks, class ChunkOf>
-  SPLITCORE_INLINE static void score_chunk(Sums (&sums)[kGroupKeys * kRows], const float* packed,
-                                           uint64_t column, int index, Prefetcher& prefetcher,
+  SPLITCORE_INLINE static void score_chunk(Sums (&sums)[kGroupKeys][kRows], const float*& queries,
+                                           int index, Prefetcher& prefetcher,
                                            const ChunkOf& chunk_of) {
     SPLITCORE_UNROLL
     for (int key = 0; key < kGroupKeys; ++key) {
@@ -66,20 +72,10 @@ struct PairLoops {
       const auto words = __builtin_bit_cast(BitsVec, chunk_of(key));
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const auto query = load_as<BitsVec>(packed + (1 + row) * kLanes + column / 2 * kRows);
-        kAddDots(sums[key * kRows + row], query, words);
+        kAddDots(sums[key][row], load_as<BitsVec>(queries + row * kLanes), words);
       }
     }
-  }
-
-  // Sums the lanes of each of `products`, [key][row], and stores the results as a group's scores.
-  SPLITCORE_INLINE static void store_scores(const Vec* products, const float* packed, bool add,
-                                            float* scores) {
-    SPLITCORE_UNROLL
-    for (int i = 0; i < kGroupKeys * kRows; i += kLanes) {
-      const Vec scaled = sum_each(products + i) * load(packed);
-      store(scores + i, add ? load(scores + i) + scaled : scaled);
-    }
+    queries += kRows * kLanes;
   }
 
   // The bytes that `score` reads, counting those that it reads twice.
@@ -103,13 +99,14 @@ struct PairLoops {
     for (int first = 0; first < keys.count; first += kGroupKeys, scores += kGroupKeys * kRows) {
       const std::byte* rows[kGroupKeys];
       find_rows(keys, first, rows);
-      Sums sums[kGroupKeys * kRows] = {};
+      Sums sums[kGroupKeys][kRows] = {};
+      const float* queries = packed + kLanes;
       const auto add_chunks = [&]<int kChunks>(int64_t first_column)
           __attribute__((always_inline)) {
         SPLITCORE_UNROLL
         for (int i = 0; i < kChunks; ++i) {
           const int64_t column = first_column + i * kChunkColumns;
-          score_chunk<kChunks>(sums, packed, column, i, prefetcher,
+          score_chunk<kChunks>(sums, queries, i, prefetcher,
                                [&](int key) { return read(rows[key], column); });
         }
       };
@@ -122,13 +119,10 @@ struct PairLoops {
         add_chunks.template operator()<1>(column);
       }
       if (column < width) {
-        score_chunk<1>(sums, packed, column, 0, prefetcher,
+        score_chunk<1>(sums, queries, 0, prefetcher,
                        [&](int key) { return read(rows[key], width - kChunkColumns) & is_new; });
       }
-      Vec products[kGroupKeys * kRows];
-      SPLITCORE_UNROLL
-      for (int i = 0; i < kGroupKeys * kRows; ++i) products[i] = to_floats(sums[i]);
-      store_scores(products, packed, add, scores);
+      store_scores<kRows>(sums, load(packed), add, scores);
     }
   }
 

@@ -158,72 +158,130 @@ struct DotAccumulate {
     return any(is_dominant);
   }
 
-  // Computes accumulator = accumulator * state.rescale + weights . values, over the keys
-  // [first, first + count) of the strip. `first` must be a multiple of kKeyMultiple. `weights` is
-  // float32 [count][kRows], and is packed here. The accumulator has PrefillPanel's layout.
-  //
-  // Beside a dominant key, such as an attention sink, 8 bits would round most weights to zero. The
-  // weights whose codes would be below 16 then get a pass of their own, with a finer unit.
+  // A panel's weights over one strip, packed for the product.
   template <int kVectors>
-  static void accumulate(const float* weights, const PackedStrip& values, int first, int count,
-                         const Lookahead& ahead, const PanelSoftmax& state,
-                         float* accumulator) noexcept {
-    constexpr int kRows = kVectors * kLanes;
-    alignas(64) uint32_t words[kMostDepth * kRows];
-    Vec row_units[kVectors];
-    // Packs select(v, weights) in place of each vector of weights.
-    const auto pack = [&](const auto& select) {
+  struct PackedWeights {
+    static constexpr int kRows = kVectors * kLanes;
+
+    // Packs select(v, weights) in place of each vector of `weights`, float32 [count][kRows].
+    template <class Select>
+    SPLITCORE_INLINE void pack(const float* weights, int count, const Select& select) {
       for (int v = 0; v < kVectors; ++v) {
         const auto vector_of = [&](int64_t key) {
           return select(v, load(weights + key * kRows + v * kLanes));
         };
-        row_units[v] =
+        units[v] =
             pack_lanes<WeightFormat>(vector_of, count, depth_for(count), words + v * kLanes, kRows);
       }
-    };
+    }
+
+    alignas(64) uint32_t words[kMostDepth * kRows];  // [depth][kRows]
+    Vec units[kVectors];
+  };
+
+  // Does the work of `accumulate`, once all of the weights have been packed.
+  //
+  // Beside a dominant key, such as an attention sink, 8 bits would round most weights to zero. The
+  // weights whose codes would be below 16 then get a pass of their own, with a finer unit.
+  template <int kVectors>
+  static void add_weights(const float* weights, PackedWeights<kVectors>& packed,
+                          const PackedStrip& values, int first, int count, const Lookahead& ahead,
+                          const PanelSoftmax& state, float* accumulator) noexcept {
     const auto add = [&](const Lookahead& to_prefetch, const float* rescale) {
-      add_products<kVectors>(words, row_units, values, first, count, to_prefetch, rescale,
+      add_products<kVectors>(packed.words, packed.units, values, first, count, to_prefetch, rescale,
                              accumulator);
     };
-
-    pack([](int /*v*/, Vec all) { return all; });
-    if (WeightFormat::kBits > 8 || !has_dominant_key(row_units, state)) {
+    if (WeightFormat::kBits > 8 || !has_dominant_key(packed.units, state)) {
       add(ahead, state.rescale);
       return;
     }
     Vec least_large[kVectors];
-    float ones[kRows];
+    float ones[kVectors * kLanes];
     for (int v = 0; v < kVectors; ++v) {
-      least_large[v] = row_units[v] * 16;
+      least_large[v] = packed.units[v] * 16;
       store(ones + v * kLanes, splat(1));
     }
-    pack([&](int v, Vec all) { return all < least_large[v] ? Vec{} : all; });
+    packed.pack(weights, count, [&](int v, Vec all) { return all < least_large[v] ? Vec{} : all; });
     add(ahead, state.rescale);
-    pack([&](int v, Vec all) { return all < least_large[v] ? all : Vec{}; });
+    packed.pack(weights, count, [&](int v, Vec all) { return all < least_large[v] ? all : Vec{}; });
     add({}, ones);
   }
 
-  // Runs the rounding softmax and then `accumulate`, for bfloat16. The weights are packed straight
-  // from their registers, over scores that have already been read.
+  // Computes accumulator = accumulator * state.rescale + weights . values, over the keys
+  // [first, first + count) of the strip. `first` must be a multiple of kKeyMultiple. `weights` is
+  // float32 [count][kRows], and is packed here. The accumulator has PrefillPanel's layout.
   template <int kVectors>
-  static void weigh_and_accumulate(float* scores, const PackedStrip& values, int first, int count,
-                                   const Lookahead& ahead, PanelSoftmax& state,
-                                   float* accumulator) noexcept {
-    constexpr int kRows = kVectors * kLanes;
-    const auto put = [scores]<int kKeys>(int64_t key, int row, const Vec(&weights)[kKeys])
-        __attribute__((always_inline)) {
-      SPLITCORE_UNROLL
-      for (int i = 0; i < kKeys; i += 2) {
-        store_as(scores + (key + i) * (kRows / 2) + row,
-                 bits_of(weights[i]) >> 16 | bits_of(weights[i + 1]));
-      }
-    };
-    make_weights<kRows, RoundedWeights>(scores, count, state, put);
-    for (int i = (count + 1) / 2 * kRows; i < depth_for(count) * kRows; i += kLanes) {
-      store(scores + i, Vec{});
+  static void accumulate(const float* weights, const PackedStrip& values, int first, int count,
+                         const Lookahead& ahead, const PanelSoftmax& state,
+                         float* accumulator) noexcept {
+    PackedWeights<kVectors> packed;
+    packed.pack(weights, count, [](int /*v*/, Vec all) { return all; });
+    add_weights(weights, packed, values, first, count, ahead, state, accumulator);
+  }
+
+  // Sets the words that follow those of `count` keys to zero, as far as the product reads them.
+  template <int kRows>
+  SPLITCORE_INLINE static void pad_words(int count, void* words) {
+    const int used = (count + kWordKeys - 1) / kWordKeys;
+    for (int i = used * kRows; i < depth_for(count) * kRows; i += kLanes) {
+      store_as(static_cast<uint32_t*>(words) + i, BitsVec{});
     }
+  }
+
+  // Runs the softmax and then `accumulate`. The weights are packed straight from their registers.
+  //
+  // bfloat16 weights go over scores that have already been read.
+  template <int kVectors>
+  static void weigh_and_accumulate(float* scores, const float* maxima, const PackedStrip& values,
+                                   int first, int count, const Lookahead& ahead,
+                                   PanelSoftmax& state, float* accumulator) noexcept
+      requires(!WeightFormat::kHasUnit) {
+    constexpr int kRows = kVectors * kLanes;
+    const StripScores<kRows> strip(scores, count, maxima);
+    for (int row = 0; row < kRows; row += kLanes) {
+      const auto put = [=]<int kKeys>(int64_t key, const Vec(&weights)[kKeys])
+          __attribute__((always_inline)) {
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kKeys; i += 2) {
+          store(scores + (key + i) * (kRows / 2) + row,
+                from_bits(bits_of(weights[i]) >> 16 | bits_of(weights[i + 1])));
+        }
+      };
+      strip.template weigh<RoundedWeights>(row, state, put);
+    }
+    pad_words<kRows>(count, scores);
     add_products<kVectors>(reinterpret_cast<const uint32_t*>(scores), nullptr, values, first, count,
                            ahead, state.rescale, accumulator);
+  }
+
+  // Integer weights need a unit, which follows from each row's greatest score. They are also kept
+  // as floats, in case `add_weights` must pack them again.
+  template <int kVectors>
+  static void weigh_and_accumulate(float* scores, const float* maxima, const PackedStrip& values,
+                                   int first, int count, const Lookahead& ahead,
+                                   PanelSoftmax& state,
+                                   float* accumulator) noexcept requires WeightFormat::kHasUnit {
+    constexpr int kRows = kVectors * kLanes;
+    const StripScores<kRows> strip(scores, count, maxima);
+    PackedWeights<kVectors> packed;
+    for (int row = 0; row < kRows; row += kLanes) {
+      const Vec top = strip.maxima(row);
+      const Vec top_weight = ExactWeights(maximum(top, load(state.max + row))).rescale_from(top);
+      packed.units[row / kLanes] = WeightFormat::unit_for(top_weight);
+      const Vec inverse_unit = 1 / packed.units[row / kLanes];
+      const auto put = [&]<int kKeys>(int64_t key, const Vec(&weights)[kKeys])
+          __attribute__((always_inline)) {
+        strip.replace(key, row, weights);
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kKeys; i += kWordKeys) {
+          store_as(packed.words + (key + i) * (kRows / kWordKeys) + row,
+                   pack_across<WeightFormat>(inverse_unit, [&](int j) { return weights[i + j]; }));
+        }
+      };
+      strip.template weigh<ExactWeights>(row, state, put);
+    }
+    pad_words<kRows>(count, packed.words);
+    add_weights(scores, packed, values, first, count, ahead, state, accumulator);
   }
 };
 

@@ -16,13 +16,10 @@ constexpr DotKernels make_dot_kernels() {
   using Accumulate = DotAccumulate<AccumulateProduct>;
   constexpr bool kIsBFloat16 = !Accumulate::ValueFormat::kHasUnit;
   const auto panel = []<int kVectors> {
-    DotKernels::Panel kernels{Scores::template pack_queries<kVectors * kLanes>,
-                              Scores::template score<kVectors>,
-                              Accumulate::template accumulate<kVectors>, nullptr};
-    if constexpr (kIsBFloat16) {
-      kernels.weigh_and_accumulate = Accumulate::template weigh_and_accumulate<kVectors>;
-    }
-    return kernels;
+    return DotKernels::Panel{Scores::template pack_queries<kVectors * kLanes>,
+                             Scores::template score<kVectors>,
+                             Accumulate::template accumulate<kVectors>,
+                             Accumulate::template weigh_and_accumulate<kVectors>};
   };
   DotKernels kernels{.key_multiple = Accumulate::kKeyMultiple,
                      .reads_stored_keys = kIsBFloat16 && ScoreProduct::kTakesAnyRows,

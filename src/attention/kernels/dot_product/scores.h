@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/kernels/dot_product/product.h"
+#include "attention/kernels/score_layout.h"
 #include "attention/kernels/split_scale.h"
 #include "core/stated_limits.h"
 #include "rows/kernels/elements.h"
@@ -143,20 +144,24 @@ struct DotScores {
   // may write scores up to the next multiple of kLanes keys.
   template <int kVectors>
   static void score(const float* packed, const float* exact, const PackedStrip& keys, int first,
-                    int count, const Lookahead& ahead, float* scores) noexcept {
+                    int count, const Lookahead& ahead, float* scores, float* maxima) noexcept {
     constexpr int kRows = kVectors * kLanes;
     Vec of_mean[kVectors] = {};
     if constexpr (KeyFormat::kHasUnit) multiply_by_mean(exact, keys, of_mean);
     const float* const key_units = keys.units + first;
+    RowMaxima<kVectors> greatest;
     Product::template multiply<kVectors>(
         WordRows{rows_of(keys).slice(first, count)},
         reinterpret_cast<const uint32_t*>(packed + kRows),
         ahead, [&](int64_t key, int v, Vec sums) __attribute__((always_inline)) {
           const Vec scaled = sums * load(packed + v * kLanes);
-          store(scores + key * kRows + v * kLanes,
-                KeyFormat::kHasUnit ? multiply_add(scaled, splat(key_units[key]), of_mean[v])
-                                    : scaled);
+          const Vec score = KeyFormat::kHasUnit
+                                ? multiply_add(scaled, splat(key_units[key]), of_mean[v])
+                                : scaled;
+          store(scores + key * kRows + v * kLanes, score);
+          greatest.note(v, score);
         });
+    greatest.store_unless_null(maxima);
   }
 };
 
