@@ -35,6 +35,11 @@ TEST_P(AttentionOnEachIsa, Int8PrefillIsNearFloat64) {
   check_random_calls(Products::kInt8, active_set().attention->int8 != nullptr ? 40 : 3);
 }
 
+TEST_P(AttentionOnEachIsa, DecodeFromSmallFloatsMatchesFloat64) {
+  check_random_calls(Products::kSmallFloats,
+                     active_set().attention->tabled_decode != nullptr ? 120 : 30);
+}
+
 INSTANTIATE_TEST_SUITE_P(Sets, AttentionOnEachIsa, test::OnEachSet::all(), test::OnEachSet::name);
 
 // Runs the tasks backwards, each on a thread of its own, one at a time.

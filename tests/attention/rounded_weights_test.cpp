@@ -8,6 +8,7 @@
 #include <limits>
 #include <vector>
 
+#include "ascend/attention.h"
 #include "support/each_set.h"
 #include "support/random.h"
 #include "support/tensor.h"
@@ -205,6 +206,26 @@ TEST_P(Int8OnEachIsa, SmallWeightsBesideAttentionSinksAreKept) {
       for (const float mean : out.all<float>()) ASSERT_NEAR(mean, expected, expected / 100);
     }
   }
+}
+
+// The scores are the bias, and V is 1. Ascend's rounding turns the first key's weight of 1 into 4,
+// and the others' weights of exp(-3) into 0.
+TEST_P(Int8OnEachIsa, AscendsRoundingOfTheWeightsStillApplies) {
+  constexpr int64_t kRows = 96;
+  constexpr int64_t kKeys = 64;
+  Tensor q(DType::kFloat32, {1, 1, kRows, 16});
+  Tensor k(DType::kFloat32, {1, 1, kKeys, 16});
+  Tensor v(DType::kFloat32, {1, 1, kKeys, 1});
+  Tensor bias(DType::kFloat32, {1, 1, 1, kKeys});
+  Tensor out(DType::kFloat32, {1, 1, kRows, 1});
+  Tensor row_max(DType::kFloat32, {1, 1, kRows});
+  std::ranges::fill(v.all<float>(), 1.0F);
+  std::ranges::fill(bias.all<float>().subspan(1), -3.0F);
+  ascend::attention({q.view(), k.view(), v.view()}, {out.view()},
+                    {.scoring = {.bias = bias.view(), .compute = Compute::kInt8}},
+                    {.row_max = row_max.view(), .weight_scale = 4});
+  const double expected = 4 / (1 + (kKeys - 1) * std::exp(-3.0));
+  for (const float mean : out.all<float>()) ASSERT_NEAR(mean, expected, expected / 100);
 }
 
 INSTANTIATE_TEST_SUITE_P(Sets, Int8OnEachIsa, test::OnEachSet::all(), test::OnEachSet::name);

@@ -31,7 +31,8 @@ struct Stored {
 };
 
 // The kernels for the two matrix products that a random call's options are chosen to exercise.
-enum class Products { kFloat32, kBFloat16, kInt8, kTensorCores };
+// kSmallFloats is decode from 8-bit and 4-bit floats, by table look-ups or by MX blocks of tokens.
+enum class Products { kFloat32, kBFloat16, kInt8, kTensorCores, kSmallFloats };
 
 class RandomCall {
  public:
@@ -56,6 +57,8 @@ class RandomCall {
       problem_.q_heads = problem_.kv_heads * random_.between(1, 3);
       problem_.head_dim = random_.pick<int64_t>({64, 128, 256, 576});
       problem_.v_dim = std::min<int64_t>(problem_.head_dim, 512);
+    } else if (products == Products::kSmallFloats) {
+      choose_small_floats();
     } else if (products != Products::kFloat32) {
       problem_.kv_heads = 1;
       problem_.q_heads = random_.between(1, 3);
@@ -110,6 +113,19 @@ class RandomCall {
   }
 
  private:
+  // The table look-ups need widths that are multiples of 64, and for K also bfloat16 queries.
+  void choose_small_floats() {
+    problem_.dtype = random_.one_in(4) ? DType::kFloat16 : DType::kBFloat16;
+    problem_.kv_format = random_.pick({Format::kFp8E4M3, Format::kFp8E5M2, Format::kMxFp8,
+                                       Format::kMxFp8, Format::kMxFp4, Format::kMxFp4});
+    problem_.kv_heads = random_.between(1, 2);
+    problem_.q_heads = problem_.kv_heads * random_.between(1, 4);
+    problem_.head_dim = random_.pick<int64_t>({64, 64, 192, 72});
+    problem_.v_dim = random_.pick<int64_t>({64, 64, 128, 40});
+    for (int64_t& queries : problem_.q_lens) queries = random_.between(1, 3);
+    for (int64_t& keys : problem_.kv_lens) keys = random_.between(1, 150);
+  }
+
   void run(const Plan& plan, Tensor& out, Tensor& lse, Machine& machine) {
     std::vector<std::byte> workspace(plan.workspace_bytes(), std::byte{0xFF});
     machine.make_accessible(workspace);
@@ -170,7 +186,11 @@ class RandomCall {
     int64_t outer = batch;
     slots_ = std::ranges::max(problem_.kv_lens);
     if (random_.one_in(3)) {
-      const int64_t capacity = std::exchange(slots_, random_.pick<int64_t>({1, 5, 16}));
+      // MX blocks along the tokens are staged if a page has fewer than 16 slots.
+      const int64_t page_slots = products_ == Products::kSmallFloats
+                                     ? random_.pick<int64_t>({16, 17, 48})
+                                     : random_.pick<int64_t>({1, 5, 16});
+      const int64_t capacity = std::exchange(slots_, page_slots);
       pages_each_ = capacity / slots_ + 1;
       outer = batch * pages_each_;
       Tensor& table = make(DType::kInt64, {batch, pages_each_});
