@@ -139,3 +139,12 @@ def test_large_values_do_not_overflow_on_the_way(format, axis):
     q, k, _ = decode_call(format, axis)
     v = sc.quantize(np.full((1, 1, 100, 64), 2.0**127, np.float32), format, block_axis=axis)
     np.testing.assert_allclose(attend(q, k, v), 2.0**127, rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", MX_FORMATS)
+def test_a_visible_nan_scale_of_v_shows_even_where_its_codes_are_zero(format):
+    """`quantize` gives zeros to a 4-bit block that holds a NaN, because it has no code for one."""
+    q, k, v = decode_call(format)
+    v.data.view(np.uint8)[:, :, 32:64] = 0
+    v.scale.view(np.uint8)[:, :, 1, 3] = NAN_SCALE
+    np.testing.assert_array_equal(np.isnan(attend(q, k, v))[0, :, 0], [np.arange(64) == 3] * 2)
