@@ -148,3 +148,11 @@ def test_a_visible_nan_scale_of_v_shows_even_where_its_codes_are_zero(format):
     v.data.view(np.uint8)[:, :, 32:64] = 0
     v.scale.view(np.uint8)[:, :, 1, 3] = NAN_SCALE
     np.testing.assert_array_equal(np.isnan(attend(q, k, v))[0, :, 0], [np.arange(64) == 3] * 2)
+
+
+@pytest.mark.parametrize("format", MX_FORMATS)
+def test_scales_that_are_broadcast_over_the_token_blocks_change_no_bit(format):
+    q, k, v = decode_call(format)
+    scale = np.broadcast_to(v.scale[:, :, :1], v.scale.shape)
+    view = sc.Quantized(v.data, scale, format=format, block_axis="tokens")
+    assert_same_bits(attend(q, k, view), attend(q, k, remade(view, np.copy)))
