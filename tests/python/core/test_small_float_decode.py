@@ -156,3 +156,10 @@ def test_scales_that_are_broadcast_over_the_token_blocks_change_no_bit(format):
     scale = np.broadcast_to(v.scale[:, :, :1], v.scale.shape)
     view = sc.Quantized(v.data, scale, format=format, block_axis="tokens")
     assert_same_bits(attend(q, k, view), attend(q, k, remade(view, np.copy)))
+
+
+@pytest.mark.parametrize(("format", "axis"), MX_KINDS)
+def test_tiny_queries_do_not_make_large_finite_scores_overflow(format, axis):
+    q, k, v = qkv(1, 70, 64, kv_heads=1)
+    k, v = quantized(k * 1e37, format, axis), quantized(v, format, axis)
+    check_closely((q * 1e-20).astype(BFLOAT16), k, v, scale=1000)
