@@ -80,11 +80,20 @@ template <class Elements>
 void widen_rows(const RowList& list, int64_t stride, float* staged, int pitch) noexcept {
   const RowList rows = list;  // A local copy, which no store can alias.
   const int width = rows.width;
-  // A row's last, incomplete vector can be loaded whole if the next row directly follows in memory,
-  // and is wide enough that the load ends inside it.
-  const bool may_run_on = width % kLanes != 0 && 2 * width >= kLanes && Elements::kBits >= 8 &&
-                          stride == kDenseStride<Elements>;
-  for (int row = 0; row < rows.count; ++row, staged += pitch) {
+  // A row's last, incomplete vector can be loaded whole if the load ends inside rows that directly
+  // follow it in memory. That is soon checked for evenly spaced rows.
+  const bool is_dense = Elements::kBits >= 8 && stride == kDenseStride<Elements>;
+  int row = 0;
+  if (is_dense && 0 < width && width < kLanes && rows.offsets_bytes == nullptr &&
+      rows.stride_bytes == bytes_before<Elements>(width)) {
+    const int end = rows.count - (kLanes - 1) / width;
+    for (; row < end; ++row, staged += pitch) {
+      store(staged, lane_indices() < width ? Elements::read(rows.base + row * rows.stride_bytes) : Vec{});
+    }
+  }
+  // Otherwise only the next row is looked at.
+  const bool may_run_on = is_dense && width % kLanes != 0 && 2 * width >= kLanes;
+  for (; row < rows.count; ++row, staged += pitch) {
     const std::byte* const from = rows.row(row);
     if (may_run_on && row + 1 < rows.count &&
         rows.row(row + 1) == from + bytes_before<Elements>(width)) {
