@@ -81,8 +81,12 @@ void RowReader::read_values(int64_t head, float* staged, int pitch) {
   }
 
   // Neighbouring rows mostly have the same factors, which are converted once for each run of them.
+  const auto have_same_factors = [this](int64_t row, int64_t other) {
+    return scales_.rows.row(row) == scales_.rows.row(other) &&
+           (!source_->offset || offsets_.rows.row(row) == offsets_.rows.row(other));
+  };
   for (int64_t first = 0, end = 0; first < rows_.count; first = end) {
-    end = end_of_same_factors(first);
+    while (end < rows_.count && have_same_factors(first, end)) ++end;
     convert_column_factors(*scale, scales_, head, first);
     if (offset) convert_column_factors(*offset, offsets_, head, first);
     dequantize(stored(head).slice(first, end - first), data.element_stride_bytes, scaling,
@@ -98,16 +102,6 @@ float* RowReader::read_scales(int64_t head) {
 float* RowReader::read_column_scales(int64_t head, int64_t row) {
   convert_column_factors(*source_->scale, scales_, head, row);
   return scales_.values;
-}
-
-int64_t RowReader::end_of_same_factors(int64_t first) const {
-  const auto end_in = [first](const RowList& factors, int64_t limit) {
-    int64_t end = first + 1;
-    while (end < limit && factors.row(end) == factors.row(first)) ++end;
-    return end;
-  };
-  const int64_t end = end_in(scales_.rows, rows_.count);
-  return source_->offset ? end_in(offsets_.rows, end) : end;
 }
 
 void RowReader::convert_block_factors(const RowArray& array, const Factors& factors,

@@ -52,8 +52,6 @@ class RowReader {
   float* read_scales(int64_t head);
   // Returns one row's scales as float32, one for each column, with zeros up to a whole vector.
   float* read_column_scales(int64_t head, int64_t row);
-  // The end of the run of rows, from `first` on, that have the very same scales and offsets.
-  int64_t end_of_same_factors(int64_t first) const;
 
  private:
   // The scales or the offsets of the located rows.

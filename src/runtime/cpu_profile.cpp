@@ -11,7 +11,7 @@ constexpr CpuProfile kZen3Avx2{
     .name = "Zen 3, AVX2",
     .blocks = {.evidence = Evidence::kMeasured,
                .most_decode_rows = 16,
-               .most_bfloat16_decode_rows = 16,
+               .most_unstaged_decode_rows = 16,
                .prefills_from_stored_values = false,
                .least_int8_panels = 2,
                .row_block_of_l2 = 5.0 / 8,
@@ -44,7 +44,7 @@ constexpr CpuProfile kZen3Avx2{
 constexpr CpuProfile kZen5Avx512 = [] {
   CpuProfile profile = kZen3Avx2;
   profile.name = "Zen 5, AVX-512";
-  profile.blocks.most_bfloat16_decode_rows = 12;
+  profile.blocks.most_unstaged_decode_rows = 12;
   profile.blocks.prefills_from_stored_values = true;
   profile.blocks.decode_strip.usual_of_l1 = 3;
   profile.blocks.decode_strip.most_few_rows = 4;
@@ -92,7 +92,7 @@ constexpr CpuProfile estimate(const char* name, int most_decode_rows, double ari
   CpuProfile profile = kZen3Avx2;
   profile.name = name;
   profile.blocks.most_decode_rows = most_decode_rows;
-  profile.blocks.most_bfloat16_decode_rows = most_decode_rows * 3 / 4;
+  profile.blocks.most_unstaged_decode_rows = most_decode_rows * 3 / 4;
   CostTerms& costs = profile.costs;
   for (double* term : {&costs.prefill_multiply_add, &costs.prefill_score,
                        &costs.decode_multiply_add, &costs.decode_score, &costs.masked_score}) {

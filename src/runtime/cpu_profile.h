@@ -21,7 +21,7 @@ struct DecodeStripSizes {
   // bits.
   int most_few_rows;
   double few_rows_of_l1;
-  // Such a strip shrinks further to fit in a small page, but not below this.
+  // Those heads take strips of this size if a page of their cache is no longer than that.
   double small_page_of_l1;
 };
 
@@ -29,8 +29,9 @@ struct BlockSizes {
   Evidence evidence;
   // A sequence with at most this many rows for each KV head runs on the decode kernels.
   int most_decode_rows;
-  // A lower limit for when the prefill kernels would use the bfloat16 dot products.
-  int most_bfloat16_decode_rows;
+  // A lower limit for when the prefill kernels need not stage K and V as float32, because they use
+  // the bfloat16 dot products or read both where they are stored.
+  int most_unstaged_decode_rows;
   // Whether the float32 prefill kernels read contiguous V where it is stored. Its rows may then
   // share a few sets of L1, which costs less than a copy only if L2 is fast.
   bool prefills_from_stored_values;

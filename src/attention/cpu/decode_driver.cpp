@@ -1,7 +1,6 @@
 #include "attention/cpu/decode_driver.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace splitcore {
 namespace {
@@ -60,9 +59,12 @@ void DecodeDriver::set_sources(const KvRows& source) {
 // ahead of the arithmetic, so that it is still in the cache when it is needed.
 void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   const int64_t heads = current.heads.size();
+  // Each panel calls score and accumulate once for each strip, or for each block of MX tokens.
+  const bool by_block = keys_.driver_scales == DriverScales::kOfTokenBlocks ||
+                        values_.driver_scales == DriverScales::kOfTokenBlocks;
   const auto calls_for = [&](const DecodeReading& reading) {
-    const bool by_block = reading.driver_scales == DriverScales::kOfTokenBlocks;
-    return ceil_div(current.slots.count, by_block ? std::min(strip_keys_, kMxBlock) : strip_keys_);
+    const bool is_cut = reading.driver_scales == DriverScales::kOfTokenBlocks;
+    return ceil_div(current.slots.count, is_cut ? std::min(strip_keys_, kMxBlock) : strip_keys_);
   };
   const int64_t calls =
       (calls_for(keys_) + calls_for(values_)) * heads * std::ssize(scratch_.panels.of_head(0));
@@ -77,7 +79,7 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   } else {
     list.fill({current.after_heads(1), next.first_heads(1)});
   }
-  list.divide(calls, settings.chunks_between_kernels);
+  list.divide(calls, by_block ? 0 : settings.chunks_between_kernels);
 }
 
 // Returns the panel's packed queries. K's column scales are converted only if they are needed to
@@ -116,10 +118,10 @@ inline void DecodeDriver::add_extra_products(Panel& panel, Range keys) {
 }
 
 // Adds the weights times V to the panel's accumulator.
-inline void DecodeDriver::add_values(Panel& panel, Range keys) {
+inline void DecodeDriver::add_values(Panel& panel, Range keys, bool cleans_values) {
   const DecodeProducts& products = values_.products[panel.size];
   if (values_.driver_scales == DriverScales::kOfTokenBlocks) {
-    token_blocks_.accumulate(products, panel, scratch_.scores, scratch_.values, keys,
+    token_blocks_.accumulate(products, panel, scratch_.scores, scratch_.values, keys, cleans_values,
                              scratch_.prefetch);
     return;
   }
@@ -146,7 +148,7 @@ void DecodeDriver::attend_panel(Panel& panel, Pass& pass) {
   scratch_.finish_scores(run_, panel, keys, visibility);
   scratch_.scores_to_weights(run_, panel, keys, /*maxima=*/nullptr, run_.rounds_weights, pass);
   prefetch.prefetch_now();
-  add_values(panel, keys);
+  add_values(panel, keys, Pass::kCleansValues);
   prefetch.prefetch_now();
 }
 
@@ -162,17 +164,12 @@ void DecodeDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   }
 }
 
-// Turns the accumulators' sums of V's codes into sums of its values. In a repair pass, a column
-// whose scale is not finite is scaled by zero, because `NonFiniteValues` adds its values
-// afterwards.
+// Turns the accumulators' sums of V's codes into sums of its values.
 void DecodeDriver::apply_column_scales(bool cleans_values) {
   for (int head = 0; head < block_.heads; ++head) {
     scratch_.values.select_head(block_.first_head + head);
     const std::span<float> scales = scratch_.values.column_scales();
-    if (cleans_values) {
-      std::ranges::replace_if(
-          scales, [](float scale) { return !std::isfinite(scale); }, 0.0F);
-    }
+    if (cleans_values) clean_scales(scales);
     for (const Panel& panel : scratch_.panels.of_head(head)) {
       panel.kernels->scale_columns(scales.data(), scratch_.values.width(), panel.accumulator);
     }

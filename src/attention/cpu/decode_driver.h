@@ -29,7 +29,7 @@ class DecodeDriver final : public Driver {
   void attend_panel(Panel& panel, Pass& pass);
   void score(Panel& panel, Range keys);
   void add_extra_products(Panel& panel, Range keys);
-  void add_values(Panel& panel, Range keys);
+  void add_values(Panel& panel, Range keys, bool cleans_values);
   const float* packed_queries(Panel& panel);
   void apply_column_scales(bool cleans_values);
 

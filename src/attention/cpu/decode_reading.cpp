@@ -30,7 +30,7 @@ bool has_few_panels(const RowBlock& block) {
 
 // True if the driver may take MX blocks along the tokens one at a time. They restart in each page,
 // so small pages make them too short for that, and a batch-invariant call always stages.
-bool takes_token_blocks(const RunContext& run, const StoredRows& rows) {
+bool has_long_token_blocks(const RunContext& run, const StoredRows& rows) {
   return rows.mx_axis == BlockAxis::kTokens && !run.batch_invariant &&
          (!run.call.pages || run.call.pages->page_slots >= kMxBlock / 2);
 }
@@ -102,7 +102,7 @@ DecodeReading choose_decode_reading(const RunContext& run, const RowBlock& block
   }
   const bool is_tabled = products == products_for(run.kernels.tabled_decode, rows);
   if (!has_few_panels(block) && !is_tabled) return {{}, for_staged};
-  if (!is_extra && takes_token_blocks(run, rows) && products->scale_queries != nullptr) {
+  if (!is_extra && has_long_token_blocks(run, rows) && products->takes_token_blocks()) {
     return {{.as_stored = true}, products, DriverScales::kOfTokenBlocks};
   }
   if (rows.mx_axis == BlockAxis::kDim && rows.data.width % kMxBlock == 0) {

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 
 #include "attention/geometry/softmax_state.h"
 
 namespace splitcore {
+
+void clean_scales(std::span<float> scales) {
+  std::ranges::replace_if(
+      scales, [](float scale) { return !std::isfinite(scale); }, 0.0F);
+}
 
 NonFiniteValues::NonFiniteValues(Arena& arena, const Tiling& tiling)
     : kernels_(tiling.kernels().vectors), width_(tiling.padded(tiling.shape.v_width)) {
@@ -38,7 +42,7 @@ void NonFiniteValues::extract(OperandStrip& values) {
       const float value = of_key.empty() ? row[column] : row[column] * of_key[block];
       extracted[column] = is_finite(value) ? 0 : value;
     }
-    std::ranges::replace_if(of_key, std::not_fn(is_finite), 0.0F);
+    clean_scales(of_key);
     keys_[count_++] = key;
   }
   // This loop comes last, because `zero_element` may reuse the buffer of the staged rows.

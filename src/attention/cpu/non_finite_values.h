@@ -5,6 +5,10 @@
 
 namespace splitcore {
 
+// Prepares scales of V for a repair pass. One that is not finite becomes zero, because
+// `NonFiniteValues` adds the values that it scales afterwards.
+void clean_scales(std::span<float> scales);
+
 // Keeps NaN and infinity in V out of the rows that do not see them.
 //
 // A hidden key has weight 0, but 0 times NaN or infinity is NaN. So in a repair pass, this class

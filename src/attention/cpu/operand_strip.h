@@ -40,6 +40,7 @@ class OperandStrip {
   void set_source(const StoredRows& source, Reading reading);
   void locate(const KvSpan& strip) {
     keys_ = strip.keys();
+    slots_ = strip.slots;
     reader_.locate(*source_, strip.slots);
   }
   void select_head(int64_t head) {
@@ -76,14 +77,15 @@ class OperandStrip {
 
   // One scale for each column, if the head's keys all have the same. The caller may change them.
   std::span<float> column_scales() { return column_scales(keys_.begin); }
-  // The same for one of the strip's keys.
+  // The same for one of the strip's keys, whatever the others have.
   std::span<float> column_scales(int64_t key) {
     return {reader_.read_column_scales(head_, key - keys_.begin), static_cast<size_t>(width_)};
   }
-  // The first of these keys, and those that follow it with the very same scales.
+  // The first of these keys, and those after it that lie in the same MX block along the tokens.
   Range first_block(Range keys) const {
-    return intersect(
-        keys, {keys.begin, keys_.begin + reader_.end_of_same_factors(keys.begin - keys_.begin)});
+    const SlotRun run = slots_.after(static_cast<int>(keys.begin - keys_.begin)).front();
+    const int64_t count = std::min<int64_t>(run.count, kMxBlock - run.first_slot % kMxBlock);
+    return intersect(keys, {keys.begin, keys.begin + count});
   }
 
   // The encoding of the rows that `view` returns.
@@ -120,6 +122,7 @@ class OperandStrip {
   int pitch_ = 0;
 
   Range keys_;
+  SlotRuns slots_;
   int64_t head_ = 0;
   float* scales_ = nullptr;
   Copy copy_ = Copy::kNone;

@@ -44,14 +44,15 @@ class PrefetchList {
   }
 
  private:
-  // The list has room for 1 MiB, the largest L2 that a `Tiling` counts on. Rows that do not fit in
-  // the list are not prefetched.
-  static constexpr int64_t kCapacity = (1 << 20) / kPrefetchChunkBytes;
+  // The list has room for the keys of one lookup, with their scales and partly used lines. Rows
+  // that do not fit in the list are not prefetched.
+  static constexpr int64_t kCapacity = 2 * Tiling::kMostLookupBytes / kPrefetchChunkBytes;
 
   // The entry whose turn is `turn`, when the list's halves take turns.
   const int64_t* at(uint64_t turn) const { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; }
 
   void add_operand(const StoredRows& rows, const KvSpan& span);
+  // An array of MX scales along the tokens has one row for every 2^5 slots.
   void add_array(const RowArray& array, const KvSpan& span, int log2_slots_per_row = 0);
   // Adds `rows` stretches of `bytes` each, which lie `stride` bytes apart.
   void add_rows(const std::byte* first, int64_t bytes, int64_t rows, int64_t stride);

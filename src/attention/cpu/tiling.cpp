@@ -13,8 +13,6 @@ constexpr int kMaxBlockHeads = 32;
 constexpr int kSparePartialBytes = 384 << 10;
 // Any strip may have to be staged as float32, so this bounds the scratch memory of the strips.
 constexpr int kMostStagedStripBytes = 256 << 10;
-// The keys of one lookup must fit in a `PrefetchList`, with their scales and any partial lines.
-constexpr int kMostLookupBytes = 512 << 10;
 
 // The elements of one key's K and V, and their bytes as float32 and as stored, without any scales.
 struct KeySize {
@@ -53,6 +51,13 @@ int rows_that_fit_scratch(int query_floats, int v_width) {
 bool takes_bfloat16_dots(const Tiling& tiling) {
   return tiling.kernels().bfloat16 != nullptr && tiling.shape.dtype == DType::kBFloat16 &&
          !tiling.shape.kv_format;
+}
+
+// True if the prefill kernels can take the shape's K and V without staging them as float32.
+bool prefills_unstaged(const Tiling& tiling) {
+  const bool is_float32 = tiling.shape.dtype == DType::kFloat32 && !tiling.shape.kv_format;
+  return takes_bfloat16_dots(tiling) ||
+         (is_float32 && tiling.profile->blocks.prefills_from_stored_values);
 }
 
 }  // namespace
@@ -95,8 +100,8 @@ MachineModel Tiling::machine_model(int workers) const {
   const int multiply_adds = takes_bfloat16_dots(*this) ? key.elements / 2 : key.elements;
   return {
       .workers = workers,
-      .decode_rows = takes_bfloat16_dots(*this) ? profile->blocks.most_bfloat16_decode_rows
-                                                : profile->blocks.most_decode_rows,
+      .decode_rows = prefills_unstaged(*this) ? profile->blocks.most_unstaged_decode_rows
+                                              : profile->blocks.most_decode_rows,
       .panel_rows = panel_rows,
       .block_rows = block_rows,
       .block_heads = block_heads,

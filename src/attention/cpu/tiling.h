@@ -17,6 +17,8 @@ struct Tiling {
   // The most strips in a segment, whose results are summed in float32. The rounding error is worst
   // when all terms are equal, and is then a few millionths of the sum.
   static constexpr int kSegmentStrips = 256;
+  // The most bytes of K and V that the decode driver looks up at once, unless one tile has more.
+  static constexpr int kMostLookupBytes = 512 << 10;
 
   Tiling(const InstructionSet& set, const HeadShape& shape,
          const CacheSizes& caches = cache_sizes())

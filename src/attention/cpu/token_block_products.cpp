@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/cpu/non_finite_values.h"
+
 namespace splitcore {
 
 TokenBlockProducts::TokenBlockProducts(Arena& arena, const Tiling& tiling)
@@ -32,18 +34,18 @@ void TokenBlockProducts::score(const RunContext& run, const DecodeProducts& prod
   }
 }
 
-// The kernels that have `scale_queries` leave the weights as they are, so one block's call does not
-// spoil the next block's weights.
 void TokenBlockProducts::accumulate(const DecodeProducts& products, const Panel& panel,
                                     float* weights, OperandStrip& strip, Range keys,
-                                    PrefetchList& prefetch) {
+                                    bool cleans_values, PrefetchList& prefetch) {
   const int rows = panel.kernels->rows;
   for (const PanelSoftmax* state = &panel.softmax; !keys.empty(); state = &kNoRescaling) {
     const Range block = strip.first_block(keys);
     std::fill_n(sums_, rows * padded_width_, 0.0F);
     products.accumulate(weights, {strip.view(block).rows}, prefetch.take(), kNoRescaling, sums_);
-    panel.kernels->add_scaled_columns(sums_, strip.column_scales(block.begin).data(), strip.width(),
-                                      state->rescale, panel.accumulator);
+    const std::span<float> scales = strip.column_scales(block.begin);
+    if (cleans_values) clean_scales(scales);
+    panel.kernels->add_scaled_columns(sums_, scales.data(), strip.width(), state->rescale,
+                                      panel.accumulator);
     weights += block.size() * rows;
     keys.begin = block.end;
   }

@@ -19,8 +19,9 @@ class TokenBlockProducts {
              Panel& panel, OperandStrip& strip, Range keys, PrefetchList& prefetch, float* scores);
 
   // Rescales the panel's accumulator, and adds `weights` times these keys' values to it.
+  // `cleans_values` is true in a repair pass.
   void accumulate(const DecodeProducts& products, const Panel& panel, float* weights,
-                  OperandStrip& strip, Range keys, PrefetchList& prefetch);
+                  OperandStrip& strip, Range keys, bool cleans_values, PrefetchList& prefetch);
 
  private:
   int padded_width_;  // Of V.

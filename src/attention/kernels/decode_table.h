@@ -30,6 +30,10 @@ struct DecodeProducts {
   // is a power of two. Returns false if a product is not finite.
   bool (*scale_queries)(const float* packed, const float* factors, int width,
                         float* scaled) = nullptr;
+
+  // True if these products can take a strip in pieces, as MX blocks along the tokens need. Their
+  // `accumulate` then writes no weight, so it does not spoil those of the next piece.
+  [[gnu::always_inline]] bool takes_token_blocks() const { return scale_queries != nullptr; }
 };
 
 // The products in one kind of arithmetic. An encoding that it does not take has null entries.

@@ -105,8 +105,8 @@ struct PanelKernels {
   // Multiplies each column of the accumulator by its factor. `factors` is padded to a whole vector.
   // Only decode panels have this.
   void (*scale_columns)(const float* factors, int width, float* accumulator);
-  // accumulator = accumulator * rescale + sums * factors, with a factor for each column. A sum of 0
-  // adds nothing, whatever its factor. Only decode panels have this.
+  // accumulator = accumulator * rescale + sums * factors, with a factor for each column. Only
+  // decode panels have this.
   void (*add_scaled_columns)(const float* sums, const float* factors, int width,
                              const float* rescale, float* accumulator);
   // Copies the accumulator to `staged`, as [rows][pitch].

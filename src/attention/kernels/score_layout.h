@@ -29,6 +29,9 @@ struct ScoreLayout {
   SPLITCORE_INLINE static Vec total(Vec value) {
     return across_keys(value, [](Vec a, Vec b) { return a + b; });
   }
+  SPLITCORE_INLINE static Vec greatest(Vec value) {
+    return across_keys(value, [](Vec a, Vec b) { return maximum(a, b); });
+  }
 };
 
 // The greatest scores of a prefill panel's rows, which a score kernel notes while the scores are

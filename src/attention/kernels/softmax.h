@@ -185,7 +185,7 @@ class StripScores {
     }
     SPLITCORE_UNROLL
     for (int i = 1; i < kGroups; ++i) tops[0] = maximum(tops[i], tops[0]);
-    return Layout::across_keys(tops[0], [](Vec a, Vec b) { return maximum(a, b); });
+    return Layout::greatest(tops[0]);
   }
 
   float* scores_;

@@ -53,9 +53,11 @@ struct FloatProducts {
 
   static constexpr PackQueries pack_queries = pack_float_queries<kRows, typename Chunks::Order>;
 
+  // Only MX codes need this. Their chunks are in order.
   static bool scale_queries(
       const float* packed, const float* factors, int width,
-      float* scaled) noexcept requires std::is_same_v<typename Chunks::Order, InOrder> {
+      float* scaled) noexcept requires std::is_same_v<Elements, Float8E4M3Elements> &&
+      (!kBlockScaled) {
     for (int column = 0; column < width; column += kLanes) {
       const Vec of_columns = load(factors + moved_back(column, width));
       SPLITCORE_UNROLL

@@ -21,7 +21,7 @@ SPLITCORE_INLINE Vec int16_unit(const float* values, int count) {
     top = maximum(magnitude(load(values + i)), top);
     zero_or_nan += load(values + i) * 0;
   }
-  top = ScoreLayout<kRows>::across_keys(top, [](Vec a, Vec b) { return maximum(a, b); });
+  top = ScoreLayout<kRows>::greatest(top);
   return maximum(top * (1.0F / 32767), splat(__FLT_MIN__)) + ScoreLayout<kRows>::total(zero_or_nan);
 }
 

@@ -49,7 +49,7 @@ void add_scaled_columns(const float* sums, const float* factors, int width, cons
     const Vec of_columns = load(factors + moved_back(column, width));
     SPLITCORE_UNROLL
     for (int row = 0; row < kRows; ++row, sums += kLanes, accumulator += kLanes) {
-      const Vec scaled = load(sums) == 0 ? Vec{} : load(sums) * of_columns;
+      const Vec scaled = load(sums) * of_columns;
       store(accumulator, multiply_add(load(accumulator), splat(rescale[row]), scaled));
     }
   }

@@ -81,7 +81,8 @@ struct TabledFloat8 {
 using TabledE4M3 = TabledFloat8<bfloat16_of_e4m3>;
 using TabledE5M2 = TabledFloat8<bfloat16_of_e5m2>;
 
-// The table is there twice, so that the bit after a code does not matter.
+// The look-up reads five bits of an index, and a code has four. So the table holds the 16 values
+// twice.
 struct TabledE2M1 {
   static constexpr int kBits = 4;
 
@@ -102,8 +103,9 @@ struct TabledE2M1 {
   };
   static constexpr Table kTable = [] {
     Table table{};
-    for (int code = 0; code < 32; ++code)
+    for (int code = 0; code < 32; ++code) {
       table.words[code] = bfloat16_of<1, 1>(code & 7) | (code & 8) << 12;
+    }
     return table;
   }();
 };

@@ -27,18 +27,19 @@ struct TabledProducts {
   static constexpr int kGroupKeys = kScoreGroupKeys<kRows>;
   static constexpr int kWideBytes = kWideColumns * Codes::kBits / 8;
 
-  // A power of two that brings a query's largest magnitude within 2^-64 and 2^64. K's scales are
-  // applied after the products, which could otherwise overflow or vanish although the score does
-  // not.
-  SPLITCORE_INLINE static float moderating_factor(const float* query, int width) {
+  // The power of two that a query takes from the softmax scale. The scores take the rest.
+  //
+  // K's scales are applied after the products, which could overflow or vanish although the score
+  // does not. So the query's largest magnitude is also kept between 2^-64 and 2^65.
+  SPLITCORE_INLINE static float factor_for(const float* query, int width, float scale) {
     Vec top{};
     for (int column = 0; column < width; column += kLanes) {
       top = maximum(magnitude(load(query + column)), top);
     }
-    const float size =
-        ScoreLayout<1>::across_keys(top, [](Vec a, Vec b) { return maximum(a, b); })[0];
-    if (size > 0x1p64F) return 0x1p-64F;
-    return size < 0x1p-64F ? 0x1p64F : 1;
+    const float size = power_of_two_in(ScoreLayout<1>::greatest(top)[0]);
+    const float factor = power_of_two_in(scale);
+    if (size * factor > 0x1p64F) return 0x1p64F / size;
+    return size * factor < 0x1p-64F ? 0x1p-64F / size : factor;
   }
 
   // Converts a wide chunk of floats to bfloat16 in the order of `Codes`.
@@ -54,16 +55,14 @@ struct TabledProducts {
 
   static void pack_queries(const float* staged, int pitch, int width, float scale,
                            float* packed) noexcept {
-    const SplitScale factors(scale);
     for (int row = 0; row < kRows; ++row, staged += pitch) {
-      const float moderating = moderating_factor(staged, width);
-      for (int lane = row; lane < kLanes; lane += kRows)
-        packed[lane] = factors.of_scores / moderating;
+      const float factor = factor_for(staged, width, scale);
+      for (int lane = row; lane < kLanes; lane += kRows) packed[lane] = scale / factor;
       for (int column = 0; column < width; column += kWideColumns) {
         float scaled[kWideColumns];
         SPLITCORE_UNROLL
         for (int i = 0; i < kWideColumns; i += kLanes) {
-          store(scaled + i, load(staged + column + i) * moderating * factors.of_queries);
+          store(scaled + i, load(staged + column + i) * factor);
         }
         BitsVec words[2];
         narrow(scaled, words);
@@ -76,7 +75,7 @@ struct TabledProducts {
   }
 
   static bool scale_queries(const float* packed, const float* factors, int width,
-                            float* scaled) noexcept {
+                            float* scaled) noexcept requires(!kBlockScaled) {
     store(scaled, load(packed));
     IntVec is_finite = ~IntVec{};
     for (int column = 0; column < width; column += kWideColumns) {
@@ -89,7 +88,7 @@ struct TabledProducts {
         const Vec low = low_of(queries) * low_of(of_columns[i / kRows]);
         const Vec high = high_of(queries) * high_of(of_columns[i / kRows]);
         is_finite &= magnitude(low) + magnitude(high) < kInfinity;
-        store_as(scaled + at, bits_of(low) >> 16 | bits_of(high_of(bits_of(high))));
+        store_as(scaled + at, bits_of(low) >> 16 | (bits_of(high) & 0xFFFF0000));
       }
     }
     return !any(~is_finite);
@@ -153,8 +152,9 @@ struct TabledProducts {
       SPLITCORE_UNROLL
       for (int i = 0; i < 4; ++i) {
         floats[i] = i % 2 == 0 ? low_of(words[i / 2]) : high_of(words[i / 2]);
-        if constexpr (kBlockScaled)
+        if constexpr (kBlockScaled) {
           floats[i] *= spread_scales(values.block_scales + key * blocks + 2 * chunk);
+        }
       }
       SPLITCORE_UNROLL
       for (int row = 0; row < kRows; ++row) {
