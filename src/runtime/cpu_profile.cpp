@@ -22,7 +22,8 @@ constexpr CpuProfile kZen3Avx2{
                .decode_strip = {.usual_of_l1 = 5.0 / 4,
                                 .most_few_rows = 8,
                                 .few_rows_of_l1 = 5.0 / 8,
-                                .small_page_of_l1 = 5.0 / 8}},
+                                .small_page_of_l1 = 5.0 / 8,
+                                .quantized_factor = 1}},
     .prefetch = {.evidence = Evidence::kMeasured,
                  .into_l1 = false,
                  .chunks_between_kernels = 0,
@@ -50,19 +51,20 @@ constexpr CpuProfile kZen5Avx512 = [] {
   profile.blocks.decode_strip.most_few_rows = 4;
   profile.blocks.decode_strip.few_rows_of_l1 = 1.0 / 2;
   profile.blocks.decode_strip.small_page_of_l1 = 1.0 / 4;
+  profile.blocks.decode_strip.quantized_factor = 2;
   profile.prefetch.into_l1 = true;
   profile.prefetch.chunks_between_kernels = 6;
-  profile.prefetch.decode_tiles_per_lookup = 8;
+  profile.prefetch.decode_tiles_per_lookup = 4;
   profile.costs = {.evidence = Evidence::kMeasured,
-                   .prefill_multiply_add = 0.011,
-                   .prefill_score = 0.145,
-                   .decode_multiply_add = 0.0071,
-                   .decode_score = 0.311,
-                   .masked_score = 0.393,
-                   .prefill_element = 0.0767,
-                   .decode_byte = 0.0413,
-                   .item_row = 30.8,
-                   .item_element = 0.39};
+                   .prefill_multiply_add = 0.00945,
+                   .prefill_score = 0.173,
+                   .decode_multiply_add = 0.00502,
+                   .decode_score = 0.47,
+                   .masked_score = 0.314,
+                   .prefill_element = 0.0751,
+                   .decode_byte = 0.0395,
+                   .item_row = 8.54,
+                   .item_element = 0.33};
   return profile;
 }();
 
@@ -74,15 +76,15 @@ constexpr CpuProfile kZen5Avx2 = [] {
   profile.blocks.decode_strip.few_rows_of_l1 = 1;
   profile.blocks.decode_strip.small_page_of_l1 = 1;
   profile.costs = {.evidence = Evidence::kMeasured,
-                   .prefill_multiply_add = 0.0209,
-                   .prefill_score = 0.321,
-                   .decode_multiply_add = 0.0208,
-                   .decode_score = 0.493,
-                   .masked_score = 0.624,
-                   .prefill_element = 0.0609,
-                   .decode_byte = 0.0268,
-                   .item_row = 26,
-                   .item_element = 0.425};
+                   .prefill_multiply_add = 0.0181,
+                   .prefill_score = 0.232,
+                   .decode_multiply_add = 0.0182,
+                   .decode_score = 0.37,
+                   .masked_score = 0.493,
+                   .prefill_element = 0.0589,
+                   .decode_byte = 0.0255,
+                   .item_row = 15.6,
+                   .item_element = 0.28};
   return profile;
 }();
 

@@ -23,6 +23,9 @@ struct DecodeStripSizes {
   double few_rows_of_l1;
   // Those heads take strips of this size if a page of their cache is no longer than that.
   double small_page_of_l1;
+  // Multiplies all three sizes for a quantised cache. Its speed is set by the arithmetic, of which
+  // longer strips need less.
+  double quantized_factor;
 };
 
 struct BlockSizes {

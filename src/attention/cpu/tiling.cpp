@@ -80,7 +80,8 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
   const auto decode_strip = [&](double of_l1, int least) {
-    return std::min(keys_that_fit(l1 * of_l1, key.stored_bytes, least),
+    const double factor = shape.kv_format ? sizes.decode_strip.quantized_factor : 1;
+    return std::min(keys_that_fit(l1 * of_l1 * factor, key.stored_bytes, least),
                     keys_that_fit(kMostStagedStripBytes, key.float_bytes, 32));
   };
   decode_strips = {decode_strip(sizes.decode_strip.usual_of_l1, 32),
