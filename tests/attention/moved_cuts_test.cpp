@@ -75,7 +75,9 @@ struct Shares {
         const double all_rows_ns = round_up(block.rows, tiles.row_multiple) * tiles.pair_ns;
         share += block.heads *
                  (keys_per_query * all_rows_ns + static_cast<double>(keys.size()) * tiles.key_ns);
-        tile_ns = std::max(tile_ns, block.heads * tiles.keys * (all_rows_ns + tiles.key_ns));
+        const double key_ns = block.heads * (all_rows_ns + tiles.key_ns);
+        tile_ns = std::max(tile_ns, tiles.keys * key_ns);
+        rounding_ns = std::max(rounding_ns, kMovedCutKeys * key_ns);
         keys_read += block.heads * keys.size();
       }
     }
@@ -87,8 +89,9 @@ struct Shares {
   }
 
   std::vector<double> times_ns;
-  double tile_ns = 0;     // The time of the largest tile.
-  int64_t keys_read = 0;  // Over all KV heads.
+  double tile_ns = 0;      // The time of the largest tile.
+  double rounding_ns = 0;  // The most that a share gains from the rounding of its moved cuts.
+  int64_t keys_read = 0;   // Over all KV heads.
 };
 
 Problem decode_problem(const std::vector<int64_t>& kv_lens) {
@@ -129,7 +132,8 @@ TEST(MovedCuts, KeepTheLargestShareNearTheMeanWhenAllSequencesShrinkAlike) {
     const int64_t thousandths = random.pick<int64_t>({900, 500, 200, 61, 20});
     for (int64_t& keys : lens) keys = keys * thousandths / 1000;
     const Shares shares(plan, lens);
-    ASSERT_LE(shares.largest(), shares.mean() + std::max(0.1 * shares.mean(), shares.tile_ns));
+    ASSERT_LE(shares.largest(),
+              shares.mean() + std::max(0.1 * shares.mean(), shares.tile_ns + shares.rounding_ns));
   }
 }
 
