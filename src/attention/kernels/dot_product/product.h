@@ -15,41 +15,11 @@
 #pragma once
 
 #include "attention/kernels/dot_product/formats.h"
-#include "attention/kernels/key_addresses.h"
+#include "attention/kernels/dot_product/narrow_tile.h"
 #include "attention/kernels/prefetcher.h"
 
 namespace splitcore {
 namespace {
-
-// Rows of packed words, each a key of K or a column of V. A list's width counts words, and is the
-// depth.
-struct WordRows : RowList {
-  // Returns a function of (i, word) that reads a word of row first + i, for i below kCount.
-  template <int kCount>
-  SPLITCORE_INLINE auto group(int first) const {
-    const std::byte* rows[kCount];
-    find_rows(*this, first, rows);
-    return [rows](int i, int64_t word) __attribute__((always_inline)) {
-      return load_as<uint32_t>(rows[i] + word * sizeof(uint32_t));
-    };
-  }
-};
-
-// The same, but with the words as [depth][pitch]. V can be packed like this with no transposing.
-struct InterleavedRows {
-  const uint32_t* words;
-  int64_t pitch;
-  int count;
-  int width;
-
-  template <int kCount>
-  SPLITCORE_INLINE auto group(int first) const {
-    return [ rows = words + first, pitch = pitch ](int i, int64_t word)
-        __attribute__((always_inline)) {
-      return rows[word * pitch + i];
-    };
-  }
-};
 
 // The product on vector registers. Each word of a row is broadcast, and kAddDots(sums, panel's
 // words, row's word) adds the dot product of the two words in each lane.
@@ -66,9 +36,30 @@ struct VectorProduct {
   template <int kVectors, class PackedRows, class Finish>
   SPLITCORE_INLINE static void multiply(PackedRows rows, const uint32_t* panel,
                                         const Lookahead& ahead, const Finish& finish) {
-    // The rows in one register tile. AVX2 has only two rows in a tile: it needs spare registers for
-    // its products, and its integer additions have no latency to hide.
-    constexpr int kGroupRows = kRegisters == 32 ? smaller(8, kLanes) : 2;
+    if constexpr (kVectors == 1 && !Rows::kHasUnit) {
+      TileLoop<1> loop(ahead, (rows.count + kGroupRows - 1) / kGroupRows, rows.width);
+      for (int64_t first = 0; first < rows.count; first += kGroupRows) {
+        const auto word_of = rows.template group<kGroupRows>(static_cast<int>(first));
+        NarrowTile<PackedRows, kGroupRows, kAddDots> tile;
+        loop.run<2>([&](int64_t word) __attribute__((always_inline)) {
+          tile.add_two_words(panel, word, word_of);
+        });
+        SPLITCORE_UNROLL
+        for (int i = 0; i < kGroupRows; ++i) finish(first + i, 0, tile.result(i));
+      }
+    } else {
+      multiply_by_words<kVectors>(rows, panel, ahead, finish);
+    }
+  }
+
+ private:
+  // The rows in one register tile. AVX2 has only two rows in a tile: it needs spare registers for
+  // its products, and its integer additions have no latency to hide.
+  static constexpr int kGroupRows = kRegisters == 32 ? smaller(8, kLanes) : 2;
+
+  template <int kVectors, class PackedRows, class Finish>
+  SPLITCORE_INLINE static void multiply_by_words(PackedRows rows, const uint32_t* panel,
+                                                 const Lookahead& ahead, const Finish& finish) {
     // Two bfloat16 units with a latency of 6 cycles need 12 independent sums. A tile that has fewer
     // sums the even and the odd words apart.
     constexpr int kChains = !Rows::kHasUnit && kGroupRows * kVectors < 12 ? 2 : 1;
@@ -104,7 +95,8 @@ struct VectorProduct {
         for (int chain = 0; chain < kChains; ++chain) {
           SPLITCORE_UNROLL
           for (int i = 0; i < kGroupRows; ++i) {
-            add_word(group_sums[chain][i], word + chain, word_of(i, word + chain));
+            add_word(group_sums[chain][i], word + chain,
+                     load_as<uint32_t>(word_of(i, word + chain)));
           }
         }
       });
