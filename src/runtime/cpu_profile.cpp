@@ -5,6 +5,9 @@
 namespace splitcore {
 namespace {
 
+// A size of strips that shortens none.
+constexpr double kNoLimit = 64;
+
 // Measured with `splitcore bench attention neighbours int8-compute` and `fit_costs`, on two cores
 // of an EPYC with 32 KiB of L1 and 512 KiB of L2.
 constexpr CpuProfile kZen3Avx2{
@@ -22,7 +25,8 @@ constexpr CpuProfile kZen3Avx2{
                .decode_strip = {.usual_of_l1 = 5.0 / 4,
                                 .most_few_rows = 8,
                                 .few_rows_of_l1 = 5.0 / 8,
-                                .small_page_of_l1 = 5.0 / 8,
+                                .paged_few_rows_of_l1 = 5.0 / 8,
+                                .paged_of_l1 = kNoLimit,
                                 .quantized_factor = 1}},
     .prefetch = {.evidence = Evidence::kMeasured,
                  .into_l1 = false,
@@ -50,7 +54,8 @@ constexpr CpuProfile kZen5Avx512 = [] {
   profile.blocks.decode_strip.usual_of_l1 = 3;
   profile.blocks.decode_strip.most_few_rows = 4;
   profile.blocks.decode_strip.few_rows_of_l1 = 1.0 / 2;
-  profile.blocks.decode_strip.small_page_of_l1 = 1.0 / 4;
+  profile.blocks.decode_strip.paged_few_rows_of_l1 = 1.0 / 4;
+  profile.blocks.decode_strip.paged_of_l1 = 1.0 / 2;
   profile.blocks.decode_strip.quantized_factor = 2;
   profile.prefetch.into_l1 = true;
   profile.prefetch.chunks_between_kernels = 6;
@@ -74,7 +79,8 @@ constexpr CpuProfile kZen5Avx2 = [] {
   profile.blocks.row_block_of_l2 = 5.0 / 16;
   profile.blocks.decode_strip.usual_of_l1 = 4;
   profile.blocks.decode_strip.few_rows_of_l1 = 1;
-  profile.blocks.decode_strip.small_page_of_l1 = 1;
+  profile.blocks.decode_strip.paged_few_rows_of_l1 = 1;
+  profile.blocks.decode_strip.paged_of_l1 = 1;
   profile.costs = {.evidence = Evidence::kMeasured,
                    .prefill_multiply_add = 0.0181,
                    .prefill_score = 0.232,
@@ -112,7 +118,7 @@ constexpr CpuProfile kAnyAvx512 = [] {
   CpuProfile profile = estimate("any CPU, AVX-512", 16, 0.5);
   // On Zen 4, a trial bfloat16 decode kernel was fastest with strips of 32 KiB, prefetched into L2.
   profile.blocks.decode_strip.few_rows_of_l1 = 1;
-  profile.blocks.decode_strip.small_page_of_l1 = 1;
+  profile.blocks.decode_strip.paged_few_rows_of_l1 = 1;
   return profile;
 }();
 constexpr CpuProfile kAnyNeon = estimate("any CPU, NEON", 8, 2);

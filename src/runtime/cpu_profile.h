@@ -21,9 +21,12 @@ struct DecodeStripSizes {
   // bits.
   int most_few_rows;
   double few_rows_of_l1;
-  // Those heads take strips of this size if a page of their cache is no longer than that.
-  double small_page_of_l1;
-  // Multiplies all three sizes for a quantised cache. Its speed is set by the arithmetic, of which
+  // The heads of small pages go through each strip together, which is also faster with short
+  // strips. These two sizes replace the others if a page is no longer than they are. The second is
+  // for heads with more than `most_few_rows` rows, up to one prefill panel.
+  double paged_few_rows_of_l1;
+  double paged_of_l1;
+  // Multiplies all four sizes for a quantised cache. Its speed is set by the arithmetic, of which
   // longer strips need less.
   double quantized_factor;
 };

@@ -8,14 +8,12 @@ namespace {
 // Chooses the number of keys in a strip. Short strips pay only when several rows reuse V from L1,
 // or when a long stream of keys needs its prefetches close ahead. So a block with only one tile,
 // and one query head for each KV head, gets the longest strips possible.
-int choose_strip_keys(const RunContext& run, int rows, int64_t block_tiles) {
+int choose_strip_keys(const RunContext& run, const RowBlock& block, int64_t block_tiles) {
   const Tiling& tiling = run.tiling;
   if (block_tiles == 1 && tiling.shape.group == 1) {
     return std::min(tiling.decode_tile_keys, tiling.most_strip_keys());
   }
-  const bool follows_pages = run.call.pages && !run.is_cascade() && !run.batch_invariant;
-  return tiling.decode_strip_keys(
-      rows, follows_pages ? std::optional(run.call.pages->page_slots) : std::nullopt);
+  return usual_strip_keys(run, block);
 }
 
 }  // namespace
@@ -26,21 +24,8 @@ DecodeDriver::DecodeDriver(const RunContext& run, const RowBlock& block, int64_t
       block_(block),
       scratch_(scratch),
       token_blocks_(token_blocks),
-      strip_keys_(choose_strip_keys(run, block.rows, block_tiles)) {
+      strip_keys_(choose_strip_keys(run, block, block_tiles)) {
   scratch.panels.lay_out(run, block, run.kernels.decode);
-}
-
-// Heads that are neighbours in memory go through each strip together. Other heads go through all of
-// the keys one after another, so that each reads one long stream.
-KvCursor::Order DecodeDriver::walking_order() const {
-  const AttentionCall& call = run_.call;
-  const KvRows& source = run_.is_cascade() ? *call.shared : call.own;
-  const bool small_pages =
-      !run_.is_cascade() && call.pages && call.pages->page_slots <= strip_keys_;
-  const bool neighbours =
-      small_pages || (heads_adjoin(source.k.data) && heads_adjoin(source.v.data));
-  if (neighbours && block_.heads > 1) return {strip_keys_, block_.heads};
-  return {run_.tiling.decode_keys_per_lookup, 1};
 }
 
 void DecodeDriver::set_sources(const KvRows& source) {
@@ -70,15 +55,7 @@ void DecodeDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
       (calls_for(keys_) + calls_for(values_)) * heads * std::ssize(scratch_.panels.of_head(0));
   const PrefetchDistances& settings = run_.tiling.profile->prefetch;
   PrefetchList& list = scratch_.prefetch;
-  if (heads == 1) {
-    const int ahead = settings.decode_strips_ahead * strip_keys_;
-    list.fill({current.after_keys(ahead), next.first_keys(ahead)});
-  } else if (heads_adjoin(current.source->k.data)) {
-    // The heads are interleaved, so the next strip of all of them is one piece of memory.
-    list.fill({next});
-  } else {
-    list.fill({current.after_heads(1), next.first_heads(1)});
-  }
+  list.fill_ahead(current, next, settings.decode_strips_ahead * strip_keys_);
   list.divide(calls, by_block ? 0 : settings.chunks_between_kernels);
 }
 
@@ -180,7 +157,8 @@ template <class Pass>
 void DecodeDriver::accumulate_spans(const KeySet& keys, StopCheck& stop, Pass& pass) {
   scratch_.start_pass(Pass::kCleansValues);
   KvCursor& cursor = scratch_.cursor;
-  cursor.start(run_, block_, keys, walking_order());
+  cursor.start(run_, block_, keys,
+               walking_order(run_, block_, strip_keys_, run_.tiling.decode_keys_per_lookup));
   const KvRows* source = nullptr;
   while (cursor.advance()) {
     stop.poll();

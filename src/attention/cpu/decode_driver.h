@@ -33,7 +33,6 @@ class DecodeDriver final : public Driver {
   const float* packed_queries(Panel& panel);
   void apply_column_scales(bool cleans_values);
 
-  KvCursor::Order walking_order() const;
   void set_sources(const KvRows& source);
   void list_prefetches(const KvSpan& current, const KvSpan& next);
 

@@ -6,6 +6,27 @@
 
 namespace splitcore {
 
+int usual_strip_keys(const RunContext& run, const RowBlock& block) {
+  const bool follows_pages = run.call.pages && !run.is_cascade() && !run.batch_invariant;
+  return run.tiling.strip_keys(
+      block, follows_pages ? std::optional(run.call.pages->page_slots) : std::nullopt);
+}
+
+KvCursor::Order walking_order(const RunContext& run, const RowBlock& block, int strip_keys,
+                              int keys_alone) {
+  const AttentionCall& call = run.call;
+  const KvRows& source = run.is_cascade() ? *call.shared : call.own;
+  int heads = 1;
+  if (heads_adjoin(source.k.data) && heads_adjoin(source.v.data)) {
+    // Interleaved heads are prefetched a whole span ahead, and two such spans should fit in L2.
+    heads = std::clamp(Tiling::kMostLookupBytes / (strip_keys * run.tiling.stored_key_bytes), 1,
+                       block.heads);
+  } else if (!run.is_cascade() && call.pages && call.pages->page_slots <= strip_keys) {
+    heads = block.heads;
+  }
+  return {heads > 1 ? strip_keys : keys_alone, heads};
+}
+
 // The buffer of `keys` is wide enough for V too, because `values` may also use it.
 DriverScratch::DriverScratch(Arena& arena, const Tiling& tiling)
     : panels(arena, tiling),

@@ -26,6 +26,22 @@ class Driver {
   ~Driver() = default;
 };
 
+// The keys in a strip of this block. A batch-invariant call's strips do not depend on its pages.
+int usual_strip_keys(const RunContext& run, const RowBlock& block);
+
+// The order in which a block goes through its heads and its strips of `strip_keys`.
+//
+// KV heads that are neighbours in memory go through each strip together. Other heads go through all
+// of the keys one after another, `keys_alone` at a time, so that each reads one long stream.
+KvCursor::Order walking_order(const RunContext& run, const RowBlock& block, int strip_keys,
+                              int keys_alone);
+
+// The same for the prefill driver, whose spans are always one strip.
+inline KvCursor::Order order_of_prefill(const RunContext& run, const RowBlock& block) {
+  const int strip_keys = usual_strip_keys(run, block);
+  return walking_order(run, block, strip_keys, strip_keys);
+}
+
 // The first pass over a segment, and nearly always the only one. It has the functions of
 // `RepairPass`, but they do nothing, so the compiler drops their calls from a driver's loop.
 struct FastPass {

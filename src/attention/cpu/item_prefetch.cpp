@@ -1,5 +1,7 @@
 #include "attention/cpu/item_prefetch.h"
 
+#include "attention/cpu/driver.h"
+
 namespace splitcore {
 
 void ItemPrefetch::start(const RunContext& run, const Item& item, const KeySet& keys,
@@ -13,7 +15,7 @@ void ItemPrefetch::start(const RunContext& run, const Item& item, const KeySet& 
   }
   if (next == nullptr || next->block.is_decode) return;
   next_queries_ = {run.call.q.data, next->block.rectangle(run.call.group)};
-  cursor_.start(run, next->block, run.keys_of(*next, cut_rule), {run.tiling.prefill_tile_keys, 1});
+  cursor_.start(run, next->block, run.keys_of(*next, cut_rule), order_of_prefill(run, next->block));
   next_strip_ = cursor_.next();
 }
 

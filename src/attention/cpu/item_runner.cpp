@@ -45,7 +45,7 @@ int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
   // moved cuts are rounded, and one if it reaches across the gap between the mask's prefix and its
   // window.
   const int64_t most_tiles = item.tiles.size() + 2;
-  const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block.is_decode);
+  const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block);
   return merges ? item.block.total_rows() : 0;
 }
 
@@ -103,7 +103,7 @@ void ItemRunner::merge_pieces(const Job& job, const MergedRows& merged, const At
 
 template <class Take>
 void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
-  const int64_t segment_tiles = job.run.tiling.segment_tiles(job.item.block.is_decode);
+  const int64_t segment_tiles = job.run.tiling.segment_tiles(job.item.block);
   if (tiles.size() <= segment_tiles) {
     attend_segment(job, tiles, take);
     return;

@@ -49,7 +49,7 @@ KvSpan KvCursor::look_up_next() {
     own_tokens_.for_each_run({keys.begin - shared_keys, keys.end - shared_keys}, add_run);
   }
   return {.source = is_shared ? &*call_->shared : &call_->own,
-          .heads = {heads_left_.begin, heads_left_.begin + order_.heads_per_lookup},
+          .heads = intersect(heads_left_, {0, heads_left_.begin + order_.heads_per_lookup}),
           .first_key = keys.begin,
           .slots = {runs_[0], static_cast<int>(keys.size())}};
 }

@@ -41,7 +41,7 @@ class KvCursor {
  public:
   struct Order {
     int keys_per_lookup;   // The most keys in a span.
-    int heads_per_lookup;  // 1, or all of the block's heads.
+    int heads_per_lookup;  // The most heads in a span.
   };
 
   KvCursor(Arena& arena, const Tiling& tiling);

@@ -24,6 +24,17 @@ PrefetchList::PrefetchList(Arena& arena, const Tiling& tiling)
       into_l1_(tiling.profile->prefetch.into_l1),
       chunks_(arena.take<int64_t>(kCapacity + kRowListSlack)) {}
 
+void PrefetchList::fill_ahead(const KvSpan& current, const KvSpan& next, int ahead_keys) {
+  if (current.heads.size() == 1) {
+    fill({current.after_keys(ahead_keys), next.first_keys(ahead_keys)});
+  } else if (heads_adjoin(current.source->k.data)) {
+    // The heads are interleaved, so the next strip of all of them is one piece of memory.
+    fill({next});
+  } else {
+    fill({current.after_heads(1), next.first_heads(1)});
+  }
+}
+
 void PrefetchList::fill(std::initializer_list<KvSpan> spans) {
   count_ = taken_ = 0;
   for (const KvSpan& span : spans) {

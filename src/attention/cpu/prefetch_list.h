@@ -20,8 +20,9 @@ class PrefetchList {
  public:
   PrefetchList(Arena& arena, const Tiling& tiling);
 
-  // Replaces the list with the spans' rows of K and then of V.
-  void fill(std::initializer_list<KvSpan> spans);
+  // Replaces the list with the rows of K and V to prefetch while `current` is computed. If that
+  // span has one head, they lie `ahead_keys` further on. Otherwise they are those of the next head.
+  void fill_ahead(const KvSpan& current, const KvSpan& next, int ahead_keys);
   // Adds the rows of q or of the output for these heads and slots of one sequence.
   void add_query_rows(const RowArray& array, int64_t sequence, Range heads, Range slots);
   // Divides the list between `kernel_calls` calls of `take`. With each of those goes a pair of
@@ -51,6 +52,8 @@ class PrefetchList {
   // The entry whose turn is `turn`, when the list's halves take turns.
   const int64_t* at(uint64_t turn) const { return chunks_ + turn % 2 * (count_ / 2) + turn / 2; }
 
+  // Replaces the list with the spans' rows of K and then of V.
+  void fill(std::initializer_list<KvSpan> spans);
   void add_operand(const StoredRows& rows, const KvSpan& span);
   // An array of MX scales along the tokens has one row for every 2^5 slots.
   void add_array(const RowArray& array, const KvSpan& span, int log2_slots_per_row = 0);

@@ -88,7 +88,7 @@ void PrefillDriver::set_sources(const KvSpan& strip, bool cleans_values) {
   const KvRows& source = *strip.source;
   scratch_.keys.set_source(source.k, {.as_stored = reads_stored_keys(source.k.data)});
   scratch_.values.set_source(source.v, {.as_stored = !cleans_values && reads_stored_values(strip)});
-  copies_keys_ = !is_contiguous(source.k.data) && scratch_.panels.all().size() > 2;
+  copies_keys_ = !is_contiguous(source.k.data) && scratch_.panels.of_head(0).size() > 2;
   if (source.k_extra) {
     scratch_.extra_keys.set_source(*source.k_extra,
                                    {.as_stored = is_contiguous_float32(source.k_extra->data)});
@@ -156,23 +156,20 @@ void PrefillDriver::attend_panel_in_dots(Panel& panel, Range keys, Pass& pass) {
                      panel.softmax, panel.accumulator);
 }
 
+// Takes one KV head's panels through the current strip.
 template <class Pass>
-void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
-  set_sources(strip, Pass::kCleansValues);
-  scratch_.locate_strip(strip);
-  scratch_.select_head(block_.first_head);
-
+void PrefillDriver::attend_head(Range strip_keys, std::span<Panel> panels, Pass& pass) {
   StripProducts products = dot_kernels_ != nullptr ? StripProducts::kDots : StripProducts::kFloats;
   if (takes_int8() && may_have_unseen_keys(run_)) {
     products = blank_unseen_keys(run_, scratch_);
   }
   if (products == StripProducts::kNone) return;
-  if (products == StripProducts::kDots) dot_strip_.start(*dot_kernels_, strip.keys());
+  if (products == StripProducts::kDots) dot_strip_.start(*dot_kernels_, strip_keys);
   pass.clean_values(scratch_.values);
 
-  for (Panel& panel : scratch_.panels.all()) {
+  for (Panel& panel : panels) {
     // Without a block mask, there is one run.
-    const Range visible = panel.coverage.by_any.trim(strip.keys());
+    const Range visible = panel.coverage.by_any.trim(strip_keys);
     for (Range keys = panel.kept.first_run(visible); !keys.empty();
          keys = panel.kept.first_run({keys.end, visible.end})) {
       if (products == StripProducts::kDots) {
@@ -185,16 +182,28 @@ void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
   }
 }
 
+template <class Pass>
+void PrefillDriver::attend_strip(const KvSpan& strip, Pass& pass) {
+  set_sources(strip, Pass::kCleansValues);
+  scratch_.locate_strip(strip);
+  for (int64_t head = strip.heads.begin; head < strip.heads.end; ++head) {
+    scratch_.select_head(head);
+    attend_head(strip.keys(), scratch_.panels.of_head(head - block_.first_head), pass);
+  }
+}
+
 // Lists the memory that the kernels prefetch while they compute the strip `current`.
 void PrefillDriver::list_prefetches(const KvSpan& current, const KvSpan& next) {
   PrefetchList& list = scratch_.prefetch;
-  list.fill({next.empty() ? item_prefetch_.next_strip() : next});
+  list.fill_ahead(current, next.empty() ? item_prefetch_.next_strip() : next,
+                  run_.tiling.prefill_tile_keys);
   item_prefetch_.add_rows(run_, current.keys().end, list);
-  const int64_t busy_panels = std::ranges::count_if(scratch_.panels.all(), [&](const Panel& panel) {
-    return !panel.kept.first_run(panel.coverage.by_any.trim(current.keys())).empty();
-  });
+  const int64_t busy_panels =
+      std::ranges::count_if(scratch_.panels.of_head(0), [&](const Panel& panel) {
+        return !panel.kept.first_run(panel.coverage.by_any.trim(current.keys())).empty();
+      });
   // Each panel makes two calls: score and accumulate.
-  list.divide(2 * std::max<int64_t>(busy_panels, 1));
+  list.divide(2 * current.heads.size() * std::max<int64_t>(busy_panels, 1));
 }
 
 // Each span of the cursor is one strip, and the kernels prefetch the next one.
@@ -203,7 +212,7 @@ void PrefillDriver::accumulate_strips(const KeySet& keys, StopCheck& stop, Pass&
   // With a block mask, a panel may come back to a strip of K for its next run.
   scratch_.start_pass(Pass::kCleansValues || run_.blocks.exists());
   KvCursor& cursor = scratch_.cursor;
-  cursor.start(run_, block_, keys, {run_.tiling.prefill_tile_keys, 1});
+  cursor.start(run_, block_, keys, order_of_prefill(run_, block_));
   if (dot_kernels_ != nullptr) dot_kernels_->enter();
   while (cursor.advance()) {
     // Call `enter` again after a poll, because the poll may run user code that undoes its set-up.

@@ -6,7 +6,8 @@
 
 namespace splitcore {
 
-// Runs a block of many rows of one KV head, as in prefill.
+// Runs a block of many rows of one KV head, as in prefill, or of one panel for each of several KV
+// heads, as in speculative decoding.
 //
 // Arithmetic then sets the speed. So each strip of K and V is converted once, to float32 or to the
 // packed form of the dot-product kernels, and all of the block's panels use that copy.
@@ -24,6 +25,8 @@ class PrefillDriver final : public Driver {
   void accumulate_strips(const KeySet& keys, StopCheck& stop, Pass& pass);
   template <class Pass>
   void attend_strip(const KvSpan& strip, Pass& pass);
+  template <class Pass>
+  void attend_head(Range strip_keys, std::span<Panel> panels, Pass& pass);
   // Each of these takes one panel through the current strip: scores, weights, and weights times V.
   template <class Pass>
   void attend_panel_in_floats(Panel& panel, Range keys, Pass& pass);

@@ -86,12 +86,24 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   };
   decode_strips = {decode_strip(sizes.decode_strip.usual_of_l1, 32),
                    decode_strip(sizes.decode_strip.few_rows_of_l1, 16),
-                   decode_strip(sizes.decode_strip.small_page_of_l1, 16)};
+                   decode_strip(sizes.decode_strip.paged_few_rows_of_l1, 16),
+                   decode_strip(sizes.decode_strip.paged_of_l1, 32)};
+  stored_key_bytes = key.stored_bytes;
   decode_tile_keys =
       keys_that_fit(l2 * sizes.decode_tile_of_l2, key.stored_bytes, decode_strips.usual);
   decode_keys_per_lookup =
       decode_tile_keys * std::clamp(kMostLookupBytes / (decode_tile_keys * key.stored_bytes), 1,
                                     profile.prefetch.decode_tiles_per_lookup);
+}
+
+int Tiling::strip_keys(const RowBlock& block, std::optional<int64_t> page_slots) const {
+  const int usual = block.is_decode ? decode_strips.usual : prefill_tile_keys;
+  if (shape.kv_heads == 1 || block.rows > panel_rows) return usual;
+  const bool has_few_rows =
+      block.is_decode && block.rows <= profile->blocks.decode_strip.most_few_rows;
+  const int paged = has_few_rows ? decode_strips.paged_few_rows : decode_strips.paged;
+  const int unpaged = has_few_rows ? decode_strips.few_rows : usual;
+  return page_slots && *page_slots <= paged ? std::min(paged, unpaged) : unpaged;
 }
 
 MachineModel Tiling::machine_model(int workers) const {

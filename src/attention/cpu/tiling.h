@@ -6,6 +6,7 @@
 #include "attention/kernels/kernel_table.h"
 #include "attention/plan/head_shape.h"
 #include "attention/plan/machine_model.h"
+#include "attention/plan/row_blocks.h"
 #include "runtime/cache_sizes.h"
 #include "runtime/cpu_profile.h"
 
@@ -17,7 +18,7 @@ struct Tiling {
   // The most strips in a segment, whose results are summed in float32. The rounding error is worst
   // when all terms are equal, and is then a few millionths of the sum.
   static constexpr int kSegmentStrips = 256;
-  // The most bytes of K and V that the decode driver looks up at once, unless one tile has more.
+  // The most bytes of K and V that a driver looks up at once, unless one tile of one head has more.
   static constexpr int kMostLookupBytes = 512 << 10;
 
   Tiling(const InstructionSet& set, const HeadShape& shape,
@@ -33,20 +34,14 @@ struct Tiling {
   const AttentionKernels& kernels() const { return *set->attention; }
   int tile_keys(bool is_decode) const { return is_decode ? decode_tile_keys : prefill_tile_keys; }
   int most_keys_per_lookup() const { return std::max(decode_keys_per_lookup, prefill_tile_keys); }
-  // The keys in a strip of a decode block with this many rows for each KV head. `page_slots` is set
-  // if the strips may depend on the size of the cache's pages.
-  int decode_strip_keys(int rows, std::optional<int64_t> page_slots) const {
-    const bool has_few_rows =
-        shape.kv_heads > 1 && rows <= profile->blocks.decode_strip.most_few_rows;
-    if (!has_few_rows) return decode_strips.usual;
-    return page_slots && *page_slots <= decode_strips.small_page ? decode_strips.small_page
-                                                                 : decode_strips.few_rows;
-  }
+  // The keys in a strip of this block. `page_slots` is set if they may depend on the size of the
+  // cache's pages. A block's shortest strips are those of pages of one slot.
+  int strip_keys(const RowBlock& block, std::optional<int64_t> page_slots) const;
   int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
-  // How many tiles make a segment.
-  int segment_tiles(bool is_decode) const {
-    const int strip_keys = is_decode ? decode_strips.small_page : prefill_tile_keys;
-    return kSegmentStrips * std::min(strip_keys, least_strip_step_keys) / tile_keys(is_decode);
+  // How many of a block's tiles make a segment.
+  int segment_tiles(const RowBlock& block) const {
+    return kSegmentStrips * std::min(strip_keys(block, 1), least_strip_step_keys) /
+           tile_keys(block.is_decode);
   }
   // Small blocks of a block mask cut the keys into more and shorter strips, each of which may be a
   // kept block with a hidden one after it. This keeps a segment near kSegmentStrips of them.
@@ -70,14 +65,16 @@ struct Tiling {
   int panel_rows;         // The rows of the largest prefill panel.
   int block_rows;         // The most rows in a block, over all of its heads.
   int block_heads;        // The most KV heads in a decode block.
-  int prefill_tile_keys;  // A prefill tile is one strip.
+  int prefill_tile_keys;  // A prefill tile is usually one strip.
   int decode_tile_keys;
-  // The keys in a decode strip, longest first: see `DecodeStripSizes`.
+  // The keys in a decode strip: see `DecodeStripSizes`.
   struct {
     int usual;
     int few_rows;
-    int small_page;
+    int paged_few_rows;
+    int paged;
   } decode_strips;
+  int stored_key_bytes;  // Of one key's K and V, without any scales.
   // How many keys the decode driver looks up at once, when it takes one head at a time.
   int decode_keys_per_lookup;
   // The fewest keys from one strip's start to the next's that a block mask can cause.

@@ -22,7 +22,7 @@ struct MachineModel {
   int decode_rows = 0;
   int panel_rows = 1;   // Row blocks are cut at multiples of this.
   int block_rows = 1;   // The most rows in a block, over all of its heads.
-  int block_heads = 1;  // The most KV heads in a decode block.
+  int block_heads = 1;  // The most KV heads in a block, if each has few rows.
   TileModel prefill;
   TileModel decode;
 

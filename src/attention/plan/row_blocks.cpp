@@ -89,10 +89,14 @@ class BlockCutter {
     const int64_t rows = rows_of(band);
     if (rows == 0) return {0, 0};
     const BlockMask* const blocks = workload_.blocks;
-    if (rows <= model_.decode_rows) {
+    // With so few rows, reading K and V takes much of the time. It is faster if the KV heads that
+    // lie side by side in memory are in one block.
+    const bool is_decode = rows <= model_.decode_rows;
+    if (is_decode || (rows <= model_.panel_rows && blocks == nullptr)) {
       // The KV heads of a block go through the same keys.
       if (blocks != nullptr && blocks->varies_by_head()) return {workload_.kv_heads, 1};
-      const int64_t fitting = model_.block_rows / round_up(rows, model_.decode.row_multiple);
+      const int64_t fitting =
+          model_.block_rows / round_up(rows, model_.tiles(is_decode).row_multiple);
       const int64_t heads = std::min({fitting, most_heads_or_panels_, int64_t{model_.block_heads}});
       return {ceil_div(workload_.kv_heads, heads), 1};
     }
@@ -108,7 +112,7 @@ class BlockCutter {
 
   const Workload& workload_;
   const MachineModel& model_;
-  // The block size that balances well: KV heads in a decode block, or panels in a prefill block.
+  // The block size that balances well: KV heads if each has few rows, and otherwise panels.
   int64_t most_heads_or_panels_ = 1;
 };
 
