@@ -45,7 +45,8 @@ int ItemRunner::rows_to_merge(const Tiling& tiling, const Item& item) {
   // moved cuts are rounded, and one if it reaches across the gap between the mask's prefix and its
   // window.
   const int64_t most_tiles = item.tiles.size() + 2;
-  const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block);
+  const int shortest_strip = tiling.strip_keys(item.block, /*page_slots=*/1);
+  const bool merges = item.parts || most_tiles > tiling.segment_tiles(item.block, shortest_strip);
   return merges ? item.block.total_rows() : 0;
 }
 
@@ -103,13 +104,15 @@ void ItemRunner::merge_pieces(const Job& job, const MergedRows& merged, const At
 
 template <class Take>
 void ItemRunner::attend_part(const Job& job, Range tiles, const Take& take) {
-  const int64_t segment_tiles = job.run.tiling.segment_tiles(job.item.block);
+  const RowBlock& block = job.item.block;
+  const int64_t segment_tiles =
+      job.run.tiling.segment_tiles(block, usual_strip_keys(job.run, block));
   if (tiles.size() <= segment_tiles) {
     attend_segment(job, tiles, take);
     return;
   }
   const auto attend_segments = [&](const auto& add) {
-    const KeptKeys kept = job.run.kept_for(job.item.block);
+    const KeptKeys kept = job.run.kept_for(block);
     for (int64_t first = tiles.begin; first < tiles.end; first += segment_tiles) {
       const Range segment = intersect({first, first + segment_tiles}, tiles);
       if (kept.keeps_any(job.keys.in_tiles(segment, job.tile_keys))) {

@@ -38,9 +38,9 @@ struct Tiling {
   // cache's pages. A block's shortest strips are those of pages of one slot.
   int strip_keys(const RowBlock& block, std::optional<int64_t> page_slots) const;
   int most_strip_keys() const { return std::max(decode_strips.usual, prefill_tile_keys); }
-  // How many of a block's tiles make a segment.
-  int segment_tiles(const RowBlock& block) const {
-    return kSegmentStrips * std::min(strip_keys(block, 1), least_strip_step_keys) /
+  // How many of a block's tiles make a segment, if its strips have this many keys.
+  int segment_tiles(const RowBlock& block, int keys_in_strip) const {
+    return kSegmentStrips * std::min(keys_in_strip, least_strip_step_keys) /
            tile_keys(block.is_decode);
   }
   // Small blocks of a block mask cut the keys into more and shorter strips, each of which may be a
