@@ -5,7 +5,7 @@
 namespace splitcore {
 namespace {
 
-// A size of strips that shortens none.
+// A size of strips that is so large that it never shortens one.
 constexpr double kNoLimit = 64;
 
 // Measured with `splitcore bench attention neighbours int8-compute` and `fit_costs`, on two cores

@@ -26,8 +26,8 @@ struct DecodeStripSizes {
   // for heads with more than `most_few_rows` rows, up to one prefill panel.
   double paged_few_rows_of_l1;
   double paged_of_l1;
-  // Multiplies all four sizes for a quantised cache. Its speed is set by the arithmetic, of which
-  // longer strips need less.
+  // Multiplies all four sizes for a quantised cache. Its speed is limited by instructions and not
+  // by memory, and longer strips take fewer instructions for each key.
   double quantized_factor;
 };
 
@@ -42,7 +42,8 @@ struct BlockSizes {
   // share a few sets of L1, which costs less than a copy only if L2 is fast.
   bool prefills_from_stored_values;
   // A prefill block uses the kernels of compute="int8" if it has at least this many panels. With
-  // fewer, quantising K and V costs more than it saves.
+  // fewer, quantising K and V costs more than it saves. It must be at least 2, because those
+  // kernels serve only blocks of one KV head.
   int least_int8_panels;
   // The next three are fractions of one thread's L2 cache. The first limits a row block's queries
   // and accumulators, and the other two limit the K and V of one tile.

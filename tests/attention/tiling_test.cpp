@@ -19,7 +19,7 @@ TEST_P(TilingOnEachIsa, GrowsWithTheCaches) {
   EXPECT_LT(small.decode_tile_keys, large.decode_tile_keys);
 }
 
-void expect_scratch_under_4_mib(const CpuProfile& profile) {
+void expect_memory_under_4_mib(const CpuProfile& profile) {
   SCOPED_TRACE(profile.name);
   for (const CacheSizes caches : {CacheSizes{1, 1}, CacheSizes{}, CacheSizes{1 << 20, 64 << 20}}) {
     for (int qk_width = 16; qk_width <= kMaxWidth; qk_width += 16) {
@@ -28,17 +28,22 @@ void expect_scratch_under_4_mib(const CpuProfile& profile) {
         Arena counter;
         const Tiling tiling(active_set(), shape, caches, profile);
         const ItemRunner runner(counter, tiling, tiling.block_rows);
-        ASSERT_LE(counter.buffer_bytes(), 4 << 20) << qk_width << " and " << v_width;
+        // Both ends of a share may cut a block, and `subdivide_share` adds further cuts.
+        const int partial_rows = 2 * tiling.block_rows + tiling.machine_model(1).spare_partial_rows;
+        const size_t partial_bytes = sizeof(float) * partial_rows * tiling.padded(v_width);
+        ASSERT_GE(tiling.block_rows, tiling.panel_rows);
+        ASSERT_LE(counter.buffer_bytes() + partial_bytes, 4 << 20)
+            << qk_width << " and " << v_width;
       }
     }
   }
 }
 
-TEST_P(TilingOnEachIsa, KeepsScratchUnder4MiBWithAnyCachesAndProfile) {
+TEST_P(TilingOnEachIsa, KeepsMemoryUnder4MiBWithAnyCachesAndProfile) {
   constexpr CpuModel kZen3{Vendor::kAmd, 0x19, 1};
   constexpr CpuModel kZen5{Vendor::kAmd, 0x1A, 2};
   for (const CpuModel& cpu : {CpuModel{}, kZen3, kZen5}) {
-    expect_scratch_under_4_mib(find_profile(cpu, active_set().unit));
+    expect_memory_under_4_mib(find_profile(cpu, active_set().unit));
   }
 }
 

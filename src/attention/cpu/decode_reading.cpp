@@ -67,7 +67,8 @@ const DecodeProducts* fastest_products(const RunContext& run, const StoredRows& 
   const AttentionKernels& kernels = run.kernels;
   const StoredRows& queries = operand == DecodeOperand::kExtraKeys ? *run.call.q_extra : run.call.q;
   const bool has_bfloat16_queries = queries.data.dtype == DType::kBFloat16;
-  // K's scales for each column multiply the queries, which stay bfloat16 only under MX scales.
+  // The tables' `score` needs bfloat16 queries. If K has a scale for each column, the queries are
+  // multiplied by those, and then stay exact only if the scales are MX powers of two.
   const bool takes_tables = operand == DecodeOperand::kValues ||
                             (has_bfloat16_queries && (rows.mx_axis || !rows.varies_by_column()));
   for (const DecodeTable* table :

@@ -77,7 +77,7 @@ class OperandStrip {
 
   // One scale for each column, if the head's keys all have the same. The caller may change them.
   std::span<float> column_scales() { return column_scales(keys_.begin); }
-  // The same for one of the strip's keys, whatever the others have.
+  // One scale for each column of this key, which is in the strip.
   std::span<float> column_scales(int64_t key) {
     return {reader_.read_column_scales(head_, key - keys_.begin), static_cast<size_t>(width_)};
   }

@@ -21,13 +21,14 @@ class PrefetchList {
   PrefetchList(Arena& arena, const Tiling& tiling);
 
   // Replaces the list with the rows of K and V to prefetch while `current` is computed. If that
-  // span has one head, they lie `ahead_keys` further on. Otherwise they are those of the next head.
+  // span has one head, they lie `ahead_keys` further on. Otherwise they are one head further on or,
+  // if the heads are interleaved, they are all of `next`.
   void fill_ahead(const KvSpan& current, const KvSpan& next, int ahead_keys);
   // Adds the rows of q or of the output for these heads and slots of one sequence.
   void add_query_rows(const RowArray& array, int64_t sequence, Range heads, Range slots);
-  // Divides the list between `kernel_calls` calls of `take`. With each of those goes a pair of
-  // calls of `prefetch_now`, if `chunks_now` is not 0. That is the most chunks that one such call
-  // takes.
+  // Divides the list between `kernel_calls` calls of `take`. If `chunks_now` is not 0, the driver
+  // must call `prefetch_now` before and after each kernel, and each such call takes at most that
+  // many chunks.
   void divide(int64_t kernel_calls, int chunks_now = 0);
 
   // Returns the chunks for the next kernel call to prefetch. They come from the two halves of the
@@ -55,7 +56,7 @@ class PrefetchList {
   // Replaces the list with the spans' rows of K and then of V.
   void fill(std::initializer_list<KvSpan> spans);
   void add_operand(const StoredRows& rows, const KvSpan& span);
-  // An array of MX scales along the tokens has one row for every 2^5 slots.
+  // Adds the array's rows for the span. Several slots share a row of MX scales along the tokens.
   void add_array(const RowArray& array, const KvSpan& span, int log2_slots_per_row = 0);
   // Adds `rows` stretches of `bytes` each, which lie `stride` bytes apart.
   void add_rows(const std::byte* first, int64_t bytes, int64_t rows, int64_t stride);

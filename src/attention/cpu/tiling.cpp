@@ -2,15 +2,16 @@
 
 #include <bit>
 
+#include "attention/cpu/item_runner.h"
 #include "core/dtype.h"
 
 namespace splitcore {
 namespace {
 
 constexpr int kMaxBlockHeads = 32;
-// The most bytes that `subdivide_share` adds to a worker's partial results. The limit keeps those
-// results and the worker's scratch memory under 4 MiB together.
-constexpr int kSparePartialBytes = 384 << 10;
+constexpr size_t kMostWorkerBytes = 4 << 20;
+// The most bytes that `subdivide_share` adds to a worker's partial results.
+constexpr int kSparePartialBytes = 320 << 10;
 // Any strip may have to be staged as float32, so this bounds the scratch memory of the strips.
 constexpr int kMostStagedStripBytes = 256 << 10;
 
@@ -37,14 +38,13 @@ int keys_that_fit(double bytes, int key_bytes, int least) {
   return std::clamp(fitting, least, kMaxStripKeys);
 }
 
-// The most rows in a block that keep a thread's scratch memory under 4 MiB. Each row needs three
-// packed queries (see `Panel`), two float32 arrays of V's width and two float64 ones. `strip_bytes`
-// allows for the buffers of the strips, which grow with V's width.
-int rows_that_fit_scratch(int query_floats, int v_width) {
-  const size_t strip_bytes = (1408 << 10) + size_t{256} * v_width;
-  const size_t row_bytes =
-      3 * sizeof(float) * query_floats + 2 * (sizeof(float) + sizeof(double)) * v_width;
-  return static_cast<int>(((4 << 20) - strip_bytes) / row_bytes);
+// The most memory that a worker needs: its scratch memory, the partial results of the blocks that
+// both ends of its share cut, and those that `subdivide_share` adds.
+size_t most_worker_bytes(const Tiling& tiling) {
+  Arena counter;
+  const ItemRunner measured(counter, tiling, /*merged_rows=*/tiling.block_rows);
+  const size_t row_bytes = sizeof(RowState) + sizeof(float) * tiling.padded(tiling.shape.v_width);
+  return counter.buffer_bytes() + 2 * row_bytes * tiling.block_rows + kSparePartialBytes;
 }
 
 // True if the shape uses the bfloat16 dot products, given a bfloat16 output.
@@ -73,11 +73,6 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   const int l2 = std::clamp(caches.l2_bytes, 256 << 10, 1 << 20);
   const BlockSizes& sizes = profile.blocks;
   const KeySize key(*this);
-  const auto fitting_rows = static_cast<int>(l2 * sizes.row_block_of_l2 / key.float_bytes);
-  const int most_rows = rows_that_fit_scratch(query_floats(), padded(shape.v_width));
-  const int wanted_rows = std::clamp(fitting_rows, sizes.least_block_rows, sizes.most_block_rows);
-  block_rows = std::min(wanted_rows, most_rows) / panel_rows * panel_rows;
-  block_heads = std::min(block_rows / 8, kMaxBlockHeads);
   prefill_tile_keys = keys_that_fit(l2 * sizes.prefill_tile_of_l2, key.float_bytes, 32);
   const auto decode_strip = [&](double of_l1, int least) {
     const double factor = shape.kv_format ? sizes.decode_strip.quantized_factor : 1;
@@ -94,6 +89,13 @@ Tiling::Tiling(const InstructionSet& set, const HeadShape& shape, const CacheSiz
   decode_keys_per_lookup =
       decode_tile_keys * std::clamp(kMostLookupBytes / (decode_tile_keys * key.stored_bytes), 1,
                                     profile.prefetch.decode_tiles_per_lookup);
+
+  const auto fitting_rows = static_cast<int>(l2 * sizes.row_block_of_l2 / key.float_bytes);
+  const int wanted_rows = std::clamp(fitting_rows, sizes.least_block_rows, sizes.most_block_rows);
+  for (block_rows = wanted_rows / panel_rows * panel_rows;; block_rows -= panel_rows) {
+    block_heads = std::min(block_rows / 8, kMaxBlockHeads);
+    if (block_rows == panel_rows || most_worker_bytes(*this) <= kMostWorkerBytes) break;
+  }
 }
 
 int Tiling::strip_keys(const RowBlock& block, std::optional<int64_t> page_slots) const {

@@ -64,7 +64,7 @@ struct Tiling {
   HeadShape shape;
   int panel_rows;         // The rows of the largest prefill panel.
   int block_rows;         // The most rows in a block, over all of its heads.
-  int block_heads;        // The most KV heads in a decode block.
+  int block_heads;        // The most KV heads in a block.
   int prefill_tile_keys;  // A prefill tile is usually one strip.
   int decode_tile_keys;
   // The keys in a decode strip: see `DecodeStripSizes`.

@@ -89,10 +89,12 @@ class BlockCutter {
     const int64_t rows = rows_of(band);
     if (rows == 0) return {0, 0};
     const BlockMask* const blocks = workload_.blocks;
-    // With so few rows, reading K and V takes much of the time. It is faster if the KV heads that
-    // lie side by side in memory are in one block.
+    // With few rows, reading K and V takes much of the time, and is faster if KV heads that lie
+    // side by side in memory are in one block. A split batch-invariant block stores all of its
+    // fixed parts, so several panels would take too much of the workspace.
     const bool is_decode = rows <= model_.decode_rows;
-    if (is_decode || (rows <= model_.panel_rows && blocks == nullptr)) {
+    if (is_decode ||
+        (rows <= model_.panel_rows && blocks == nullptr && !workload_.batch_invariant)) {
       // The KV heads of a block go through the same keys.
       if (blocks != nullptr && blocks->varies_by_head()) return {workload_.kv_heads, 1};
       const int64_t fitting =

@@ -27,9 +27,8 @@ struct Workload {
 struct RowBlock {
   int32_t sequence = 0;
   int32_t first_head = 0;  // The first KV head.
-  int32_t heads =
-      1;  // Only a decode block, or one with a single panel for each head, can have several.
-  int32_t rows = 0;  // The rows of each KV head.
+  int32_t heads = 1;       // Several only in decode, or if each has a single panel.
+  int32_t rows = 0;        // The rows of each KV head.
   int64_t first_row = 0;
   bool is_decode = false;
   // The block has the rows first_row, first_row + row_step, and so on. The step is 1, or else it is

@@ -81,17 +81,18 @@ void widen_rows(const RowList& list, int64_t stride, float* staged, int pitch) n
   const RowList rows = list;  // A local copy, which no store can alias.
   const int width = rows.width;
   // A row's last, incomplete vector can be loaded whole if the load ends inside rows that directly
-  // follow it in memory. That is soon checked for evenly spaced rows.
+  // follow it in memory. First come rows narrower than a vector that lie end to end.
   const bool is_dense = Elements::kBits >= 8 && stride == kDenseStride<Elements>;
   int row = 0;
   if (is_dense && 0 < width && width < kLanes && rows.offsets_bytes == nullptr &&
       rows.stride_bytes == bytes_before<Elements>(width)) {
     const int end = rows.count - (kLanes - 1) / width;
     for (; row < end; ++row, staged += pitch) {
-      store(staged, lane_indices() < width ? Elements::read(rows.base + row * rows.stride_bytes) : Vec{});
+      store(staged,
+            lane_indices() < width ? Elements::read(rows.base + row * rows.stride_bytes) : Vec{});
     }
   }
-  // Otherwise only the next row is looked at.
+  // Any other row may run on into the next row, if that is wide enough.
   const bool may_run_on = is_dense && width % kLanes != 0 && 2 * width >= kLanes;
   for (; row < rows.count; ++row, staged += pitch) {
     const std::byte* const from = rows.row(row);

@@ -96,12 +96,10 @@ def test_both_passes_of_a_shared_prefix(rows, dtype):
         check(q, k, v, shared_prefix=prefix, mask=CAUSAL)
 
 
-def test_invariant_bits_do_not_depend_on_the_heads_in_a_block(rows, dtype):
-    keys = 1400  # Enough for two fixed parts.
-    q, k, v = operands(rows, dtype, keys)
-    together, apart = (plan_for(q, n, keys, batch_invariant=True) for n in (1, 64))
-    assert (most_heads(together.to_dict()), most_heads(apart.to_dict())) == (KV_HEADS, 1)
-    assert_same_bits(together.run(q, interleaved(k), interleaved(v)), apart.run(q, k, v))
+def test_an_invariant_plan_keeps_one_head_in_a_block(rows, dtype):
+    """Its workspace holds every fixed part of a split block, for all of the block's heads."""
+    q, _, _ = operands(rows, dtype)
+    assert most_heads(plan_for(q, batch_invariant=True).to_dict()) == 1
 
 
 def test_invariant_bits_do_not_depend_on_the_pages(rows, dtype):

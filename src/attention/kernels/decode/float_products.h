@@ -53,7 +53,8 @@ struct FloatProducts {
 
   static constexpr PackQueries pack_queries = pack_float_queries<kRows, typename Chunks::Order>;
 
-  // Only MX codes need this. Their chunks are in order.
+  // Multiplies the packed queries by the scales of an MX block along the tokens. Of the encodings
+  // with these products, only E4M3 has such blocks, and its chunks are in order.
   static bool scale_queries(
       const float* packed, const float* factors, int width,
       float* scaled) noexcept requires std::is_same_v<Elements, Float8E4M3Elements> &&

@@ -230,7 +230,7 @@ struct DotAccumulate {
 
   // Runs the softmax and then `accumulate`. The weights are packed straight from their registers.
   //
-  // bfloat16 weights go over scores that have already been read.
+  // bfloat16 weights take half the room of their scores, and overwrite scores that have been read.
   template <int kVectors>
   static void weigh_and_accumulate(float* scores, const float* maxima, const PackedStrip& values,
                                    int first, int count, const Lookahead& ahead,

@@ -28,7 +28,7 @@ struct VectorProduct {
   using RowFormat = Rows;
   using PanelFormat = Panel;
   static constexpr bool kTakesAnyRows = true;
-  static constexpr int kDepthMultiple = Rows::kHasUnit ? 1 : 2;  // See kChains.
+  static constexpr int kDepthMultiple = Rows::kHasUnit ? 1 : 2;  // bfloat16 takes pairs of words.
 
   static void enter() noexcept {}
   static void leave() noexcept {}
