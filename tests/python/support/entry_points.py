@@ -38,7 +38,7 @@ def tensors(seed):
         "totals": integers(0, 1 + odd, 4),
         "pages": integers([odd], [1 - odd]),
         "slots": integers(3 + odd, 9),
-        "workspace": torch.zeros(1 << 20, dtype=torch.uint8),
+        "workspace": torch.zeros(PLAN.workspace_bytes, dtype=torch.uint8),
         "triangle": _triangle(),
     }
 
