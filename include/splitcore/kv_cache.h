@@ -24,10 +24,15 @@ struct NewTokens {
   TensorView k;
   TensorView v;
   /// For each sequence, the position in the cache of its first new token.
-  std::span<const int64_t> starts;
-  /// The number of new tokens in each sequence: by default, all of k's. Layout::kThd needs it.
+  std::span<const int64_t> starts = {};
+  /// The number of new tokens in each sequence: by default, all of k's. Layout::kThd needs it,
+  /// unless there are `slots`.
   Lengths lens = {};
   Layout layout = Layout::kBhsd;
+  /// In place of `starts` and a page table: each token's slot in the cache, counted through its
+  /// first axis, as page * page size + slot in the page. A token with a negative slot is skipped.
+  /// It is int32 or int64, with an entry for each token of k: [batch, tokens], or one axis.
+  std::optional<TensorView> slots = {};
 };
 
 /// Stores the tokens in the cache, converted to its dtype or format. If the cache has scales for

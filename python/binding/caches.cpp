@@ -50,13 +50,17 @@ nb::tuple shape_of_values(nb::handle codes) {
 
 void write_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v,
               const std::vector<int64_t>& starts, const std::optional<std::vector<int64_t>>& lens,
-              nb::handle page_table, nb::handle layout, bool last_write_wins) {
+              nb::handle page_table, nb::handle layout, nb::handle slots, bool last_write_wins) {
   BorrowedViews views;
   const KvCache cache{views.mutable_operand(k_cache, "k_cache"),
                       views.mutable_operand(v_cache, "v_cache"),
                       views.optional_view(page_table, "page_table")};
-  const NewTokens tokens{views.view(k, "k"), views.view(v, "v"), starts, lens,
-                         layout_named(layout)};
+  const NewTokens tokens{views.view(k, "k"),
+                         views.view(v, "v"),
+                         starts,
+                         lens,
+                         layout_named(layout),
+                         views.optional_view(slots, "slots")};
   const NativeCall native;
   splitcore::write_kv(cache, tokens,
                       last_write_wins ? RepeatedSlots::kLastWriteWins : RepeatedSlots::kRefuse);
@@ -70,7 +74,8 @@ void bind_caches(nb::module_& module) {
   module.def("dequantize", &dequantize, "codes"_a, "allocate"_a, "like"_a);
   module.def("value_shape", &shape_of_values, "codes"_a);
   module.def("write_kv", &write_kv, "k_cache"_a, "v_cache"_a, "k"_a, "v"_a, "starts"_a,
-             "lens"_a.none(), "page_table"_a.none(), "layout"_a.none(), "last_write_wins"_a);
+             "lens"_a.none(), "page_table"_a.none(), "layout"_a.none(), "slots"_a.none(),
+             "last_write_wins"_a);
 }
 
 }  // namespace splitcore::binding

@@ -152,6 +152,8 @@ def sdpa_if_plain(
     causal: bool,
     scale: float | None,
     grouped: bool,
+    int8: bool,
+    batch_invariant: bool,
     allocate: Callable[[Any, Any, Any, Any, _Shape], Any],
 ) -> Any: ...
 def plan(
@@ -203,6 +205,7 @@ def write_kv(
     lens: Sequence[int] | None,
     page_table: object,
     layout: str,
+    slots: object,
     last_write_wins: bool,
 ) -> None: ...
 

@@ -72,6 +72,10 @@ def as_seed(value: Any) -> int:
 
 def integers(values: Any, name: str) -> list[int]:
     """Returns a list of 64-bit integers, given a list or an array shaped [n] or [n, 1]."""
+    if type(values) is not list and _is_integer_vector(values):
+        check_readable(values, name)
+        numbers: list[int] = (values if values.ndim == 1 else values[:, 0]).tolist()
+        return numbers
     entries = values if type(values) is list else _plain(values, name)
     if not isinstance(entries, list | tuple | range):
         raise TypeError(f"{name} is {entries!r}; expected one integer for each sequence")
@@ -80,6 +84,19 @@ def integers(values: Any, name: str) -> list[int]:
         n if type(n) is int and -_INT64_END <= n < _INT64_END else integer(_only(n, name), entry)
         for n in entries
     ]
+
+
+def _is_integer_vector(values: Any) -> bool:
+    """Whether this is an int32 or int64 array shaped [n] or [n, 1], whose entries need no check."""
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, np.dtype):  # A masked array lists its masked entries as None.
+        is_integer = dtype.kind == "i" and not hasattr(values, "mask")
+    else:
+        torch = sys.modules.get("torch")
+        is_integer = torch is not None and (dtype is torch.int32 or dtype is torch.int64)
+    if not is_integer or not hasattr(values, "tolist"):
+        return False
+    return bool(values.ndim == 1 or (values.ndim == 2 and values.shape[1] == 1))
 
 
 def _only(entry: Any, name: str) -> Any:

@@ -1,3 +1,5 @@
+import numpy as np
+
 from splitcore import _native
 from splitcore._arrays import Array, borrow, borrow_page_table
 from splitcore._call import Lengths
@@ -12,10 +14,11 @@ def write_kv(
     v_cache: Array | Quantized,
     k: Array,
     v: Array,
-    starts: Lengths,
+    starts: Lengths | None = None,
     lens: Lengths | None = None,
     page_table: Array | None = None,
     layout: Layout = "bhsd",
+    slots: Lengths | None = None,
 ) -> None:
     """Writes each sequence's new keys and values into a KV cache on the CPU.
 
@@ -28,12 +31,20 @@ def write_kv(
             "thd" they are [batch or pages, slots, heads, head_dim].
         k, v: the new tokens, in `layout`, with the caches' heads and head dimensions.
         starts: for each sequence, the position in the cache of its first new token.
-        lens: the number of new tokens in each sequence: by default, all of k's. "thd" needs it.
+        lens: the number of new tokens in each sequence: by default, all of k's. "thd" needs it,
+            unless `slots` is given.
         page_table: [batch, pages], the ids of each sequence's pages. The caches are then pools of
             pages.
         layout: the axis order, as in `attention`.
+        slots: in place of `starts` and `page_table`, each token's slot in the cache, as
+            page * page_size + its slot in the page. A token with a negative slot is skipped. It has
+            an entry for each token of k, as [batch, tokens] or along one axis.
     """
-    write_tokens(k_cache, v_cache, k, v, starts, lens, page_table, layout, last_write_wins=False)
+    if starts is None and slots is None:
+        raise TypeError("starts is missing; expected starts or slots")
+    write_tokens(
+        k_cache, v_cache, k, v, starts, lens, page_table, layout, last_write_wins=False, slots=slots
+    )
 
 
 def write_tokens(
@@ -41,11 +52,12 @@ def write_tokens(
     v_cache: Array | Quantized,
     k: Array,
     v: Array,
-    starts: Lengths,
+    starts: Lengths | None,
     lens: Lengths | None,
     page_table: Array | None,
     layout: Layout,
     last_write_wins: bool,
+    slots: Lengths | None = None,
 ) -> None:
     """Implements `write_kv`, with one more option for the flash-attn adapter.
 
@@ -54,11 +66,24 @@ def write_tokens(
     _native.write_kv(
         k=borrow(k, "k"),
         v=borrow(v, "v"),
-        starts=integers(starts, "starts"),
+        starts=() if starts is None else integers(starts, "starts"),
         lens=None if lens is None else integers(lens, "lens"),
         page_table=None if page_table is None else borrow_page_table(page_table, None),
         layout=layout,
         k_cache=borrow_operand(k_cache, "k_cache", written=True),
         v_cache=borrow_operand(v_cache, "v_cache", written=True),
+        slots=None if slots is None else _borrow_slots(slots),
         last_write_wins=last_write_wins,
     )
+
+
+def _borrow_slots(slots: Lengths) -> object:
+    """Borrows the slots. A list, or a list of rows, first becomes an int64 array."""
+    if not isinstance(slots, list | tuple | range):
+        return borrow(slots, "slots")
+    if not slots or not isinstance(slots[0], list | tuple | range):
+        return np.array(integers(slots, "slots"), np.int64)
+    rows = [integers(row, "slots") for row in slots]
+    if len({len(row) for row in rows}) > 1:
+        raise ValueError("slots has rows of different lengths; expected [batch, tokens]")
+    return np.array(rows, np.int64)

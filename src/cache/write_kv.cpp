@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cache/convert.h"
-#include "core/check_lengths.h"
+#include "cache/token_moves.h"
 #include "core/check_operand.h"
 #include "core/overlap.h"
 #include "runtime/executor.h"
@@ -136,73 +136,17 @@ void check_same_slots(const char* name, const RowArray& v, const RowArray& k) {
 }
 
 // Checks that no tensor that the call writes overlaps itself or any other tensor of the call.
-void check_separate(std::span<const Side> sides, const KvCache& cache) {
+void check_separate(std::span<const Side> sides, const KvCache& cache, const NewTokens& tokens) {
   std::vector<NamedTensor> written;
   std::vector<NamedTensor> others;
   if (cache.page_table) others.push_back({"page_table", *cache.page_table});
+  if (tokens.slots) others.push_back({"slots", *tokens.slots});
   for (const Side& side : sides) side.list_tensors(written, others);
   for (const auto& [name, tensor] : written) {
     check_distinct_elements(name, tensor);
     for (const NamedTensor& other : others) check_disjoint(name, tensor, other.name, other.tensor);
     others.push_back({name, tensor});
   }
-}
-
-// Checks the lengths, starts and pages, and returns a move for each run of slots that gets new
-// tokens.
-std::vector<TokenMove> list_moves(const KvCache& cache, const NewTokens& tokens, const Side& k) {
-  const bool varlen = tokens.layout == Layout::kThd;
-  if (varlen && !tokens.lens) fail("lens is missing; expected it for layout 'thd'");
-  const int64_t batch = varlen ? std::ssize(*tokens.lens) : k.source.batch;
-  check_between("the batch size", batch, 0, kMaxBatch);
-  if (tokens.lens)
-    check_lengths("lens", *tokens.lens, batch, std::min(k.source.tokens, kMaxTokens));
-  if (varlen) check_total("lens", *tokens.lens, k.source.tokens);
-
-  const MutableRowArray& slots = k.target.data;
-  std::optional<PageTable> pages;
-  if (cache.page_table) {
-    check_on_cpu("page_table", *cache.page_table);
-    pages = check_page_table(*cache.page_table, batch, slots.tokens);
-  } else if (slots.batch != batch) {
-    fail("k_cache has batch size ", slots.batch, "; expected ", batch, ", or a page_table");
-  }
-  const int64_t capacity = pages ? capacity_of(*pages) : slots.tokens;
-  check_lengths("starts", tokens.starts, batch, capacity);
-
-  std::vector<TokenMove> moves;
-  int64_t from = 0;
-  for (int64_t sequence = 0; sequence < batch; ++sequence) {
-    const int64_t start = tokens.starts[sequence];
-    const Range positions{start,
-                          start + (tokens.lens ? (*tokens.lens)[sequence] : k.source.tokens)};
-    if (positions.end > capacity) {
-      fail("sequence ", sequence, " would grow to ", positions.end,
-           " tokens from its entry in starts; expected at most the capacity of ", capacity);
-    }
-    if (pages) check_page_ids(*pages, sequence, positions, slots.batch);
-    if (!varlen) from = 0;
-    TokenAddressing{pages ? &*pages : nullptr, sequence}.for_each_run(positions, [&](SlotRun to) {
-      moves.push_back({{sequence, from, to.count}, to});
-      from += to.count;
-    });
-  }
-  return moves;
-}
-
-// Finds a slot that two moves write, if there is one. It is the first slot of the returned run.
-std::optional<SlotRun> find_repeated_slot(std::vector<TokenMove> moves) {
-  std::ranges::sort(moves, {}, [](const TokenMove& move) {
-    return std::pair(move.to.outer, move.to.first_slot);
-  });
-  for (size_t index = 1; index < moves.size(); ++index) {
-    const SlotRun& before = moves[index - 1].to;
-    const SlotRun& after = moves[index].to;
-    if (before.outer == after.outer && before.first_slot + before.count > after.first_slot) {
-      return after;
-    }
-  }
-  return std::nullopt;
 }
 
 // Runs every task on the calling thread, so that tokens are written in the order given.
@@ -233,13 +177,14 @@ void write_kv(const KvCache& cache, const NewTokens& tokens, RepeatedSlots repea
     fail("v_cache overlaps k_cache as its first columns; expected v to be the same view of k");
   }
   const std::span sides = std::span(both).first(latent ? 1 : 2);
-  check_separate(sides, cache);
+  check_separate(sides, cache, tokens);
 
-  const std::vector<TokenMove> moves = list_moves(cache, tokens, k);
-  const auto repeated = cache.page_table ? find_repeated_slot(moves) : std::nullopt;
+  const std::vector<TokenMove> moves =
+      list_moves(cache, tokens, k.source, read_only(k.target.data));
+  const auto repeated = cache.page_table || tokens.slots ? find_repeated_slot(moves) : std::nullopt;
   if (repeated && repeated_slots == RepeatedSlots::kRefuse) {
-    fail("page_table sends two new tokens to slot ", repeated->first_slot, " of page ",
-         repeated->outer, "; expected a slot for each");
+    fail(tokens.slots ? "slots" : "page_table", " sends two new tokens to slot ",
+         repeated->first_slot, " of page ", repeated->outer, "; expected a slot for each");
   }
   InOrder in_order;
   Executor& workers = repeated ? in_order : executor_or_default(executor);

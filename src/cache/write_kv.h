@@ -4,7 +4,7 @@
 
 namespace splitcore {
 
-// What `write_kv` does when a page table sends several new tokens to one slot.
+// What `write_kv` does when several new tokens go to one slot.
 enum class RepeatedSlots : bool { kRefuse, kLastWriteWins };
 
 // The public `write_kv`, with a choice of `RepeatedSlots`. The adapters for flash-attn and Ascend

@@ -22,12 +22,13 @@ def contents(cache):
 @pytest.mark.parametrize("format", [None, *CODE_DTYPES])
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("layout", ["bhsd", "bshd", "thd"])
-def test_new_tokens_land_in_their_slots_and_nowhere_else(format, paged, layout):
+@pytest.mark.parametrize("by_slots", [False, True])
+def test_new_tokens_land_in_their_slots_and_nowhere_else(format, paged, layout, by_slots):
     def stored(x, layout):
         x = x if layout == "bhsd" else x.swapaxes(1, 2).copy()
         return sc.quantize(x, format, layout=layout) if format else x.astype(ml_dtypes.bfloat16)
 
-    caches, news, expected = [], [], []
+    caches, news, expected, slots = [], [], [], np.full((3, 6), -1, np.int32)
     for width in (45, 16):
         old = normal(*((8, 2, 3) if paged else (3, 2, 12)), width)
         new = normal(3, 2, 6, width, seed=1)
@@ -36,6 +37,7 @@ def test_new_tokens_land_in_their_slots_and_nowhere_else(format, paged, layout):
             for token, at in enumerate(range(start, start + length)):
                 outer, slot = (TABLE[sequence, at // 3], at % 3) if paged else (sequence, at)
                 old[outer, :, slot] = new[sequence, :, token]
+                slots[sequence, token] = outer * old.shape[2] + slot
         expected.append(stored(old, layout))
         new = new if layout == "bhsd" else new.swapaxes(1, 2)
         news.append(
@@ -44,10 +46,39 @@ def test_new_tokens_land_in_their_slots_and_nowhere_else(format, paged, layout):
             else new
         )
 
-    table = TABLE if paged else None
-    sc.write_kv(*caches, *news, starts=STARTS, lens=LENS, page_table=table, layout=layout)
+    if by_slots:
+        places = {"slots": slots[slots >= 0] if layout == "thd" else slots}
+    else:
+        places = {"starts": STARTS, "lens": LENS, "page_table": TABLE if paged else None}
+    sc.write_kv(*caches, *news, layout=layout, **places)
     for cache, wanted in zip(caches, expected, strict=True):
         assert_same_bits(contents(cache), contents(wanted))
+
+
+SLOTS = np.array([[6, 7, 0], [1, -5, 2]])
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        {"slots": SLOTS.tolist()},
+        {"slots": SLOTS.ravel().tolist()},
+        {"slots": np.asfortranarray(SLOTS, np.int32)},
+        {"slots": SLOTS.repeat(2)[::2]},
+        {"slots": [[6, 7, 0, 99], [1, -1, 2, 6]], "lens": [3, 3]},
+    ],
+)
+def test_slots_come_in_any_form_and_skipped_tokens_are_not_read(places):
+    caches = np.zeros((2, 2, 4, 1, 1), np.float16)
+    new = np.float32([[1, 2, 3, 1e9], [4, 1e9, 5, 1e9]])[:, : 4 if "lens" in places else 3]
+    sc.write_kv(*caches, new[..., None, None], -new[..., None, None], layout="bshd", **places)
+    expected = np.array([3, 4, 5, 0, 0, 0, 1, 2])
+    assert_array_equal(caches.reshape(2, 8), [expected, -expected])
+
+
+def test_starts_or_slots_are_needed():
+    with pytest.raises(TypeError, match="starts is missing; expected starts or slots"):
+        sc.write_kv(POOL.copy(), POOL.copy(), NEW, NEW)
 
 
 def int8_cache(scale, offset=None):
@@ -129,6 +160,17 @@ POOL = normal(2, 2, 4, 8)
             "scales that change with the token but are shared",
         ),
         ({"layout": "thd"}, "k has shape"),
+        ({"slots": SLOTS}, "starts is given with slots"),
+        ({"starts": None, "slots": SLOTS, "page_table": [[0], [1]]}, "page_table is given with"),
+        ({"starts": None, "slots": SLOTS + 1}, "slots has 8 for token 1; expected less than the c"),
+        ({"starts": None, "slots": [0, 1, 2, 3, 4, 2**62]}, "for token 5; expected less than"),
+        (
+            {"starts": None, "slots": [4, 5, 6, -1, -1, 5]},
+            "slots sends two new tokens to slot 1 of",
+        ),
+        ({"starts": None, "slots": SLOTS.T}, r"slots has shape \[3, 2\]; expected \[2, 3\] or"),
+        ({"starts": None, "slots": [[0, 1, 2], [3]]}, "slots has rows of different lengths"),
+        ({"starts": None, "slots": SLOTS, "lens": [3, 4]}, r"lens\[1\] is 4"),
     ],
 )
 def test_a_refused_write_leaves_the_cache_untouched(changes, message):
