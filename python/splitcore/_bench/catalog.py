@@ -4,6 +4,7 @@ from splitcore._bench import (
     ascend_workloads,
     attention_workloads,
     block_workloads,
+    encoder_workloads,
     feature_workloads,
     model_workloads,
     split_workloads,
@@ -24,7 +25,7 @@ GROUPS = {
     "ascend": ascend_workloads.WORKLOADS,
     "training": training_workloads.WORKLOADS,
     "block-sparse": block_workloads.WORKLOADS,
-    "model": model_workloads.WORKLOADS,
+    "model": [*encoder_workloads.WORKLOADS, *model_workloads.WORKLOADS],
     "sweep": sweep_workloads.WORKLOADS,
 }
 # These groups take minutes each, so they run only when they are named.
