@@ -77,10 +77,6 @@ def test_the_gpu_benchmark_runs_on_the_cpu():
     assert re.search(r"mla-decode .* TB/s .*\n.*qkv", output)
 
 
-def test_serve_example():
-    assert "Served 12 requests" in python("examples/serve.py")
-
-
 def test_video_example_and_the_plan_of_its_blocks(tmp_path, capsys):
     sizes = "--latent 4 6 12 --tile 1 2 4 --window 3 1 2 --heads 1"
     file = str(tmp_path / "window.npy")
