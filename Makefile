@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 TEST_PACKAGES := g++ libgtest-dev libboost-context-dev libbenchmark-dev
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: demo bench bench-kernels compare check test test-oldest test-gpu sanitize lint format install install-dev
+.PHONY: demo bench bench-kernels compare check test test-oldest test-vllm test-gpu sanitize lint format install install-dev
 
 demo: install
 	$(BIN)/splitcore demo
@@ -38,6 +38,9 @@ test: install-dev test-release
 
 test-oldest: install-dev
 	scripts/test-oldest.sh
+
+test-vllm: install-dev
+	scripts/test-vllm.sh
 
 sanitize: test-sanitize
 
