@@ -23,7 +23,7 @@ from transformers import (
 import splitcore.transformers
 import tiny_models
 from splitcore._transformers import registry
-from splitcore._transformers.unpad.packing import Packing
+from splitcore._transformers.pattern import Pattern
 from splitcore._transformers.variants import variants
 from splitcore.transformers import unpad
 from tiny_models import COMMON, DENSE, LEFT_PADDED, TOKENS, assert_same_logits
@@ -195,6 +195,7 @@ def test_a_batch_without_padding_runs_as_it_is(mask):
 
 
 ADDITIVE = torch.where(REAL, 0.0, -1e9)[:, None, None]
+TOTALS = "cu_seq_lens_q", "cu_seq_lens_k"
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,7 @@ ADDITIVE = torch.where(REAL, 0.0, -1e9)[:, None, None]
     [
         ("mask", "bert", {}, {"attention_mask": ADDITIVE}),
         ("mask", "bert", {}, {"attention_mask": ADDITIVE.expand(3, 1, 21, 21)}),
+        ("mask", "bert", {}, dict.fromkeys(TOTALS, torch.tensor([0, 21, 42, 63]))),
         ("empty row", "bert", {}, {"attention_mask": RIGHT_PADDED * torch.tensor([[1], [0], [1]])}),
         ("window", "modernbert", {}, {"attention_mask": LEFT_PADDED}),
         ("window", "modernbert", {}, {"attention_mask": WITH_HOLES}),
@@ -248,7 +250,7 @@ def test_the_dense_mask_serves_an_attention_call_that_is_passed_on():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("model_type", "padding"), [("bert", "left"), ("modernbert", "right")])
 def test_checkpointing_with_dropout(model_type, padding, reentrant, monkeypatch):
-    monkeypatch.setattr(Packing, "_dense_mask", lambda *_: pytest.fail("A dense mask was built"))
+    monkeypatch.setattr(Pattern, "visible", lambda *_: pytest.fail("A dense mask was built"))
     dropout = dict.fromkeys(("attention_dropout", *NO_DROPOUT), 0.2)
     plain = unpad(make_model(model_type, AutoModelForSequenceClassification, **dropout)).train()
     checkpointed = copy.deepcopy(plain)
@@ -353,6 +355,13 @@ def test_compiled_and_exported_graphs_run_padded():
         for graph in compiled, exported:
             assert_same_logits(graph(**inputs).start_logits, eager(**inputs).start_logits)
     assert passed_on()["unpad: tracing"] == 2
+
+
+def test_a_layer_that_is_compiled_alone_runs_packed(calls):
+    ours, eager = ours_and_eager("modernbert")
+    ours.layers[1].compile(backend="eager", fullgraph=True)
+    assert_same_logits(ours(**INPUTS)[0], eager(**INPUTS)[0] * REAL[..., None])
+    assert_packed(calls)
 
 
 class OwnEncoder(transformers.BertModel):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import assume_constant_result, is_compiling
 
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls
@@ -124,15 +125,13 @@ def _run_padded(call: Call) -> Any:
 
 def _is_traced() -> bool:
     """Whether a graph is being recorded. Its shapes cannot depend on the values in the mask."""
-    return torch.compiler.is_compiling() or unfit_context() is not None
+    return is_compiling() or unfit_context() is not None
 
 
+# The mark makes Dynamo count while tracing, and not recompile whenever a count changes.
+@assume_constant_result
 def _count(reason: str) -> None:
     calls[f"unpad: {reason}"] += 1
-
-
-# This mark makes Dynamo count while tracing, and not recompile whenever a count changes.
-_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _hides_nothing(mask: Any) -> bool:
@@ -157,7 +156,7 @@ def _why_padded(encoder: Any, inputs: dict[str, Any]) -> str | None:
     has_cache = inputs.get("cache") is not None or inputs.get("past_key_values") is not None
     if has_cache or getattr(config, "is_decoder", False):
         return "decoder"
-    if not _fits(mask, inputs):
+    if not _fits(mask, inputs) or inputs.get("cu_seq_lens_q") is not None:
         return "mask"
     if not (mask.is_cpu and encoder.device.type == "cpu"):
         return "device"

@@ -10,7 +10,7 @@ from splitcore._mask import Mask
 from splitcore._transformers.kernel_masks import KernelMask
 from splitcore._transformers.lazy import defer
 from splitcore._transformers.lazy_mask import LazyMask
-from splitcore._transformers.pattern import additive_form
+from splitcore._transformers.pattern import Geometry, Pattern
 
 
 class Packing:
@@ -53,17 +53,15 @@ class Packing:
         With `window`, it sees only that many on each side. They are counted in the packed batch, so
         all padding must then be on the right.
         """
+        tokens, device = len(self._rows), self._rows.device
+        band = {} if window is None else {"left": window, "right": window}
+        geometry = Pattern.of(Geometry(1, tokens, tokens, **band)).geometry
+        pattern = Pattern(geometry, used=self._is_key, documents=self._rows[None])
         keywords = {"layout": "thd", "q_lens": self._q_lens, "kv_lens": self._kv_lens}
-        compact = KernelMask({**keywords, "mask": Mask(window, window)})
-        shape = 1, 1, len(self._rows), len(self._rows)
-        make_dense = partial(self._dense_mask, dtype, window)
-        return defer(make_dense, compact, shape, dtype, self._rows.device, _PackedMask)
-
-    def _dense_mask(self, dtype: torch.dtype, window: int | None) -> Tensor:
-        keep = (self._rows[:, None] == self._rows) & self._is_key
-        if window is not None:
-            keep = keep.tril(window).triu(-window)
-        return additive_form(keep[None, None], dtype)
+        compact = KernelMask({**keywords, "mask": Mask(window, window)}, pattern=pattern)
+        shape = 1, 1, tokens, tokens
+        make_dense = partial(pattern.additive, shape, dtype, device)
+        return defer(make_dense, compact, shape, dtype, device, _PackedMask)
 
 
 class _PackedMask(LazyMask):
