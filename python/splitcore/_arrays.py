@@ -14,7 +14,13 @@ import numpy as np
 
 from splitcore import _native
 from splitcore._numbers import integers, reals
-from splitcore._tensor_checks import is_wrapper, raise_traced, refuse_tracing, tensor_checker
+from splitcore._tensor_checks import (
+    is_wrapper,
+    raise_traced,
+    refuse_tracer,
+    refuse_tracing,
+    tensor_checker,
+)
 
 
 class SupportsDLPack(Protocol):
@@ -41,6 +47,7 @@ class ArrayKind:
 
     def borrow(self, array: Array, name: str) -> object:
         """Checks an input and returns it in a form that C++ can view. `name` is for errors."""
+        refuse_tracer(array, name)
         if not hasattr(array, "__dlpack__"):
             raise TypeError(
                 f"{name} is a {type(array).__name__}; expected a NumPy array, a PyTorch tensor "

@@ -12,6 +12,7 @@ from splitcore._tensor_checks import (
     is_wrapper,
     raise_traced,
     refuse_gradients,
+    refuse_tracer,
     refuse_tracing,
     tensor_checker,
 )
@@ -22,15 +23,14 @@ _INT64_END = 2**63
 
 
 def check_readable(value: Any, name: str) -> None:
-    """Refuses a tensor that is traced, requires gradients or has no memory.
+    """Refuses an array that is traced, requires gradients or has no memory.
 
     Call it before converting a value to Python numbers, which no tracer or autograd can follow.
     """
     torch = sys.modules.get("torch")
-    if torch is None:
-        return
-    if not isinstance(value, torch.Tensor):
-        if isinstance(value, torch.fx.Proxy):
+    if torch is None or not isinstance(value, torch.Tensor):
+        refuse_tracer(value, name)
+        if torch is not None and isinstance(value, torch.fx.Proxy):
             raise_traced(name, "torch.fx")
     elif is_wrapper(type(value)):  # Its own `tolist` gives the values, or raises.
         refuse_tracing(name)

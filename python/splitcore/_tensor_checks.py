@@ -117,6 +117,20 @@ def raise_traced(name: str, tracer: str) -> NoReturn:
     )
 
 
+def refuse_tracer(value: object, name: str) -> None:
+    """Raises for a tracer, such as JAX passes in an array's place while it records a function.
+
+    A tracer is known by the name of its base class, so that its library need not be imported.
+    """
+    for base in type(value).__mro__:
+        if base.__name__ == "Tracer":
+            raise TypeError(
+                f"{name} is being traced by {base.__module__.partition('.')[0]}, as under jit, "
+                "vmap or grad, which cannot record this call; expected a concrete array. Traced "
+                "JAX code can use jax.pure_callback"
+            )
+
+
 def _refuse_unless_empty(tensor: Tensor, name: str) -> None:
     """Raises for a tensor whose storage has a null address, unless the tensor has no elements."""
     if not tensor.numel():

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -141,6 +142,53 @@ def test_tensors_without_memory_of_their_own_are_refused(run):
     message = r"^q (is being|does not export|requires|has a forward-mode)"
     with pytest.raises((TypeError, ValueError), match=message):
         run(torch.ones(1, 2, 4, 8))
+
+
+class Tracer:
+    """Like `jax.core.Tracer`, it has an array's methods, but they raise."""
+
+    __module__ = "jax._src.core"
+    ndim, shape, dtype = 1, (1,), np.dtype("int32")
+
+    def __dlpack__(self, *arguments, **options):
+        raise AssertionError("a tracer has no values")
+
+    __dlpack_device__ = __array__ = __index__ = __float__ = tolist = __dlpack__
+
+
+class JitTracer(Tracer):
+    pass
+
+
+X, TRACED = np.ones((1, 2, 4, 8), np.float32), JitTracer()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("q", lambda: sc.attention(TRACED, TRACED, TRACED)),
+        *[
+            (name, lambda name=name: sc.attention(X, X, X, **{name: TRACED}))
+            for name in ("out", "bias", "scale", "sinks", "kv_lens", "page_table", "seed")
+        ],
+        ("kv_lens", lambda: sc.attention(X, X, X, kv_lens=[TRACED])),
+        ("mask.left", lambda: sc.Mask(left=TRACED)),
+        ("d_out", lambda: sc.attention_backward(X, X, X, X, X[..., 0], TRACED)),
+        (
+            "q_heads",
+            lambda: sc.plan(q_lens=[1], kv_lens=[1], q_heads=TRACED, kv_heads=1, head_dim=8),
+        ),
+        ("outs", lambda: sc.merge([TRACED], [X[..., 0]])),
+        ("x", lambda: sc.quantize(TRACED, "int8")),
+        ("x", lambda: sc.split(TRACED, [1])),
+        ("sizes", lambda: sc.split(X, TRACED)),
+        ("k", lambda: sc.select_blocks(X, TRACED)),
+        ("starts", lambda: sc.write_kv(X + 1, X + 1, X, X, TRACED)),
+    ],
+)
+def test_another_librarys_tracer_is_named(name, call):
+    with pytest.raises(TypeError, match=rf"^{name}\S* is being traced by jax"):
+        call()
 
 
 def test_an_operator_refuses_to_drop_gradients_inside_a_transform():
