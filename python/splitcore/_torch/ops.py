@@ -13,6 +13,7 @@ from splitcore._mask import Align, Mask
 from splitcore._quantized import Layout
 from splitcore._split import split
 from splitcore._torch import autograd
+from splitcore._torch.cache_arguments import as_caches, cache_parameters
 from splitcore._torch.define import Autograd, define
 from splitcore._torch.define_attention import (
     Results,
@@ -37,7 +38,7 @@ _KEYWORDS = {
     "page_table": ("Tensor?", None),
     "batch_invariant": ("bool", False),
 }
-_LAST_KEYWORDS = (*_KEYWORDS, "dropout", "seed")
+_LAST_KEYWORDS = (*_KEYWORDS, "dropout", "seed", "compute", "qk_extra")
 
 ATTENTION_PARAMETERS = (
     "str layout='bhsd'",
@@ -51,6 +52,10 @@ ATTENTION_PARAMETERS = (
     "Tensor? keep=None",
     *(f"{kind} {name}={default}" for name, (kind, default) in _KEYWORDS.items()),
 )
+# Those that come after `dropout` and `seed`.
+_LAST_PARAMETERS = ("str compute='exact'", "Tensor[]? qk_extra=None", *cache_parameters())
+# How many arguments come between v and those of `cache_parameters`.
+_BEFORE_CACHES = len(ATTENTION_PARAMETERS) + len(_LAST_KEYWORDS) - len(_KEYWORDS)
 
 # Masks without tensors are cached: a model's layers repeat a few bands, and making a `Mask` slows a
 # small call.
@@ -84,6 +89,7 @@ def _options(
 def run_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     # Inference skips `drop_in_attention`, since passing the keywords on would slow a small call.
     attend: Any = autograd.drop_in_attention if torch.is_grad_enabled() else attention
+    k, v = as_caches(k, v, rest[_BEFORE_CACHES:])
     return attend(q, k, v, return_lse=True, **_options(*rest))
 
 
@@ -94,7 +100,7 @@ def attention_gradients(
 
 
 def _allocate_merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return allocate_out_and_lse(outs[0], outs[0])
+    return allocate_out_and_lse(outs[0], outs[0].shape[-1])
 
 
 def _allocate_merge_gradients(
@@ -125,7 +131,7 @@ def _record_split(
 
 
 attention_operator = define_attention(
-    "attention", ATTENTION_PARAMETERS, run_attention, attention_gradients
+    "attention", ATTENTION_PARAMETERS, run_attention, attention_gradients, _LAST_PARAMETERS
 )
 define(
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
@@ -139,7 +145,7 @@ _merge_backward = define(
     merge_gradients,
     _allocate_merge_gradients,
 )
-define(
+split_operator = define(
     "split(Tensor x, SymInt[] sizes, int axis=0) -> Tensor[]",
     _split,
     _allocate_split,
