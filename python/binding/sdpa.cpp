@@ -40,7 +40,8 @@ bool is_contiguous(const TensorView& tensor) {
 // `allocate_result` of _torch/broadcast.py.
 nb::object sdpa_if_plain(const TorchTensors& torch, nb::handle query, nb::handle key,
                          nb::handle value, nb::handle attn_mask, bool causal,
-                         std::optional<double> scale, bool grouped, nb::handle allocate) {
+                         std::optional<double> scale, bool grouped, bool int8, bool batch_invariant,
+                         nb::handle allocate) {
   if (!torch.is_eager()) return nb::none();
   BorrowedViews views;
   views.reserve(5);
@@ -55,6 +56,8 @@ nb::object sdpa_if_plain(const TorchTensors& torch, nb::handle query, nb::handle
   }
   AttentionOptions options;
   if (scale) options.scoring.scale = static_cast<float>(*scale);
+  if (int8) options.scoring.compute = Compute::kInt8;
+  options.batch_invariant = batch_invariant;
   if (causal) options.mask = Mask::causal(Align::kTopLeft);
   if (!attn_mask.is_none()) {
     const auto mask =
@@ -83,7 +86,7 @@ nb::object sdpa_if_plain(const TorchTensors& torch, nb::handle query, nb::handle
 void bind_sdpa(nb::module_& module) {
   module.def("sdpa_if_plain", &sdpa_if_plain, "torch"_a, "query"_a, "key"_a.none(),
              "value"_a.none(), "attn_mask"_a.none(), "causal"_a, "scale"_a.none(), "grouped"_a,
-             "allocate"_a);
+             "int8"_a, "batch_invariant"_a, "allocate"_a);
 }
 
 }  // namespace splitcore::binding

@@ -9,11 +9,21 @@ from splitcore._extras import require
 
 require("torch", "torch")
 
+from splitcore._torch import write_kv_operator  # noqa: E402, F401  (defines the operator)
 from splitcore._torch.patching import patch, unpatch  # noqa: E402
 from splitcore._torch.sdpa import scaled_dot_product_attention  # noqa: E402
 from splitcore._torch.stats import Stats, stats  # noqa: E402
+from splitcore._torch.varlen import varlen_attn  # noqa: E402
 
-__all__ = ["Stats", "flex_attention", "patch", "scaled_dot_product_attention", "stats", "unpatch"]
+__all__ = [
+    "Stats",
+    "flex_attention",
+    "patch",
+    "scaled_dot_product_attention",
+    "stats",
+    "unpatch",
+    "varlen_attn",
+]
 
 if TYPE_CHECKING:
     from splitcore._torch.flex import flex_attention

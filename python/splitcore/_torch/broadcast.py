@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from splitcore._attention import attention
+from splitcore._call import Compute
 from splitcore._mask import Mask
 
 Shape = Sequence[int]
@@ -105,14 +106,21 @@ def attend(
     leading: Shape,
     causal: bool,
     scale: float | None,
+    compute: Compute,
+    batch_invariant: bool,
 ) -> Tensor:
     """Runs attention on operands that `leading_shape` has accepted, as one or more 4-D calls."""
     out = allocate_result(q, k, v, mask, leading)
     *batch, heads = (1,) * (2 - len(leading)) + tuple(leading)
     q, result = expand_leading(q, *batch, heads), expand_leading(out, *batch, heads)
     k, v = with_common_heads(k, v, batch)
+    options: dict[str, Any] = {
+        "scale": scale,
+        "compute": compute,
+        "batch_invariant": batch_invariant,
+    }
     if len(batch) == 1:
-        attention(q, k, v, scale=scale, out=result, **mask_keywords(mask, causal))
+        attention(q, k, v, out=result, **options, **mask_keywords(mask, causal))
         return out
 
     # Flattening the batch axes into one would copy the operands that broadcast. Instead, each call
@@ -123,7 +131,7 @@ def attend(
     masks = None if mask is None else expand_leading(torch.atleast_2d(mask), *batch, heads)
     for at in itertools.product(*indices):
         masking = mask_keywords(None if masks is None else masks[at], causal)
-        attention(q[at], k[at], v[at], scale=scale, out=result[at], **masking)
+        attention(q[at], k[at], v[at], out=result[at], **options, **masking)
     return out
 
 

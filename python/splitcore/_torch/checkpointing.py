@@ -1,4 +1,4 @@
-"""Makes the second run of a checkpointed layer use the same attention functions as the first.
+"""Makes the second run of a checkpointed layer use the first run's attention and options.
 
 `torch.utils.checkpoint` runs a layer again in the backward pass. By then a patch or a dispatch mode
 may have begun or ended. If one run used PyTorch's attention and the other ours, they would save
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch.utils import checkpoint
 
-from splitcore._torch.context import as_in_first_run, in_dispatch_mode
-from splitcore._torch.installed import Functions, patched_functions, using
+from splitcore._torch.context import as_in_first_run, in_dispatch_mode, in_hidden_training
+from splitcore._torch.installed import Values, patched_values, using
 
 _FIRST_RUN = "_splitcore_first_run"
 
@@ -20,8 +20,9 @@ _FIRST_RUN = "_splitcore_first_run"
 class _FirstRun(NamedTuple):
     """The state in which a checkpointed layer first ran."""
 
-    functions: Functions | None = None  # As `patched_functions` gave them.
+    patched: Values | None = None  # As `patched_values` gave them.
     had_dispatch_mode: bool = False
+    was_hidden_training: bool = False
 
 
 @cache
@@ -51,7 +52,9 @@ class _Layer:
 
     def __set__(self, holder: object, layer: Callable[..., Any]) -> None:
         vars(holder)[self._name] = layer
-        vars(holder)[_FIRST_RUN] = _FirstRun(patched_functions(), in_dispatch_mode())
+        vars(holder)[_FIRST_RUN] = _FirstRun(
+            patched_values(), in_dispatch_mode(), in_hidden_training()
+        )
 
     def __get__(self, holder: object, owner: type | None = None) -> Any:
         if holder is None:
@@ -63,7 +66,8 @@ class _Layer:
         first = vars(holder).get(_FIRST_RUN, _FirstRun())
 
         def rerun(*arguments: Any, **options: Any) -> Any:
-            with using(first.functions), as_in_first_run(first.had_dispatch_mode):
+            state = as_in_first_run(first.had_dispatch_mode, first.was_hidden_training)
+            with using(first.patched), state:
                 return layer(*arguments, **options)
 
         return rerun

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
+from typing import NamedTuple
 
 import torch
 from torch import compiler
@@ -10,9 +11,16 @@ from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-# For each thread that is rerunning a checkpointed layer: whether the first run began under a
-# dispatch mode, and how many modes were active when the rerun began.
-_reruns: dict[int, tuple[bool, int]] = {}
+
+class _Rerun(NamedTuple):
+    """The state of a thread that is rerunning a checkpointed layer."""
+
+    had_dispatch_mode: bool  # What `in_dispatch_mode` gave when the first run began.
+    was_hidden_training: bool  # What `in_hidden_training` gave then.
+    outer_modes: int  # How many dispatch modes were active when the rerun began.
+
+
+_reruns: dict[int, _Rerun] = {}  # By thread.
 
 
 def unfit_context() -> str | None:
@@ -44,19 +52,32 @@ def in_dispatch_mode() -> bool:
             or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
             or torch._ops._len_torch_dispatch_stack_pre_dispatch()
         )
-    had_mode, outer_modes = rerun
-    return had_mode or _len_torch_dispatch_stack() > outer_modes
+    return rerun.had_dispatch_mode or _len_torch_dispatch_stack() > rerun.outer_modes
+
+
+def in_hidden_training() -> bool:
+    """Whether a call may be one of two runs that must agree, though it needs no gradient itself.
+
+    Reentrant checkpointing, PyTorch's or any other, runs a layer with gradients off in the forward
+    pass of an `autograd.Function`, and again in the backward pass. This is true in both places. A
+    rerun by `torch.utils.checkpoint` gets the first run's answer.
+    """
+    # `Function.apply` turns forward-mode gradients off too, which `torch.no_grad()` does not.
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return True
+    rerun = _reruns.get(get_ident())
+    return torch._C._current_graph_task_id() != -1 if rerun is None else rerun.was_hidden_training
 
 
 @contextmanager
-def as_in_first_run(had_mode: bool) -> Iterator[None]:
-    """Makes `in_dispatch_mode` give `had_mode` in this block, whatever modes are active now.
+def as_in_first_run(had_dispatch_mode: bool, was_hidden_training: bool) -> Iterator[None]:
+    """Makes `in_dispatch_mode` and `in_hidden_training` give these answers in this block.
 
     A mode that begins inside the block, as that of selective checkpointing does, still counts.
     """
     thread = get_ident()
     outer = _reruns.get(thread)
-    _reruns[thread] = had_mode, _len_torch_dispatch_stack()
+    _reruns[thread] = _Rerun(had_dispatch_mode, was_hidden_training, _len_torch_dispatch_stack())
     try:
         yield
     finally:

@@ -18,11 +18,14 @@ from splitcore._mask import Mask
 from splitcore._native import MAX_HEADS, MAX_WIDTH
 from splitcore._refusals import is_refusal
 from splitcore._tensor_checks import any_requires_gradients
+from splitcore._torch import patch_options
 from splitcore._torch.autograd import drop_in_attention
 from splitcore._torch.context import unfit_context
 from splitcore._torch.flex_mask import convert_block_mask
+from splitcore._torch.patch_options import exact_in_training
 from splitcore._torch.sdpa import autocast, unfit_dtypes, unfit_scale, unfit_sizes, unfit_tensors
 from splitcore._torch.stats import count_call
+from splitcore._torch.training import needs_gradients
 
 stock: Callable[..., Any] = pytorch.flex_attention
 
@@ -81,7 +84,8 @@ def flex_attention(
 
     It needs no compiler, and has an lse and gradients on the CPU. A call that needs something that
     splitcore does not offer, such as a `score_mod`, is passed on to PyTorch. So is an invalid call,
-    which then raises PyTorch's own error. `stats()` counts the calls of both kinds.
+    which then raises PyTorch's own error. `stats()` counts the calls of both kinds. The options of
+    an active `patch()` apply.
     """
     options = block_mask, scale, enable_gqa, return_lse, kernel_options
     reason = unfit_context() if score_mod is None else "score_mod"
@@ -223,7 +227,11 @@ def _attend(
     if is_transposed:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     layout = "bshd" if is_transposed else "bhsd"
-    results = drop_in_attention(q, k, v, layout=layout, mask=mask, scale=scale, return_lse=has_lse)
+    compute, is_invariant = patch_options.current
+    # PyTorch has no backward pass on the CPU, so training stays here, and is computed exactly.
+    compute = exact_in_training(compute, needs_gradients(q, k, v, None))
+    options = {"mask": mask, "scale": scale, "compute": compute, "batch_invariant": is_invariant}
+    results = drop_in_attention(q, k, v, layout=layout, return_lse=has_lse, **options)
     out, lse = results if has_lse else (results, None)
     if is_transposed:
         out, lse = out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)

@@ -1,25 +1,24 @@
-"""Keeps the stack of functions that patches have put in PyTorch's modules, for every thread."""
+"""Keeps the stack of the functions and options that patches have installed, for every thread."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
 
-# A module, and the name of a function in it.
+# A module, and a name in it.
 _Attribute = tuple[ModuleType, str]
-Functions = dict[_Attribute, Callable[..., Any]]
+Values = dict[_Attribute, object]
 
 _lock = threading.Lock()
-# The functions that each active patch replaced, oldest first.
-_replaced: list[Functions] = []
+# The values that each active patch replaced, oldest first.
+_replaced: list[Values] = []
 
 
-def install(functions: Functions) -> None:
-    """Puts each of `functions` in its module."""
+def install(values: Values) -> None:
+    """Puts each of `values` in its module."""
     with _lock:
-        _replaced.append(_read(functions))
-        _write(functions)
+        _replaced.append(_read(values))
+        _write(values)
 
 
 def uninstall() -> None:
@@ -29,33 +28,33 @@ def uninstall() -> None:
             _write(_replaced.pop())
 
 
-def patched_functions() -> Functions | None:
-    """Returns the functions that are in the patched places now, or None if no patch is active."""
+def patched_values() -> Values | None:
+    """Returns the values that are in the patched places now, or None if no patch is active."""
     with _lock:
         return _read(_replaced[-1]) if _replaced else None
 
 
 @contextmanager
-def using(functions: Functions | None) -> Iterator[None]:
-    """Installs, for a block, what `patched_functions` returned earlier. None suspends any patch."""
+def using(values: Values | None) -> Iterator[None]:
+    """Installs, for a block, what `patched_values` returned earlier. None suspends any patch."""
     with _lock:
-        if functions is None and _replaced:
-            functions = _replaced[0]
-    if functions is None:
+        if values is None and _replaced:
+            values = _replaced[0]
+    if values is None:
         yield
         return
     # Install them even if they are there already, since another thread's patch may end meanwhile.
-    install(functions)
+    install(values)
     try:
         yield
     finally:
         uninstall()
 
 
-def _read(attributes: Iterable[_Attribute]) -> Functions:
+def _read(attributes: Iterable[_Attribute]) -> Values:
     return {(module, name): getattr(module, name) for module, name in attributes}
 
 
-def _write(functions: Functions) -> None:
-    for (module, name), function in functions.items():
-        setattr(module, name, function)
+def _write(values: Values) -> None:
+    for (module, name), value in values.items():
+        setattr(module, name, value)

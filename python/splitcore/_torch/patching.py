@@ -1,4 +1,4 @@
-"""Replaces PyTorch's `scaled_dot_product_attention` and `flex_attention`, for every thread."""
+"""Replaces PyTorch's attention functions with the drop-ins, for every thread."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack
@@ -8,21 +8,31 @@ from typing import Any
 from torch.nn import functional
 from torch.overrides import get_overridable_functions
 
+from splitcore._call import Compute
+from splitcore._torch import patch_options
 from splitcore._torch.checkpointing import watch_checkpoints
-from splitcore._torch.installed import install, uninstall
+from splitcore._torch.installed import Values, install, uninstall
 from splitcore._torch.sdpa import scaled_dot_product_attention, stock
+from splitcore._torch.varlen import PYTORCH_HAS_VARLEN, varlen_attn
 
 _first_patch_lock = threading.Lock()
 
 
-def patch() -> AbstractContextManager[object]:
-    """Replaces PyTorch's `scaled_dot_product_attention` and `flex_attention` with splitcore's.
+def patch(
+    compute: Compute = "exact", batch_invariant: bool = False
+) -> AbstractContextManager[object]:
+    """Replaces PyTorch's `scaled_dot_product_attention`, `flex_attention` and `varlen_attn`.
 
     The patch takes effect at once, for every thread. It lasts until `unpatch()` or, if the result
     is used in a `with` statement, until the block ends. Patches nest. A layer under
-    `torch.utils.checkpoint` is recomputed with the function that its forward pass used. A name that
-    was bound earlier, with `from ... import`, is not affected.
+    `torch.utils.checkpoint` is recomputed with the function and the options that its forward pass
+    used. A name that was bound earlier, with `from ... import`, is not affected.
+
+    Args:
+        compute, batch_invariant: as in `splitcore.attention`, for every call that a drop-in serves
+            while this is the latest patch. Calls in training are never computed in "int8".
     """
+    options = patch_options.checked_options(compute, batch_invariant)
     # These imports are slow, so `import splitcore.torch` leaves them out.
     from torch.nn.attention import flex_attention as flex_module
 
@@ -31,12 +41,19 @@ def patch() -> AbstractContextManager[object]:
     with _first_patch_lock:
         _keep_subclasses_working()
         watch_checkpoints()
-    install(
-        {
-            (functional, "scaled_dot_product_attention"): scaled_dot_product_attention,
-            (flex_module, "flex_attention"): flex_attention,
-        }
-    )
+    values: Values = {
+        (patch_options, "current"): options,
+        (functional, "scaled_dot_product_attention"): scaled_dot_product_attention,
+        (flex_module, "flex_attention"): flex_attention,
+    }
+    if PYTORCH_HAS_VARLEN:
+        from torch.nn.attention import varlen as varlen_module
+
+        from splitcore._torch.varlen_stock import IS_REPLACEABLE
+
+        if IS_REPLACEABLE:
+            values[varlen_module, "varlen_attn"] = varlen_attn
+    install(values)
     block = ExitStack()
     block.callback(unpatch)
     return block

@@ -12,6 +12,7 @@ from splitcore._arrays import TorchKind
 from splitcore._graphs import outside_graphs
 from splitcore._native import MAX_HEADS, MAX_WIDTH, sdpa_if_plain
 from splitcore._refusals import is_refusal
+from splitcore._torch import patch_options
 from splitcore._torch.broadcast import (
     Shape,
     allocate_result,
@@ -19,8 +20,9 @@ from splitcore._torch.broadcast import (
     is_fused_kernel_enabled,
     leading_shape,
 )
-from splitcore._torch.context import unfit_context
+from splitcore._torch.context import in_hidden_training, unfit_context
 from splitcore._torch.define import define
+from splitcore._torch.patch_options import exact_in_training
 from splitcore._torch.stats import count_call
 from splitcore._torch.training import attend_in_training, needs_gradients
 
@@ -47,11 +49,17 @@ def scaled_dot_product_attention(
 
     A call that needs something that splitcore does not offer, such as float64, is passed on to
     PyTorch. So is an invalid call, which then raises PyTorch's own error. `stats()` counts the
-    calls that were served and those that were passed on.
+    calls that were served and those that were passed on. The options of an active `patch()` apply.
     """
+    compute, is_invariant = patch_options.current
+    is_int8 = compute == "int8"
     reason = unfit_context() or _unfit_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if is_int8 and reason is None:
+        reason = _unfit_for_int8(query, key, value, attn_mask, dropout_p)
     if reason is None and dropout_p == 0 and not is_dynamo_compiling():
-        out = _try_fast_path(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        out = _try_fast_path(
+            query, key, value, attn_mask, is_causal, scale, enable_gqa, is_int8, is_invariant
+        )
         if out is not None:
             count_call(None)
             return _for_chosen_back_end(out)
@@ -67,10 +75,10 @@ def scaled_dot_product_attention(
         if reason is None and leading is not None:
             call = q, k, v, mask, leading, is_causal, scale
             if dropout_p != 0 or needs_gradients(q, k, v, mask):
-                return attend_in_training(*call, float(dropout_p))
+                return attend_in_training(*call, float(dropout_p), is_invariant)
             if is_dynamo_compiling():
-                return _serve_compiled(*call)
-            return _for_chosen_back_end(_serve(*call))
+                return _serve_compiled(*call, compute, is_invariant)
+            return _for_chosen_back_end(_serve(*call, compute, is_invariant))
 
     out = stock(
         query,
@@ -88,7 +96,15 @@ def scaled_dot_product_attention(
 
 @outside_graphs
 def _try_fast_path(
-    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, grouped: bool
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    is_int8: bool,
+    is_invariant: bool,
 ) -> Tensor | None:
     """Serves a plain 4-D call with few checks in Python, or returns None if it cannot.
 
@@ -99,7 +115,17 @@ def _try_fast_path(
         return None
     try:
         out: Tensor | None = sdpa_if_plain(
-            _SHORTCUTS, q, k, v, mask, causal, scale, grouped, allocate_result
+            _SHORTCUTS,
+            q,
+            k,
+            v,
+            mask,
+            causal,
+            scale,
+            grouped,
+            is_int8,
+            is_invariant,
+            allocate_result,
         )
     # Sparse and nested tensors raise RuntimeError.
     except (ValueError, TypeError, RuntimeError) as error:
@@ -131,6 +157,19 @@ def _unfit_options(mask: Any, dropout: Any, causal: Any, scale: Any, grouped: An
     if type(causal) is not bool or type(grouped) is not bool or (causal and mask is not None):
         return "arguments"
     return None if scale is None else unfit_scale(scale)
+
+
+def _unfit_for_int8(q: Any, k: Any, v: Any, mask: Any, dropout: Any) -> str | None:
+    """Keeps training out of the 8-bit mode, which has no gradient.
+
+    Both runs of a checkpointed layer must go to PyTorch, or they would drop different weights and
+    give different results. Compiled code makes the last test when it runs, in `_serve_in_graph`.
+    """
+    if needs_gradients(q, k, v, mask):
+        return "gradients"
+    if dropout != 0:
+        return "dropout"
+    return "gradients" if not is_dynamo_compiling() and in_hidden_training() else None
 
 
 def unfit_scale(scale: Any) -> str | None:
@@ -174,10 +213,15 @@ def _serve(*arguments: Any) -> Tensor:
     return out
 
 
-# `_serve` as an operator, which `torch.compile` can put in a graph.
+def _serve_in_graph(*arguments: Any) -> Tensor:
+    *call, compute, is_invariant = arguments
+    return _serve(*call, exact_in_training(compute), is_invariant)
+
+
+# The operator that `torch.compile` puts in a graph.
 _serve_compiled: Callable[..., Tensor] = define(
     "_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt[] leading, bool causal, "
-    "float? scale) -> Tensor",
-    _serve,
+    "float? scale, str compute, bool batch_invariant) -> Tensor",
+    _serve_in_graph,
     lambda *arguments: allocate_result(*arguments[:5]),
 )

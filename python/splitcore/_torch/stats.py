@@ -42,7 +42,7 @@ def stats(*, reset: bool = False) -> Stats:
 
 
 def count_call(reason: str | None) -> None:
-    """Counts one call of `scaled_dot_product_attention` or `flex_attention`."""
+    """Counts one call of a drop-in in `splitcore.torch`."""
     _torch_calls[reason] += 1
 
 

@@ -24,6 +24,7 @@ from splitcore._torch.broadcast import (
 from splitcore._torch.copies import copy_mask, copy_operand
 from splitcore._torch.define_attention import define_attention
 from splitcore._torch.ops import ATTENTION_PARAMETERS, attention_gradients, run_attention
+from splitcore._torch.saved_call import Options
 from splitcore._torch.stats import count_call
 
 
@@ -40,6 +41,7 @@ def attend_in_training(
     causal: bool,
     scale: float | None,
     dropout: float,
+    batch_invariant: bool,
 ) -> Tensor:
     """Runs attention on operands that `leading_shape` has accepted, as one 4-D call."""
     shape = (*leading, q.shape[-2], v.shape[-1])
@@ -57,13 +59,14 @@ def attend_in_training(
         if mask is not None and (not is_fused or mask.dtype is torch.bool):
             mask = copy_mask(mask)
     q4, k, v, mask = _with_four_axes(q, k, v, mask, leading)
+    options = {"scale": scale, "dropout": dropout, "batch_invariant": batch_invariant}
     # Models pass views of [batch, tokens, heads, width]. Given in that layout, the result and the
     # gradients have that order in memory too, and neither we nor the model need to copy them.
     if q4.stride(1) < q4.stride(2):
         q4, k, v = q4.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = _attend(q4, k, v, mask, "bshd", causal, scale, dropout).transpose(1, 2)
+        out = _attend(q4, k, v, mask, "bshd", causal, options).transpose(1, 2)
     else:
-        out = _attend(q4, k, v, mask, "bhsd", causal, scale, dropout)
+        out = _attend(q4, k, v, mask, "bhsd", causal, options)
     if len(shape) != 4:
         out = out.view(shape)
     if is_fused:
@@ -111,20 +114,17 @@ def _attend(
     mask: Tensor | None,
     layout: str,
     causal: bool,
-    scale: float | None,
-    dropout: float,
+    options: Options,
 ) -> Tensor:
     """Makes the 4-D call, counts it as served, and returns its result."""
     if is_dynamo_compiling():
         is_boolean = mask is not None and mask.dtype is torch.bool
         keep, bias = (mask, None) if is_boolean else (None, mask)
         band = {"right": 0 if causal else None, "align": "top_left"}
-        out, _ = _counted_operator(
-            q, k, v, layout, **band, keep=keep, bias=bias, scale=scale, dropout=dropout
-        )
+        out, _ = _counted_operator(q, k, v, layout, **band, keep=keep, bias=bias, **options)
         return cast(Tensor, out)
     masking = mask_keywords(mask, causal)
-    out = drop_in_attention(q, k, v, layout=layout, scale=scale, dropout=dropout, **masking)
+    out = drop_in_attention(q, k, v, layout=layout, **options, **masking)
     count_call(None)
     return cast(Tensor, out)
 

@@ -24,7 +24,14 @@ def freed(x):
 
 
 def sdpa(q, k, v, mask=None):
-    return _native.sdpa_if_plain(SHORTCUTS, q, k, v, mask, False, None, False, allocate_result)
+    options = {
+        "causal": False,
+        "scale": None,
+        "grouped": False,
+        "int8": False,
+        "batch_invariant": False,
+    }
+    return _native.sdpa_if_plain(SHORTCUTS, q, k, v, mask, **options, allocate=allocate_result)
 
 
 def shortcuts_taken(plain, x):

@@ -14,9 +14,10 @@ from splitcore._graphs import outside_graphs
 from splitcore._mask import Mask
 from splitcore._numbers import integers
 from splitcore._tensor_checks import any_requires_gradients
+from splitcore._torch.packed import Window, band, heads_first
 from splitcore._write_kv import write_tokens
 from splitcore.compat._arguments import given_together, require_with
-from splitcore.compat.flash_attn._conventions import Window, band, heads_first, optional_cap
+from splitcore.compat.flash_attn._conventions import optional_cap
 from splitcore.compat.flash_attn._no_backward import detach_inputs, guarded
 from splitcore.compat.flash_attn._rotation import rotate
 

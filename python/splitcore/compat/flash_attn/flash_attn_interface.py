@@ -11,13 +11,8 @@ import torch
 from torch import Tensor
 
 from splitcore._torch.ops import attention_operator
-from splitcore.compat.flash_attn._conventions import (
-    Window,
-    band,
-    heads_first,
-    optional_cap,
-    unstack,
-)
+from splitcore._torch.packed import Window, band, heads_first
+from splitcore.compat.flash_attn._conventions import optional_cap, unstack
 from splitcore.compat.flash_attn._kvcache import flash_attn_with_kvcache
 from splitcore.compat.flash_attn._no_backward import detach_inputs, guarded
 from splitcore.compat.flash_attn._varlen import varlen_operator

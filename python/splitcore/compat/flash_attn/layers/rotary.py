@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from splitcore._torch.context import unfit_context
-from splitcore.compat.flash_attn._conventions import check_stacked, read_cu_seqlens
+from splitcore._torch.packed import read_totals
+from splitcore.compat.flash_attn._conventions import check_stacked
 from splitcore.compat.flash_attn._rotation import rotate
 
 __all__ = [
@@ -41,7 +42,7 @@ def apply_rotary_emb(
     if cu_seqlens is None:
         positions = offsets.reshape(-1, 1) + torch.arange(x.shape[1], device=x.device)
     else:
-        rows, _ = read_cu_seqlens(cu_seqlens, "cu_seqlens", len(x))
+        rows, _ = read_totals(cu_seqlens, "cu_seqlens", len(x))
         shifts = (offsets - cu_seqlens[:-1]).repeat_interleave(cu_seqlens.diff())
         positions = shifts + torch.arange(rows.start, rows.stop, device=x.device)
     out = x if inplace else x.clone()
