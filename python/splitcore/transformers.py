@@ -1,40 +1,50 @@
 """Runs Hugging Face transformers models on splitcore's attention. Call `register()` first."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from splitcore._call import Compute
 from splitcore._extras import require
 from splitcore._torch.stats import Stats
 from splitcore._transformers import NAME, calls
 
 if TYPE_CHECKING:
+    import torch
+
     from splitcore._transformers.cache import Cache
 
-__all__ = ["Cache", "Stats", "register", "stats"]
+__all__ = ["Cache", "Stats", "register", "stats", "unpad"]
+
+_Model = TypeVar("_Model", bound="torch.nn.Module")
 
 # The supported releases of transformers. They must match the extra in pyproject.toml.
 _OLDEST, _NEWEST = (5, 25), (5, 27)
 
 
-def register() -> None:
-    """Makes transformers models accept `attn_implementation="splitcore"`.
+def register(name: str = NAME, compute: Compute = "exact", batch_invariant: bool = False) -> None:
+    """Makes transformers models accept `attn_implementation=name`.
+
+    `compute` and `batch_invariant` are those of `splitcore.attention`, and apply to every model on
+    that name. Several names may carry different options.
 
     Raises ImportError if transformers is missing, or its version is not supported.
     """
     _require_supported_transformers()
-    from torch.compiler import disable
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from splitcore._transformers import registry
 
-    from splitcore._transformers import models, paged
-    from splitcore._transformers.attention import attention_forward
-    from splitcore._transformers.masks import make_mask
+    registry.add(name, compute, batch_invariant)
 
-    AttentionInterface.register(NAME, attention_forward)
-    # Kosmos-2.5 looks the name up with `getattr`, and falls back to eager attention if that fails.
-    setattr(AttentionInterface, NAME, staticmethod(attention_forward))
-    # torch.compile cannot trace `make_mask`.
-    AttentionMaskInterface.register(NAME, disable(make_mask))
-    models.install()
-    paged.install()
+
+def unpad(model: _Model) -> _Model:
+    """Makes an encoder run its layers on the real tokens only, and returns `model`.
+
+    `model` is a BERT, RoBERTa, XLM-R, DistilBERT or ModernBERT, or a module that holds one, such as
+    a `SentenceTransformer`. Its inputs and outputs stay padded. Any other architecture is refused.
+    """
+    _require_supported_transformers()
+    from splitcore._transformers import unpad as unpadding
+
+    unpadding.unpad(model)
+    return model
 
 
 def stats(*, reset: bool = False) -> Stats:

@@ -10,6 +10,7 @@ from typing import Any
 
 import splitcore as sc
 import splitcore.transformers
+from splitcore._bench.adapter_overhead import overhead_of
 from splitcore._bench.workload import OURS, Race, Workload
 from splitcore._extras import installed
 
@@ -29,10 +30,12 @@ _NEW_TOKENS = 8
 # The most prompt tokens on which `_first_token` compares our logits with sdpa's. The whole of the
 # long prompt would take half a minute.
 _CHECKED_TOKENS = 512
-_TOLERANCE = 1e-4
+# The most that a logit may differ from sdpa's. The logits reach about 2, where bfloat16 numbers
+# are 0.016 apart.
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 
 
-def _models() -> tuple[Any, Any]:
+def _models(dtype: str) -> tuple[Any, Any]:
     """Returns a model on our attention and one on the stock sdpa, with the same random weights."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -41,7 +44,7 @@ def _models() -> tuple[Any, Any]:
     torch.manual_seed(0)
     splitcore.transformers.register()
     config = LlamaConfig(**_SMOLLM2_135M)
-    stock = AutoModelForCausalLM.from_config(config, attn_implementation=_STOCK).eval()
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation=_STOCK, dtype=dtype).eval()
     ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
     ours.set_attn_implementation(OURS)
     return ours, stock
@@ -57,32 +60,32 @@ def _generate(model: Any, cache: Any, tokens: int, new_tokens: int) -> Any:
     return model.generate(prompt, attention_mask=mask, cache=cache, **options).logits[0]
 
 
-def _check(runs: dict[str, Callable[..., Any]], *arguments: int) -> None:
+def _check(runs: dict[str, Callable[..., Any]], dtype: str, *arguments: int) -> None:
     logits = {name: run(*arguments) for name, run in runs.items()}
     for name, each in logits.items():
         error = float((each - logits[_STOCK]).abs().max())
-        if not error <= _TOLERANCE:
+        if not error <= _TOLERANCES[dtype]:
             raise RuntimeError(f"{name} is wrong: its logits are {error:.2g} from {_STOCK}'s")
 
 
-def _first_token(context: int) -> Race:
-    ours, stock = _models()
+def _first_token(dtype: str, context: int) -> Race:
+    ours, stock = _models(dtype)
     runs: dict[str, Callable[..., Any]] = {
         OURS: lambda tokens: _generate(ours, splitcore.transformers.Cache(ours.config), tokens, 1),
         _STOCK: lambda tokens: _generate(stock, None, tokens, 1),
     }
-    _check(runs, min(context, _CHECKED_TOKENS))
+    _check(runs, dtype, min(context, _CHECKED_TOKENS))
     return Race({name: partial(run, context) for name, run in runs.items()}, (_STOCK,))
 
 
-def _generation(context: int) -> Race:
+def _generation(dtype: str, context: int) -> Race:
     import torch
     from transformers import DynamicCache
 
-    ours, stock = _models()
+    ours, stock = _models(dtype)
     config = stock.config
     shape = config.num_hidden_layers, 2, 1, config.num_key_value_heads, context, config.head_dim
-    past = torch.randn(shape)
+    past = torch.randn(shape, dtype=stock.dtype)
 
     def filled_cache_run(model: Any, cache: Any) -> Callable[[], Any]:
         """Fills the cache with `past`. Returns a run that generates tokens, then crops them off."""
@@ -101,20 +104,22 @@ def _generation(context: int) -> Race:
         f"{OURS}, stock cache": filled_cache_run(ours, DynamicCache(config=config)),
         _STOCK: filled_cache_run(stock, DynamicCache(config=config)),
     }
-    _check(runs)
-    return Race(runs, (_STOCK,))
+    _check(runs, dtype)
+
+    return Race(runs, (_STOCK,), measure_figures=partial(overhead_of, runs[OURS]))
 
 
 WORKLOADS = [
     Workload(
-        f"{name}-{context}",
-        f"SmolLM2-135M, float32: {what} after {context} tokens",
-        partial(prepare, context),
+        f"{name}-{context}{suffix}",
+        f"SmolLM2-135M, {dtype}: {what} after {context} tokens",
+        partial(prepare, dtype, context),
     )
+    for dtype, suffix, contexts in (("float32", "", (64, 8000)), ("bfloat16", "-bf16", (64, 4096)))
     for name, what, prepare in (
         ("first-token", "the first token", _first_token),
         ("generate", f"{_NEW_TOKENS} more tokens", _generation),
     )
-    for context in (64, 8000)
+    for context in contexts
     if installed("torch", "transformers")
 ]

@@ -1,6 +1,7 @@
 """PyTorch's attention: the call that users write, and the fastest form known for each shape."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,24 @@ def plain(shape: Shape, function: Sdpa = sdpa) -> Form:
     elif shape.causal:
         options["is_causal"] = True
     return partial(function, **options)
+
+
+def each_request(shape: Shape, q: Array, k: Array, v: Array) -> Callable[[], Tensor]:
+    """Returns a run of a packed causal batch, one request at a time, each in its fastest form.
+
+    The arrays and the run's result are [tokens, heads, width]. The requests are copied to
+    PyTorch's layout beforehand, so the run does not pay for that.
+    """
+    torch.set_num_threads(sc.get_num_threads())
+    parts = [
+        [part.transpose(0, 1)[None].contiguous() for part in to_tensor(x).split(list(lens))]
+        for x, lens in ((q, shape.q_lens), (k, shape.kv_lens), (v, shape.kv_lens))
+    ]
+    calls = []
+    for queries, keys, *operands in zip(shape.q_lens, shape.kv_lens, *parts, strict=True):
+        request = replace(shape, q_lens=[queries], kv_lens=[keys], causal=queries > 1)
+        calls.append(partial(tuned(request) or plain(request), *operands))
+    return lambda: torch.cat([call()[0].transpose(0, 1) for call in calls])
 
 
 def folded(function: Sdpa, bias: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

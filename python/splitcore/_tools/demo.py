@@ -13,7 +13,9 @@ import splitcore as sc
 from splitcore._arrays import Array
 from splitcore._bench.reference import reference_rows, relative_error
 from splitcore._bench.shapes import Shape
-from splitcore._bench.timing import Limits, time_interleaved
+from splitcore._bench.timing import Limits, Run, time_interleaved
+from splitcore._bench.workload import OURS
+from splitcore._extras import installed
 from splitcore._tools.values import whole_number
 
 # Two new prompts, a chunk of a long one, and five requests that are decoding.
@@ -26,6 +28,7 @@ _BATCH = Shape(
     causal=True,
 )
 _TOLERANCE = 1e-5
+_PYTORCH = "PyTorch"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +52,11 @@ def run(arguments: argparse.Namespace) -> None:
     out = plan.run(q, k, v, layout="thd")
 
     limits = Limits()
-    runs = {"run": lambda: plan.run(q, k, v, layout="thd", out=out)}
-    seconds = time_interleaved(runs, 7, limits.probe)["run"].minimum
+    runs: dict[str, Run] = {OURS: lambda: plan.run(q, k, v, layout="thd", out=out)}
+    if installed("torch"):
+        runs[_PYTORCH] = _pytorch_run(q, k, v, out)
+    timings = time_interleaved(runs, 7, limits.probe)
+    seconds = timings[OURS].minimum
     least, limit = limits.least_seconds(shape.operations(), shape.dtype, k.nbytes + v.nbytes)
     error = _error(q, k, v, out)
     if not error < _TOLERANCE:
@@ -62,6 +68,23 @@ def run(arguments: argparse.Namespace) -> None:
         f"({limits.operations_per_second(shape.dtype) / 1e9:.0f} GFLOP/s, "
         f"{limits.bytes_per_second / 1e9:.0f} GB/s)"
     )
+    if _PYTORCH in timings:
+        theirs = timings[_PYTORCH].minimum
+        console.print(
+            f"PyTorch: {theirs * 1e3:.1f} ms, one request at a time, so splitcore is "
+            f"[bold]{theirs / seconds:.1f} times[/] as fast"
+        )
+
+
+def _pytorch_run(q: Array, k: Array, v: Array, expected: Array) -> Run:
+    """Returns PyTorch's run of the batch, after checking that it gives our result."""
+    from splitcore._bench.torch_peer import each_request
+
+    pytorch = each_request(_BATCH, q, k, v)
+    error = relative_error(pytorch().numpy(), expected)
+    if not error < _TOLERANCE:
+        raise RuntimeError(f"PyTorch's result differs from splitcore's by {error:.2g}")
+    return pytorch
 
 
 def _shares_table(plan: dict[str, Any]) -> Table:

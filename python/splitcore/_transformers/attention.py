@@ -4,37 +4,27 @@ Its result and its gradients are those of the model's own eager function, up to 
 that the kernel cannot serve goes to the eager function, and `stats()` counts it under the reason.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.compiler import is_compiling
 
-from splitcore._attention import attention
 from splitcore._graphs import outside_graphs
 from splitcore._refusals import is_refusal
-from splitcore._tensor_checks import any_requires_gradients
-from splitcore._torch.autograd import drop_in_attention
 from splitcore._torch.context import unfit_context
-from splitcore._transformers import calls, empty_rows, paged
+from splitcore._transformers import calls, paged
 from splitcore._transformers.eager import Eager, computes_usual_attention, eager_of
-from splitcore._transformers.masks import additive_form, read_mask
-from splitcore._transformers.operands import (
-    attend,
-    attend_in_training,
-    compact_pair,
-    dense_pair,
-    safe_to_save,
-    with_copied_masks,
-)
+from splitcore._transformers.fitness import DTYPES, scoring_of, unfit_arguments, with_one_dtype
+from splitcore._transformers.graphs.attention import attend_in_graph
+from splitcore._transformers.pattern import additive_form
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
+from splitcore._transformers.serving import serve
+from splitcore._transformers.totals import dense_with_totals, totals_in, with_totals
+from splitcore._transformers.variants import DEFAULT, Variant
 from splitcore._transformers.weights import weights_are_wanted
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-
-@outside_graphs
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
@@ -42,6 +32,7 @@ def attention_forward(
     value: Tensor,
     attention_mask: Tensor | None,
     *others: Any,
+    splitcore_variant: Variant = DEFAULT,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Runs one attention call of `module`, on splitcore if it can and on the eager function if not.
@@ -50,18 +41,46 @@ def attention_forward(
     queries, heads, width], and the attention weights, which are None when splitcore serves the
     call.
     """
-    eager, mask = eager_of(module), attention_mask
+    call = module, query, key, value, attention_mask, others, splitcore_variant, options
+    if is_compiling() and (result := attend_in_graph(*call)) is not None:
+        return result
+    return _attend_now(*call)
+
+
+@outside_graphs
+def _attend_now(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    others: tuple[Any, ...],
+    variant: Variant,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    eager, reason, step = eager_of(module), unfit_context(), None
     if eager.gives_indices_in_place_of_mask:
         mask = with_selection(module, query, key.shape[2], mask, options)
     elif mask is None and "block_indices" in options and "cache_position" in options:
         refuse_dropped_mask(module)
-    # Only `generate_batch` passes `read_index`.
-    step = paged.step_of(mask, options) if "read_index" in options else None
+    if "read_index" in options:  # Only `generate_batch` passes it.
+        step = paged.step_of(mask, options)
+    elif "cu_seq_lens_q" in options and (totals := totals_in(options, query, key)):
+        if reason or query.is_meta:
+            mask = dense_with_totals(mask, totals[0], query)
+        else:
+            mask = with_totals(mask, totals, query)
 
-    reason = "arguments" if others else _unfit_call(eager, module, query, key, value, mask, options)
+    if others:
+        reason = "arguments"
+    reason = reason or _unfit_call(eager, variant, module, (query, key, value, mask), options)
     if reason is None:
+        bias = options.get("position_bias") if eager.applies_position_bias else None
+        scoring = scoring_of(eager, variant, module.training, options)
         try:
-            out = _serve(eager, module, query, key, value, mask, step, options)
+            out = serve(
+                *with_one_dtype(query, key, value), mask, bias, scoring, module.training, step
+            )
         # We leave the checks of dtypes and shapes to C++, which is faster, and catch its refusal.
         except (TypeError, ValueError) as error:
             if not is_refusal(error):
@@ -82,11 +101,9 @@ def attention_forward(
 
 def _unfit_call(
     eager: Eager,
+    variant: Variant,
     module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
+    operands: tuple[Tensor, Tensor, Tensor, Tensor | None],
     options: dict[str, Any],
 ) -> str | None:
     """Returns the reason why this call must go to the eager function, or None if there is none.
@@ -94,134 +111,28 @@ def _unfit_call(
     The first time that a module's call passes the other checks in each mode, this also tests
     whether its eager function is the usual formula. `eager.is_usual` remembers the answer.
     """
-    if reason := unfit_context():
-        return reason
+    query, key, value, mask = operands
     if type(query) is not Tensor and type(query) is not torch.nn.Parameter:
         return "tensor subclass"
-    if torch.is_grad_enabled():
-        if any_requires_gradients(options.get("scaling"), options.get("softcap")):
-            return "gradients"
-        if not query.is_cpu and _needs_gradients(query, key, value, mask, options):
-            return "device"
-    dropout = options.get("dropout")
-    if dropout and module.training and not (query.is_cpu and 0 < dropout < 1):
-        return "dropout"
     if weights_are_wanted(module, options):
         return "output_attentions"
-    if not eager.other_keywords.isdisjoint(options):
-        for name, option in options.items():
-            if option is not None and name in eager.other_keywords:
-                return name
-    mode = module.training, bool(dropout)
+    if reason := unfit_arguments(eager, variant, module.training, operands, options):
+        return reason
+    mode = module.training, bool(options.get("dropout"))
     is_usual = eager.is_usual.get(mode)
     if is_usual is None:
         if not (query.is_cpu or query.is_cuda):
             return "device"
         if not (query.ndim == key.ndim == value.ndim == 4 and query.numel() and key.numel()):
             return "shape"
-        operands = query, key, value
         is_usual = eager.is_usual[mode] = computes_usual_attention(
-            eager, module, operands, mask is not None, options
+            eager, module, (query, key, value), mask is not None, options
         )
     return None if is_usual else "own formula"
-
-
-def _needs_gradients(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
-) -> bool:
-    """Whether any input of the kernel requires a gradient."""
-    return any_requires_gradients(
-        query, key, value, mask, options.get("position_bias"), options.get("s_aux")
-    )
 
 
 def _name_refusal(query: Tensor, key: Tensor, value: Tensor) -> str:
     """Returns the reason under which `stats()` counts a call that the library refused."""
     if not query.is_cpu:
         return "device"
-    return (
-        "shape" if query.dtype in _DTYPES and query.dtype is key.dtype is value.dtype else "dtype"
-    )
-
-
-def _serve(
-    eager: Eager,
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    step: paged.Step | None,
-    options: dict[str, Any],
-) -> Tensor:
-    """Runs the call on splitcore, with only the options that the eager function would apply."""
-    if not (query.dtype is key.dtype is value.dtype) and torch.is_autocast_enabled("cpu"):
-        query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
-    query_batch, heads, queries, width = query.shape
-    scale = options.get("scaling")
-    # Each keyword given to `attention` slows a decode step, so a default scale is left out.
-    scoring: dict[str, Any] = {} if width and scale == width**-0.5 else {"scale": scale}
-    if eager.applies_softcap:
-        scoring["softcap"] = options.get("softcap")
-    if eager.applies_sinks:
-        scoring["sinks"] = options.get("s_aux")
-    bias = options.get("position_bias") if eager.applies_position_bias else None
-    if module.training and options.get("dropout"):
-        scoring["dropout"] = options["dropout"]
-    has_gradients = torch.is_grad_enabled() and _needs_gradients(query, key, value, mask, options)
-    if has_gradients:
-        key, value = safe_to_save(key), safe_to_save(value)
-    needs_training_call = has_gradients or "dropout" in scoring
-
-    if step is not None:
-        kernel = drop_in_attention if needs_training_call else attention
-        return _attend_varlen(kernel, step, query, key, value, **scoring)
-
-    batch, _, keys, _ = key.shape
-    if query_batch == 1 != batch:  # A model may use one set of learned queries for the whole batch.
-        query = query.expand(batch, -1, -1, -1)
-    # Reentrant checkpointing runs a layer without gradients, and again with them. Both runs must
-    # treat the mask alike, so the module's mode counts too.
-    trains = has_gradients or module.training
-    keywords, empty = read_mask(mask, bias, (batch, 1, queries, keys), trains)
-    if has_gradients:
-        keywords = with_copied_masks(keywords)
-    if needs_training_call:
-        out = attend_in_training(query, key, value, **scoring, **keywords)
-    else:
-        out = attend(query, key, value, **scoring, **keywords)
-        if empty is None:
-            return out
-
-    # Make empty rows match eager's. With sinks they already do: the sink has all the weight, so
-    # both give 0.
-    if empty is not None and scoring.get("sinks") is None:
-        empty = empty.expand(batch, heads, queries)
-        if has_gradients:
-            operands = query, key, value
-            return empty_rows.with_mean_value(out, empty, operands, keywords.get("bias"), scoring)
-        empty_rows.fill_with_mean_value(out, empty, value)
-    # Eager does not save its result, so a model or a hook may change it in place. Our backward pass
-    # reads the result, so the model gets a copy.
-    return out.clone() if has_gradients else out
-
-
-def _attend_varlen(
-    kernel: Callable[..., Any],
-    step: paged.Step,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    **scoring: Any,
-) -> Tensor:
-    """Runs one layer's attention for a step of `generate_batch`.
-
-    `kernel` takes the arguments of `attention`. The sequences lie end to end on the token axis. Any
-    padding after them gets an output of 0.
-    """
-    queries, keys = sum(step.q_lens), sum(step.kv_lens)
-    pools = compact_pair(key, value)
-    k, v = pools or (tokens[0, :keys] for tokens in dense_pair(key, value))
-    q = query[0, :, :queries].transpose(0, 1)
-    out = kernel(q, k, v, **scoring, **step.keywords(paged=pools is not None))
-    return pad(out[None], (0, 0, 0, 0, 0, query.shape[2] - queries))
+    return "shape" if query.dtype in DTYPES and query.dtype is key.dtype is value.dtype else "dtype"

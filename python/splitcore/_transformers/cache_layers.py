@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from splitcore._quantized import Format
 from splitcore._transformers import old_pickles
+from splitcore._transformers.graphs.cache import Link, append_in_graph
+from splitcore._transformers.graphs.context import is_for_export
 from splitcore._transformers.quantized_buffer import QuantizedBuffer
 from splitcore._transformers.token_buffer import CacheError, TokenBuffer
 
@@ -43,28 +46,64 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         else:
             self._keys = QuantizedBuffer(format, keeps_large_columns=True)
             self._values = QuantizedBuffer(format, keeps_large_columns=False)
+        # A layer that is made inside a graph has no link, and is traced as a stock layer is.
+        self._link = None if is_dynamo_compiling() else Link(self)
+        # The number of tokens in the buffers, twice. A graph adds what it appends through the link
+        # to the first alone, since the buffers change only when the graph runs.
+        self._length = self._stored_length = 0
         super().__init__(**stock_arguments)  # type: ignore[no-untyped-call]
 
     @property
     def keys(self) -> Tensor | None:
+        self._wait_for_graph()
         return self._keys.read()
 
     @keys.setter
     def keys(self, tokens: Tensor | None) -> None:
+        self._wait_for_graph()
         self._keys.assign(tokens)
+        self._note_length()
 
     @property
     def values(self) -> Tensor | None:
+        self._wait_for_graph()
         return self._values.read()
 
     @values.setter
     def values(self, tokens: Tensor | None) -> None:
+        self._wait_for_graph()
         self._values.assign(tokens)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        return self._append(key_states, value_states, maxsize)
+        if is_dynamo_compiling():
+            if self._link is not None and _can_use_link(key_states):
+                return self._append_through(self._link, key_states, value_states)
+            self._wait_for_graph()
+        return self.append(key_states, value_states)
+
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Does the work of `update` on the buffers."""
+        tokens = self._append(keys, values, maxsize)
+        self._note_length()
+        return tokens
+
+    def _append_through(self, link: Link, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Traces an update as an operator that calls `append`, and keeps Dynamo's lengths right."""
+        visible, _ = self.get_mask_sizes(keys.shape[-2])
+        all_keys, all_values = append_in_graph(link.tensor, keys, values, visible)
+        self._length += keys.shape[-2]
+        self.is_initialized, self.device = True, keys.device
+        return all_keys, all_values
+
+    def _wait_for_graph(self) -> None:
+        """Ends a graph that has appended through the link, so that the buffers are up to date."""
+        if is_dynamo_compiling() and self._length != self._stored_length:
+            torch._dynamo.graph_break()
+
+    def _note_length(self) -> None:
+        self._length = self._stored_length = len(self._keys)
 
     def _append(self, keys: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
         """Appends keys and values, and returns the newest `limit` tokens of each.
@@ -72,6 +111,8 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         If the values are refused, the new keys are removed again, so that both keep the same
         length.
         """
+        if self._link is not None:
+            self._link.tokens = None  # These views would keep the buffers from being written.
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         all_keys = self._keys.append(keys, limit)
@@ -82,14 +123,19 @@ class Layer(DynamicLayer, metaclass=_StandIn):
             raise
 
     def get_seq_length(self) -> int:
-        return len(self._keys) if self.is_initialized else 0
+        if not self.is_initialized:
+            return 0
+        return self._length if is_dynamo_compiling() else len(self._keys)
 
     def crop(self, tokens_to_remove: int) -> None:
+        self._wait_for_graph()
         count = _count_to_remove(tokens_to_remove)
         for tokens in self._keys, self._values:
             tokens.drop(0, min(count, len(tokens)))
+        self._note_length()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._wait_for_graph()
         if self.get_seq_length():
             rows = torch.arange(len(beam_idx), device=beam_idx.device)
             moved = (beam_idx != rows).nonzero()[:, 0]
@@ -104,6 +150,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         self._select(lambda tokens: tokens.repeat_interleave(repeats, dim=0))
 
     def _select(self, pick_rows: Callable[[Tensor], Tensor]) -> None:
+        self._wait_for_graph()
         if self.get_seq_length():
             self._keys.select(pick_rows)
             self._values.select(pick_rows)
@@ -112,14 +159,19 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         """Copies the buffers too. As with a stock layer, updates must not change a shallow copy."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _keys=deepcopy(self._keys), _values=deepcopy(self._values))
+        copy._link = Link(copy)
         return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_link"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if old_pickles.is_old(state):
             self.__class__ = WindowLayer if state["is_sliding"] else Layer
             old_pickles.restore(self, state)
         else:
-            vars(self).update(state)
+            vars(self).update(state, _link=Link(self))
+        self._note_length()
 
 
 class WindowLayer(Layer, DynamicSlidingWindowLayer):
@@ -130,21 +182,26 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
 
     stock_class = DynamicSlidingWindowLayer
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        count, past = key_states.shape[-2], self.sliding_window - 1
-        visible = self._append(key_states, value_states, past + count)
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        count, past = keys.shape[-2], self.sliding_window - 1
+        visible = self._append(keys, values, past + count)
         self.cumulative_length += count
         if not self.record_past and (expired := len(self._keys) - past) > 0:
             self._keys.drop(expired, 0)
             self._values.drop(expired, 0)
+        self._note_length()
+        return visible
+
+    def _append_through(self, link: Link, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        visible = super()._append_through(link, keys, values)
+        self.cumulative_length += keys.shape[-2]
         return visible
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
     def crop(self, tokens_to_remove: int) -> None:
+        self._wait_for_graph()
         count = min(_count_to_remove(tokens_to_remove), self.cumulative_length)
         length = self.cumulative_length - count
         visible, remaining = min(length, self.sliding_window - 1), len(self._keys) - count
@@ -156,6 +213,15 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
         for tokens in self._keys, self._values:
             tokens.drop(max(remaining - visible, 0), min(count, len(tokens)))
         self.cumulative_length = length
+        self._note_length()
+
+
+def _can_use_link(keys: Tensor) -> bool:
+    """Whether the graph that Dynamo is tracing may append these keys through a layer's link.
+
+    Autograd cannot follow a link, and an exported program runs without the layer.
+    """
+    return keys.is_cpu and not (torch.is_grad_enabled() or is_for_export())
 
 
 def _count_to_remove(tokens_to_remove: int) -> int:

@@ -34,7 +34,7 @@ class Eager:
     applies_sinks: bool
     applies_position_bias: bool
     # Keywords that the function reads and the kernel lacks. A call that sets one is passed on.
-    other_keywords: frozenset[str]
+    other_keywords: tuple[str, ...]
     # True for a sparse model that puts its selected keys in the mask only under "eager" and "sdpa",
     # and otherwise passes their indices as a keyword. See selection.py.
     gives_indices_in_place_of_mask: bool
@@ -49,11 +49,11 @@ _by_module: WeakKeyDictionary[torch.nn.Module, Eager] = WeakKeyDictionary()
 def eager_of(module: torch.nn.Module) -> Eager:
     eager = _by_module.get(module)
     if eager is None:
-        eager = _by_module[module] = _describe(type(module))
+        eager = _by_module[module] = describe(type(module))
     return eager
 
 
-def _describe(module_class: type) -> Eager:
+def describe(module_class: type) -> Eager:
     function = source.find_eager_function(module_class) or usual_attention
     keywords = source.keywords_read_by(function)
     is_ours = function is usual_attention
@@ -63,7 +63,7 @@ def _describe(module_class: type) -> Eager:
         # Models pass their sinks as `s_aux`, and their eager functions read `module.sinks`.
         applies_sinks="s_aux" in keywords or "sinks" in source.attributes_read_by(function),
         applies_position_bias="position_bias" in keywords,
-        other_keywords=frozenset(_SPECIAL_KEYWORDS) if is_ours else keywords - _KNOWN_KEYWORDS,
+        other_keywords=_SPECIAL_KEYWORDS if is_ours else tuple(sorted(keywords - _KNOWN_KEYWORDS)),
         gives_indices_in_place_of_mask=source.has_branch_for_eager_and_sdpa(module_class),
     )
 

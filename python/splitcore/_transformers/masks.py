@@ -1,34 +1,22 @@
-"""Translates transformers' masks to bands and lengths, so that most need no dense tensor.
+"""The mask function that transformers' models call for each kind of layer in a forward pass."""
 
-A band lets each query see the keys from `left` before its position to `right` after it, as in
-`splitcore.Mask`. An empty row is a query that sees no key.
-"""
-
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.compiler import is_compiling
 from transformers import masking_utils as stock
 
-from splitcore._mask import Mask
+from splitcore._graphs import outside_graphs
 from splitcore._torch.context import unfit_context
-from splitcore._transformers.lazy import compact_form, defer, dense_form
-from splitcore._transformers.lazy_mask import LazyMask, compact_form_in_training
-from splitcore._transformers.patterns import Band, MaskFunction, band_of, documents_of
+from splitcore._transformers.graphs import context as graph_context
+from splitcore._transformers.graphs.origins import mask_in_graph
+from splitcore._transformers.kernel_masks import kernel_mask_of, lazy_mask
+from splitcore._transformers.mask_functions import MaskFunction, band_of, documents_of
+from splitcore._transformers.pattern import Geometry, Pattern
 
-
-class KernelMask(NamedTuple):
-    """A mask as keywords of `attention`, with the rows that it leaves empty."""
-
-    keywords: dict[str, Any]
-    # Booleans that broadcast to [batch, heads, queries] and mark the queries that see no key.
-    # None if there is no such query.
-    empty_rows: Tensor | None = None
-
-
-_NO_MASK = KernelMask({})
+_Sizes = tuple[int, int, int]  # The batch size, the queries and the keys.
+_OFFSET = Geometry._fields.index("offset")
 
 
 def make_mask(
@@ -44,178 +32,83 @@ def make_mask(
 ) -> Tensor | None:
     """Builds a model's mask. transformers calls this in place of its own `eager_mask`.
 
-    Returns a `LazyMask`, or None where eager would have no mask. While tracing, and on the meta
-    device, returns eager's mask itself.
+    The result has the values of eager's mask, and is None where that is. Usually its elements are
+    never built: it is a `LazyMask` or, in a graph, a tensor that the compiler can leave out.
     """
     sizes = batch_size, q_length, kv_length
+    arguments = sizes, q_offset, kv_offset, mask_function, attention_mask, options
     device = torch.device(options.get("device", "cpu"))
-    # Use eager's own mask when tracing and on the meta device. A trace would keep the lengths of
-    # this batch as constants, and a meta tensor has no values to find them from.
+    if not is_compiling():
+        return _make_lazy(dtype, device, *arguments)
+    if device.type == "cpu" and graph_context.can_record() and graph_context.holds_whole_model():
+        pattern = _pattern_of(*arguments)
+        return None if pattern is None else mask_in_graph(*sizes, dtype, *pattern)
+    # A graph that ended before the layers would have to build the mask, as one of its results.
+    return (_make_lazy if graph_context.may_break() else _make_dense)(dtype, device, *arguments)
+
+
+@outside_graphs
+def _make_lazy(dtype: torch.dtype, device: torch.device, *arguments: Any) -> Tensor | None:
+    # A tracer would keep this batch's lengths as constants, and a meta tensor has no values to find
+    # them from.
     if unfit_context() or device.type == "meta":
-        if attention_mask is not None:
-            # Whether the mask may be skipped depends on its values, which cannot be read here.
-            options.update(allow_is_bidirectional_skip=False)
-        return stock.eager_mask(
-            *sizes, q_offset, kv_offset, mask_function, attention_mask, dtype, **options
-        )
-
-    # The lazy mask reads the padding later, and the program may reuse that memory before the
-    # backward pass.
-    if attention_mask is not None and torch.is_grad_enabled():
-        attention_mask = attention_mask.clone()
-    # A static cache gives offsets as tensors, and later changes them in place.
-    q_offset, kv_offset = int(q_offset), int(kv_offset)
-    arguments = *sizes, q_offset, kv_offset, mask_function, attention_mask
-    used = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    may_skip = options.get("allow_is_bidirectional_skip")
-    if may_skip and stock._ignore_bidirectional_mask_sdpa(
-        used, kv_length, options.get("local_size")
-    ):
-        return None
-    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-
-    compact = None
-    if (band := band_of(mask_function)) is not None:
-        if used is not None:
-            used = used[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        compact = _from_band(band, q_offset - kv_offset, q_length, kv_length, used, device)
-    elif used is None and q_length == kv_length and q_offset == kv_offset == 0:
-        documents = documents_of(mask_function, batch_size, q_length)
-        compact = None if documents is None else _from_documents(*documents)
-
-    # A known pattern's dense mask is built only if it is needed. Any other pattern is evaluated at
-    # once, because it may need `vmap`, which does not work inside the PyTorch operator that makes a
-    # lazy tensor dense.
-    if compact is None:
-        keep = stock.sdpa_mask(*arguments, **options)
-        assert keep is not None
-        compact = _from_keep(keep)
-        make_dense = partial(additive_form, keep, dtype)
-    else:
-        options.update(use_vmap=False)
-        make_dense = partial(stock.eager_mask, *arguments, dtype=dtype, **options)
-    shape = batch_size, 1, q_length, kv_length
-    return defer(make_dense, compact, shape, dtype, device, LazyMask)
+        return _make_dense(dtype, device, *arguments)
+    pattern = _pattern_of(*arguments)
+    return None if pattern is None else lazy_mask(kernel_mask_of(pattern, device), dtype, device)
 
 
-def additive_form(keep: Tensor, dtype: torch.dtype) -> Tensor:
-    """Converts a boolean mask to eager's form: 0 where true, else the lowest finite number."""
-    return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-
-
-def read_mask(
-    mask: Tensor | None, bias: Tensor | None, shape: tuple[int, ...], trains: bool
-) -> KernelMask:
-    """Combines the mask and the position bias of one attention call into a `KernelMask`.
-
-    `shape` is [batch, 1, queries, keys] for this call. A lazy mask of any other shape was made for
-    other sizes, so its dense form is used. `trains` says that a backward pass may follow.
-    """
-    if mask is None:
-        return _NO_MASK if bias is None else KernelMask({"bias": bias})
-    compact: KernelMask | None = compact_form_in_training(mask) if trains else compact_form(mask)
-    if compact is None or mask.shape != shape:
-        mask = dense_form(mask)
-        if mask.dtype is not torch.bool:
-            return _from_additive(mask if bias is None else bias + mask)
-        compact = _from_keep(mask)
-    if bias is None:
-        return compact
-    # Give the kernel the sum that eager uses in two cases. With packed documents, the kernel would
-    # index the bias from each document's start. And if the bias hides keys too, then only the sum
-    # shows which rows are empty, and over which keys eager spreads their weight.
-    # A bias may also empty a row that the mask does not. Training looks for that too, because a
-    # loss can depend on such a row.
-    may_matter = trains or compact.empty_rows is not None
-    if "layout" in compact.keywords or (may_matter and _hides_keys(bias)):
-        mask = additive_form(mask, bias.dtype) if mask.dtype is torch.bool else mask
-        return _from_additive(bias + mask)
-    return KernelMask({**compact.keywords, "bias": bias}, compact.empty_rows)
-
-
-def _hides_keys(bias: Tensor) -> bool:
-    return bool(bias.numel() and bias.amin() < torch.finfo(bias.dtype).min / 2)
-
-
-def _from_additive(mask: Tensor) -> KernelMask:
-    """Passes an additive mask as the bias, and finds its empty rows if it is float16.
-
-    In the other dtypes, the lowest finite number swamps a score in the kernel as it does in eager,
-    so an empty row needs no correction. The lowest float16 is too small to swamp a score, since the
-    kernel adds in float32.
-    """
-    if mask.dtype is not torch.float16 or not mask.numel():
-        return KernelMask({"bias": mask})
-    return KernelMask({"bias": mask}, _if_any(mask.amax(-1) == torch.finfo(mask.dtype).min))
-
-
-def _from_keep(keep: Tensor) -> KernelMask:
-    return KernelMask({"mask": Mask(keep=keep)}, _if_any(~keep.any(-1)))
-
-
-def _if_any(rows: Tensor) -> Tensor | None:
-    return rows if rows.any() else None
-
-
-def _from_documents(band: Band, lens: list[int]) -> KernelMask:
-    """Builds the `KernelMask` for packed documents, each of which becomes a sequence."""
-    mask = Mask(band.get("left"), band.get("right"))
-    return KernelMask({"layout": "thd", "q_lens": lens, "kv_lens": lens, "mask": mask})
-
-
-def _from_band(
-    band: Band,
-    offset: int,
-    queries: int,
-    keys: int,
-    used: Tensor | None,
+def _make_dense(
+    dtype: torch.dtype,
     device: torch.device,
-) -> KernelMask:
-    """Builds the `KernelMask` for a band over a batch that may be padded.
-
-    Query i stands at key i + `offset`. `used` is boolean [batch, keys] and false at padding, or
-    None if there is no padding. Padding at either end of a sequence becomes `kv_starts` and
-    `kv_lens`, which the planner can see. Gaps inside a sequence become a `keep` mask.
-    """
-    unbounded = abs(offset) + queries + keys
-    left, right = band.get("left", unbounded), band.get("right", unbounded)
-    keywords: dict[str, Any] = {}
-    offsets: int | list[int] = offset
-    if used is None or used.all():
-        starts, lens, gaps = [0], [keys], None
-    else:
-        starts, lens, gaps = _unpadded_ranges(used)
-        offsets = [offset - start for start in starts]
-        keywords.update(kv_starts=starts, kv_lens=lens)
-    # In most decode steps the band hides nothing, and a call without a mask is quicker.
-    if gaps is not None or offset + right < keys - 1 or offset + queries - 1 > left:
-        keywords["mask"] = Mask(band.get("left"), band.get("right"), "top_left", offsets, keep=gaps)
-
-    # Without gaps, every query sees a key if the first and the last do. Testing those two saves the
-    # search for empty rows below.
-    has_no_empty_row = gaps is None and all(
-        length > 0 and offset + right >= start and offset + queries - left <= start + length
-        for start, length in zip(starts, lens, strict=True)
-    )
-    if has_no_empty_row and left + right >= 0:
-        return KernelMask(keywords)
-    if used is None:
-        used = torch.ones(1, keys, dtype=torch.bool, device=device)
-    # A row is empty if the running count of used keys does not rise across its band.
-    positions = torch.arange(offset, offset + queries, device=device)
-    used_before = pad(used.cumsum(1), (1, 0))
-    first, end = (positions - left).clamp(0, keys), (positions + right + 1).clamp(0, keys)
-    return KernelMask(keywords, _if_any((used_before[:, end] <= used_before[:, first])[:, None]))
+    sizes: _Sizes,
+    q_offset: Any,
+    kv_offset: Any,
+    function: MaskFunction,
+    padding: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Builds eager's own mask, without reading the values of any tensor."""
+    if padding is not None:
+        options = {**options, "allow_is_bidirectional_skip": False}
+    return stock.eager_mask(*sizes, q_offset, kv_offset, function, padding, dtype, **options)
 
 
-def _unpadded_ranges(used: Tensor) -> tuple[list[int], list[int], Tensor | None]:
-    """Returns (starts, lens, gaps), where each sequence runs from its first used key to its last.
+def _pattern_of(
+    sizes: _Sizes,
+    q_offset: Any,
+    kv_offset: Any,
+    function: MaskFunction,
+    padding: Tensor | None,
+    options: dict[str, Any],
+) -> Pattern | None:
+    """Describes the mask, or returns None where eager would have none."""
+    batch, queries, keys = sizes
+    used = stock.prepare_padding_mask(padding, keys, kv_offset)
+    may_skip = options.get("allow_is_bidirectional_skip")
+    if may_skip and stock._ignore_bidirectional_mask_sdpa(used, keys, options.get("local_size")):
+        return None
 
-    `gaps` is a `keep` mask if any sequence has unused keys inside that range, and otherwise None.
-    """
-    seen = used.cumsum(1)
-    counts = seen[:, -1]
-    starts = (seen == 0).sum(1)
-    lens = torch.where(counts > 0, (seen < counts[:, None]).sum(1) + 1 - starts, 0)
-    gaps = None if torch.equal(lens, counts) else used[:, None, None]
-    return starts.tolist(), lens.tolist(), gaps
+    if (band := band_of(function)) is not None:
+        pattern = Pattern.of(Geometry(*sizes, **band))
+        # A static cache gives its offset as a tensor, whose value a graph must not depend on.
+        offset = q_offset - kv_offset
+        pattern.geometry[_OFFSET] = offset
+        if used is None:
+            return pattern
+        # This is a copy, because the mask is read later, and the program may reuse that memory.
+        used = used.narrow(1, kv_offset, keys).to(torch.bool, copy=True)
+        return Pattern(pattern.geometry, used.expand(batch, -1))
+
+    packed = documents_of(function)
+    if packed is not None and used is None and queries == keys and q_offset == kv_offset == 0:
+        band, documents, positions = packed
+        positions = None if positions is None else positions.clone()
+        if documents.shape == (batch, keys):
+            geometry = Pattern.of(Geometry(*sizes, **band)).geometry
+            return Pattern(geometry, None, documents, positions)
+
+    # Any other pattern is evaluated at once, because it may need `vmap`, which does not work inside
+    # the PyTorch operator that makes a lazy tensor dense.
+    options = {**options, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    keep = stock.sdpa_mask(*sizes, q_offset, kv_offset, function, padding, **options)
+    return Pattern(Pattern.of(Geometry(*sizes)).geometry, keep=keep)

@@ -17,8 +17,9 @@ import torch
 from transformers import PreTrainedModel
 
 from splitcore._torch.checkpointing import watch_checkpoints
-from splitcore._transformers import NAME, source
+from splitcore._transformers import source
 from splitcore._transformers.selection import keep_selection_in_mask
+from splitcore._transformers.variants import variants
 
 _warned_about: WeakSet[PreTrainedModel] = WeakSet()
 
@@ -32,7 +33,7 @@ def install() -> None:
     @wraps(finish_building)
     def post_init(self: PreTrainedModel) -> None:
         finish_building(self)
-        if any(_name_in(module) == NAME for module in self.modules()):
+        if any(_name_in(module) in variants for module in self.modules()):
             _adapt(self)
             if not _is_being_built_into_another(self):
                 _warn_if_never_called(self)
@@ -64,7 +65,7 @@ def _asks_for_us(request: Any) -> bool:
     """Whether `request` names splitcore. It is a name, or a dictionary of requests by sub-model."""
     if isinstance(request, dict):
         return any(map(_asks_for_us, request.values()))
-    return bool(request == NAME)
+    return request in variants
 
 
 def _is_being_built_into_another(model: PreTrainedModel) -> bool:
@@ -88,10 +89,11 @@ def _warn_if_never_called(model: PreTrainedModel) -> None:
     _warned_about.add(model)
     warnings.warn(
         f"{type(model).__name__} will never call splitcore: none of its layers looks up "
-        f"attn_implementation={NAME!r}, so the model runs its own code at its usual speed",
+        "its attn_implementation in transformers' registry, so the model runs its own code at its "
+        "usual speed",
         stacklevel=3,
     )
 
 
 def _can_call_us(module: torch.nn.Module) -> bool:
-    return source.uses_registry(type(module)) and _name_in(module) in (NAME, None)
+    return source.uses_registry(type(module)) and _name_in(module) in (*variants, None)

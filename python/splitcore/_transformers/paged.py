@@ -18,8 +18,8 @@ from transformers.generation.continuous_batching import (
 )
 
 from splitcore._mask import Mask
-from splitcore._transformers import NAME
 from splitcore._transformers.lazy import defer
+from splitcore._transformers.variants import variants
 
 # The name under which a `Step` is kept, both on its allocator and among a call's keywords.
 _STEP = "splitcore_step"
@@ -114,7 +114,7 @@ def install() -> None:
 
     @wraps(choose_attention)
     def keep_our_attention(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config.get_text_config()._attn_implementation != NAME:
+        if model.config.get_text_config()._attn_implementation not in variants:
             choose_attention(self, model, *args, **kwargs)
 
     def update(
@@ -124,7 +124,7 @@ def install() -> None:
         layer_idx: int,
         kwargs: dict[str, Any],  # The model passes these on to its attention function.
     ) -> Any:
-        if self.config._attn_implementation == NAME:
+        if self.config._attn_implementation in variants:
             allocator = self.layer_to_allocator[layer_idx]
             step = kwargs[_STEP] = _current_step(allocator, kwargs)
             # Autograd cannot follow a read of the pool in place, but can follow the stock gather.

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from splitcore._transformers import NAME, source
-from splitcore._transformers.masks import additive_form
+from splitcore._transformers.pattern import additive_form
+from splitcore._transformers.variants import variants
 
 
 def with_selection(
@@ -55,7 +56,7 @@ def keep_selection_in_mask(module: Any) -> None:
     if indexer is None or not source.has_branch_for_eager_and_sdpa(indexer_class):
         return
     indexer.config = module.config
-    if module.config._attn_implementation == NAME:
+    if module.config._attn_implementation in variants:
         indexer.config = copy.copy(module.config)
         indexer.config._attn_implementation_internal = "eager"
 

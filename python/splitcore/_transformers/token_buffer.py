@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from splitcore._arrays import TorchKind
+from splitcore._native import write_token
+
 _LEAST_SPARE_SLOTS = 16
+_SHORTCUTS = TorchKind(torch).shortcuts
+_storage_uses = torch._C._storage_Use_Count
 
 
 class CacheError(ValueError, RuntimeError):
@@ -79,17 +84,14 @@ class TokenBuffer:
             return self._concatenate(new, limit)
         if self._tokens is not None:
             self._release_view()
-        *rows, count, width = new.shape
-        fits = (
-            self._buffer is not None
-            and self._expected_form == (type(new), new.dtype, new.device, rows, width)
-            and not new.requires_grad
-            and self._has_room(count)
-        )
-        if not fits and not self._make_room(new):
+        if self._write_one_token(new):
+            count = 1
+        elif self._can_take(new) or self._make_room(new):
+            count = new.shape[-2]
+            self._slots(self._stop, self._stop + count).copy_(new)
+        else:
             return self._concatenate(new, limit)
         start, end, stop = self._start, self._stop, self._stop + count
-        self._slots(end, stop).copy_(new)
         self._stop = stop
         if self._written == (start, end):
             self._written = start, stop
@@ -164,6 +166,28 @@ class TokenBuffer:
         else:
             self._tokens = None
 
+    def _write_one_token(self, new: Tensor) -> bool:
+        """Writes a decode step's token after the others, or returns False and writes nothing.
+
+        It makes the tests of `_can_take`, most of them in C++, where they take less time.
+        """
+        return (
+            self._buffer is not None
+            and self._capacity <= 2 * (self._stop + 1 - self._start + _LEAST_SPARE_SLOTS)
+            and _storage_uses(self._storage._cdata) == self._own_uses
+            and write_token(_SHORTCUTS, self._buffer, self._address, self._stop, new)
+        )
+
+    def _can_take(self, new: Tensor) -> bool:
+        """Whether `new` can be copied straight into the buffer."""
+        *rows, count, width = new.shape
+        return (
+            self._buffer is not None
+            and self._expected_form == (type(new), new.dtype, new.device, rows, width)
+            and not new.requires_grad
+            and self._has_room(count)
+        )
+
     def _has_room(self, count: int) -> bool:
         """Whether `count` more tokens can be written, and the buffer is not far too large."""
         stop = self._stop + count
@@ -179,7 +203,7 @@ class TokenBuffer:
         """
         storage = self._storage
         return (
-            torch._C._storage_Use_Count(storage._cdata) == self._own_uses
+            _storage_uses(storage._cdata) == self._own_uses
             and storage.data_ptr() == self._address
             and not self._buffer.requires_grad  # type: ignore[union-attr]
         )
@@ -238,12 +262,12 @@ class TokenBuffer:
         buffer[..., used:, :] = 0
         self._tokens, self._buffer, self._capacity = None, buffer, capacity
         self._leading_shape, self._width, self._strides = rows, width, buffer.stride()
-        # `append` compares new tokens with this, to see whether they can be copied straight in.
+        # `_can_take` compares new tokens with this, to see whether they can be copied straight in.
         self._expected_form = Tensor, buffer.dtype, buffer.device, rows, width
         self._start, self._stop = self._written = 0, count
         self._storage = buffer.untyped_storage()
         self._address: int = self._storage.data_ptr()
-        self._own_uses: int = torch._C._storage_Use_Count(self._storage._cdata)
+        self._own_uses: int = _storage_uses(self._storage._cdata)
 
 
 def check_shape(new: Tensor, expected: tuple[int, ...]) -> None:

@@ -12,6 +12,8 @@ from weakref import WeakSet
 import torch
 from transformers.utils.output_capturing import _active_collector
 
+from splitcore._transformers.graphs.marks import assume_constant_result
+
 # BridgeTower puts the weights of these modules in its output, whether they were asked for or not.
 _ALWAYS_WANTED = ("BridgeTowerSelfAttention", "BridgeTowerCrossAttention")
 
@@ -29,6 +31,23 @@ def weights_are_wanted(module: torch.nn.Module, options: dict[str, Any]) -> bool
         return True
     module_class: type = type(module)
     return _takes_output_attentions(module_class) and _current_call_wants_weights(module)
+
+
+def weights_are_wanted_in_graph(module: torch.nn.Module, options: dict[str, Any]) -> bool | None:
+    """Like `weights_are_wanted`, while a graph is traced. Returns None if that cannot be known."""
+    if options.get("output_attentions") or type(module).__name__ in _ALWAYS_WANTED:
+        return True
+    collected = _active_collector.get()
+    if collected is not None:
+        return "attentions" in "".join(collected)
+    # A traced call has no stack frames in which to look for the module's own argument.
+    may_hide_request = "output_attentions" not in options and _may_hide_request(type(module))
+    return None if may_hide_request else False
+
+
+@assume_constant_result
+def _may_hide_request(module_class: type) -> bool:
+    return _takes_output_attentions(module_class)
 
 
 def _as_in_forward_pass(module: torch.nn.Module, is_collected: bool) -> bool:

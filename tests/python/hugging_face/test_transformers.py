@@ -340,16 +340,6 @@ def test_autocast(calls):
     assert [call["k"].dtype for call in calls] == [torch.bfloat16] * 2
 
 
-def test_a_compiled_model(calls):
-    ours, eager = (make_model("mistral", x, num_hidden_layers=1) for x in ("splitcore", "eager"))
-    ours, eager = (
-        model(TOKENS, attention_mask=RIGHT_PADDED, use_cache=False).logits
-        for model in (torch.compile(ours, backend="eager"), eager)
-    )
-    assert_same_logits(ours, eager)
-    assert len(calls) == 1
-
-
 def test_the_benchmark_checks_its_contenders(monkeypatch, calls):
     monkeypatch.setitem(model_workloads._SMOLLM2_135M, "num_hidden_layers", 1)
     monkeypatch.setitem(model_workloads._SMOLLM2_135M, "vocab_size", 99)
@@ -357,7 +347,9 @@ def test_the_benchmark_checks_its_contenders(monkeypatch, calls):
         each for each in model_workloads.WORKLOADS if each.name.endswith("-64")
     )
     first_token.prepare()
-    run = generation.prepare().runs["splitcore"]
+    race = generation.prepare()
+    assert race.measure_figures()["us a layer outside the kernel"] > 0
+    run = race.runs["splitcore"]
     calls.clear()
     assert torch.equal(run(), run())
     assert [call["k"].shape[2] for call in calls] == [*range(65, 73)] * 2

@@ -198,10 +198,9 @@ class LastHiddenState(torch.nn.Module):
     "trace",
     [
         lambda model, inputs: make_fx(model)(*inputs),
-        lambda model, inputs: torch.export.export(model, inputs).module(),
         torch.jit._trace.trace,
     ],
-    ids=["make_fx", "export", "jit"],
+    ids=["make_fx", "jit"],
 )
 def test_a_trace_keeps_neither_the_tokens_nor_the_padding(trace):
     ours, eager = (

@@ -6,8 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import splitcore.transformers
 from splitcore._torch.autograd import drop_in_attention
-from splitcore._transformers import attention as adapter
-from splitcore._transformers import operands
+from splitcore._transformers import operands, serving
 
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -67,7 +66,14 @@ def calls(monkeypatch):
 
         return call
 
-    for module in adapter, operands:
+    def one_token(q, k, v, scale):
+        out = operands.attend_one_token(q, k, v, scale)
+        if out is not None:
+            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, "scale": scale})
+        return out
+
+    monkeypatch.setattr(serving, "attend_one_token", one_token)
+    for module in serving, operands:
         monkeypatch.setattr(module, "attention", recorded(splitcore.attention))
         monkeypatch.setattr(module, "drop_in_attention", recorded(drop_in_attention))
     splitcore.transformers.register()

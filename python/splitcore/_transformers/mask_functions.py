@@ -4,8 +4,8 @@ A mask function says whether one query sees one key. The stock ones are closures
 recognised by their code objects, and their sizes are read from the variables that they capture.
 """
 
-import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,31 +46,26 @@ def band_of(function: MaskFunction) -> Band | None:
     return sides
 
 
-def documents_of(function: MaskFunction, batch: int, tokens: int) -> tuple[Band, list[int]] | None:
-    """Recognises a band within each of several documents that are packed end to end.
+def documents_of(function: MaskFunction) -> tuple[Band, Tensor, Tensor | None] | None:
+    """Recognises a band within each of several documents that share a row of the batch.
 
-    Returns the band and the documents' lengths, in order through the whole batch. Returns None for
-    any other pattern, and if the band hides a query's own key.
+    Returns the band, each token's document, and the positions to which the band applies, which are
+    None if they are the tokens' indices. Returns None for any other pattern.
     """
     parts = _captured(function, _AND).get("mask_functions", ())
     if len(parts) != 2 or not (packed := _captured(parts[1], _SAME_DOCUMENT)):
         return None
     by_position = _captured(parts[0], _BY_POSITION)
     band = band_of(by_position.get("mask_function", parts[0]))
-    ids: Tensor = packed["packed_sequence_mask"]
-    if band is None or min(band.values(), default=0) < 0 or ids.shape != (batch, tokens):
+    if band is None:
         return None
-    # Each document must be one run of tokens, with consecutive positions.
-    steps = ids.long().diff()
-    if (steps < 0).any():
-        return None
-    if by_position and ((steps == 0) & (by_position["position_ids"].diff() != 1)).any():
-        return None
-    return band, [n for row in ids for n in row.unique_consecutive(return_counts=True)[1].tolist()]
+    return band, packed["packed_sequence_mask"], by_position.get("position_ids")
 
 
-def _captured(function: MaskFunction, code: object) -> dict[str, Any]:
+def _captured(function: MaskFunction, code: CodeType) -> dict[str, Any]:
     """The variables that a closure with this code has captured. Empty for any other function."""
     if getattr(function, "__code__", None) is not code:
         return {}
-    return dict(inspect.getclosurevars(function).nonlocals)
+    # `inspect.getclosurevars` does the same, but Dynamo cannot trace it.
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
