@@ -194,6 +194,12 @@ def test_a_batch_without_padding_runs_as_it_is(mask):
     assert splitcore.transformers.stats() == splitcore.transformers.Stats(2, {})
 
 
+def test_a_mask_of_ones_keeps_a_row_together_when_its_positions_restart():
+    ours, eager = ours_and_eager("bert")
+    inputs = {"attention_mask": torch.ones_like(TOKENS), "position_ids": torch.arange(21)[None] % 7}
+    assert_same_logits(ours(TOKENS, **inputs)[0], eager(TOKENS, **inputs)[0])
+
+
 ADDITIVE = torch.where(REAL, 0.0, -1e9)[:, None, None]
 TOTALS = "cu_seq_lens_q", "cu_seq_lens_k"
 
