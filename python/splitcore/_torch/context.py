@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import compiler
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
@@ -31,15 +32,15 @@ def unfit_context() -> str | None:
     """
     if forward_ad._current_level >= 0:
         return "gradients"
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return "tracing"
     # Compiled code may call splitcore, but an exported program must run without it. This test comes
     # first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
-    if compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return "tracing" if _is_exporting() else None
     # A quick test comes first. PyTorch's flag is process-wide, so any thread may set or clear it.
     may_have_mode = _reruns or is_in_torch_dispatch_mode() or _len_torch_dispatch_stack()
-    return "tracing" if (may_have_mode and in_dispatch_mode()) or torch._C._is_tracing() else None
+    return "tracing" if (may_have_mode and in_dispatch_mode()) or _is_tracing() else None
 
 
 def in_dispatch_mode() -> bool:

@@ -228,7 +228,7 @@ def _attend(
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     layout = "bshd" if is_transposed else "bhsd"
     compute, is_invariant = patch_options.current
-    # PyTorch has no backward pass on the CPU, so training stays here, and is computed exactly.
+    # PyTorch may have no backward pass on the CPU, so training stays here and is computed exactly.
     compute = exact_in_training(compute, needs_gradients(q, k, v, None))
     options = {"mask": mask, "scale": scale, "compute": compute, "batch_invariant": is_invariant}
     results = drop_in_attention(q, k, v, layout=layout, return_lse=has_lse, **options)

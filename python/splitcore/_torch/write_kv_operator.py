@@ -55,7 +55,7 @@ def _write_to_views(bases: list[Tensor], views: list[int], *arguments: Any) -> N
 def _functionalize(
     mode: FunctionalTensorMode, operator: Any, types: Any, arguments: Any, keywords: Any
 ) -> Any:
-    """Takes a call's place while a compiler functionalises it."""
+    """Takes a call's place while a compiler functionalises it. `mode` is suspended meanwhile."""
     call = _by_name(arguments)
     if all(_is_whole(call[name]) for name in _WRITTEN if call[name] is not None):
         return mode.__torch_dispatch__(operator, types, arguments, keywords)

@@ -78,11 +78,15 @@ def test_calls_follow_the_options_of_the_latest_patch(route, case):
         assert torch.equal(function(*inputs), changed)
         with patch():
             assert torch.equal(function(*inputs), default)
-        for mode in (torch.no_grad, torch.inference_mode):
-            with mode():
-                assert torch.equal(function(*inputs), changed)
-    assert stats() == Stats(4, {})
+        assert torch.equal(function(*inputs), changed)
+    assert stats() == Stats(3, {})
     assert torch.equal(splitcore.torch.scaled_dot_product_attention(*inputs), default)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_int8_serves_parameters_while_gradients_are_off(mode):
+    with int8(), mode():
+        assert torch.equal(sdpa(*learned(PREFILL)), sc.attention(*PREFILL, compute="int8"))
 
 
 def test_the_options_keep_the_fast_path(monkeypatch):
@@ -174,11 +178,11 @@ def test_dropout_under_int8_goes_to_pytorch():
     assert stats() == Stats(0, {"dropout": 1})
 
 
-@pytest.mark.parametrize("wrapper", ["plain", "reentrant"])
 @pytest.mark.parametrize("route", ["compiled", "flex", "varlen", "compiled varlen"])
-def test_training_under_int8_is_exact_on_the_other_routes(route, wrapper):
-    run = partial(WRAPPERS[wrapper], ROUTES[route]())
-    assert_close(results(run, int8), results(stock), rtol=1e-4, atol=1e-4)
+def test_training_under_int8_is_exact_on_the_other_routes(route):
+    function = ROUTES[route]()
+    for run in (function, partial(WRAPPERS["reentrant"], function)):
+        assert_close(results(run, int8), results(stock), rtol=1e-4, atol=1e-4)
 
 
 @needs_int8

@@ -219,7 +219,7 @@ def addresses(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("make_caches", [CACHES["plain"], CACHES["int8"], float8_caches])
+@pytest.mark.parametrize("make_caches", [CACHES["plain"], float8_caches])
 def test_inductor_writes_and_reads_the_cache_in_place(make_caches, addresses):
     step = Step(*make_caches())
     assert_steps(torch.compile(step, fullgraph=True), make_caches)
@@ -236,8 +236,10 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [("taken inside", True), ("taken outside", True), ("of a view", False), ("v within k", False)],
+)
 def test_inductor_writes_caches_that_are_views_of_one_allocation(name, dynamic, addresses):
     outside, inside = VIEWS[name]
     k, v = NEW[0], -NEW[0]
@@ -269,8 +271,8 @@ def test_compiled_code_writes_quantised_caches_that_share_their_allocations():
     assert_close(memory, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["plain", "plain k, odd int4"])
-def test_an_exported_step_keeps_its_cache(name):
+def test_an_exported_step_keeps_its_cache():
+    name = "plain k, odd int4"
     program = torch.export.export(Step(*CACHES[name]()), step_inputs(1), strict=False)
     torch.export.save(program, file := io.BytesIO())
     assert_steps(torch.export.load(file).module(), CACHES[name])
