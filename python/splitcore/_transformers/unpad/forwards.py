@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import assume_constant_result, is_compiling
+from torch.compiler import is_compiling
 
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls
+from splitcore._transformers.graphs.marks import assume_constant_result
 from splitcore._transformers.unpad.packing import Packing
 from splitcore._transformers.variants import variants
 
