@@ -89,8 +89,10 @@ def integers(values: Any, name: str) -> list[int]:
 def _is_integer_vector(values: Any) -> bool:
     """Whether this is an int32 or int64 array shaped [n] or [n, 1], whose entries need no check."""
     dtype = getattr(values, "dtype", None)
-    if isinstance(dtype, np.dtype):  # A masked array lists its masked entries as None.
-        is_integer = dtype.kind == "i" and not hasattr(values, "mask")
+    if isinstance(dtype, np.dtype):
+        # NumPy's subclasses list other things: a masked array gives None, and a matrix gives rows.
+        is_subclass = isinstance(values, np.ndarray) and type(values) is not np.ndarray
+        is_integer = dtype.kind == "i" and not is_subclass
     else:
         torch = sys.modules.get("torch")
         is_integer = torch is not None and (dtype is torch.int32 or dtype is torch.int64)

@@ -40,7 +40,7 @@ TEST(WriteKv, EachTokenGoesToItsSlot) {
     // A rotation leaves runs of slots that cross pages. Skipped tokens break some of them.
     std::vector<int64_t> places(kPoolPages * kPoolPageSlots);
     std::iota(places.begin(), places.end(), 0);
-    std::ranges::rotate(places, places.begin() + round % std::ssize(places));
+    std::rotate(places.begin(), places.begin() + round % std::ssize(places), places.end());
     if (round % 3 == 0) std::ranges::shuffle(places, random);
     for (int skips = round % 4; skips > 0; --skips) {
       places.insert(places.begin() + static_cast<int>(random() % places.size()), -skips);

@@ -71,3 +71,11 @@ def test_other_arrays_are_checked_entry_by_entry(lens, error, message):
     x = normal(2, 1, 1, 4)
     with pytest.raises(error, match=message):
         sc.attention(x, x, x, kv_lens=lens)
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("array", [np.array, np.matrix, np.ma.array])
+def test_a_column_counts_as_a_vector(array):
+    x = normal(2, 1, 3, 4)
+    expected = sc.attention(x, x, x, kv_lens=[1, 2])
+    assert_array_equal(sc.attention(x, x, x, kv_lens=array([[1], [2]])), expected)
