@@ -17,7 +17,7 @@ void bind_inspect(nanobind::module_& module);
 void bind_sdpa(nanobind::module_& module);
 void bind_select_blocks(nanobind::module_& module);
 void bind_split(nanobind::module_& module);
-void bind_token_buffer(nanobind::module_& module);
 void bind_torch_tensors(nanobind::module_& module);
+void bind_transformers(nanobind::module_& module);
 
 }  // namespace splitcore::binding

@@ -63,7 +63,7 @@ NB_MODULE(_native, module) {
   bind_sdpa(module);
   bind_bands(module);
   bind_caches(module);
-  bind_token_buffer(module);
+  bind_transformers(module);
   bind_split(module);
   bind_ascend(module);
   bind_inspect(module);

@@ -50,8 +50,9 @@ def unpad(model: _Model) -> _Model:
 def stats(*, reset: bool = False) -> Stats:
     """Counts the attention calls of all models on "splitcore" since the last reset, in all threads.
 
-    `passed_on` holds the calls that went to the model's eager attention, by reason. With `reset`,
-    the counts return to zero after they are read.
+    `passed_on` holds the calls that went to the model's eager attention, by reason. It also
+    counts each call that `unpad` left padded, under "unpad: " and the reason. With `reset`, the
+    counts return to zero after they are read.
     """
     return calls.read(reset)
 

@@ -4,12 +4,13 @@ The calls are timed inside the running model, whose weights push their code out 
 A loop of those calls alone would be about twice as fast.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
+
+import numpy as np
 
 from splitcore._bench.workload import OURS
 
@@ -17,31 +18,30 @@ _RUNS = 7
 
 
 def overhead_of(generate: Callable[[], object]) -> dict[str, float]:
-    """Returns the microseconds for each layer and token, as the median over runs of `generate`.
+    """Returns the microseconds for each layer in the median step of several runs of `generate`.
 
     That is the time in our mask function, our attention function and `Cache.update`, less the time
-    in the native attention call.
+    in the native attention call. The model must make one mask in each step.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from splitcore._transformers import operands
+    from splitcore._transformers import shortcut
     from splitcore._transformers.cache import Cache
 
-    mask, attention, update, native = timers = [_Timer() for _ in range(4)]
-    results = []
+    mask, attention, update, native = [_Timer() for _ in range(4)]
     with ExitStack() as patches:
         for timer, registry in (mask, AttentionMaskInterface), (attention, AttentionInterface):
             functions: dict[str, Any] = registry._global_mapping
             patches.enter_context(patch.dict(functions, {OURS: timer.around(functions[OURS])}))
-        for timer, owner, name in (update, Cache, "update"), (native, operands, "sdpa_if_plain"):
+        for timer, owner, name in (update, Cache, "update"), (native, shortcut, "attend_unmasked"):
             patches.enter_context(patch.object(owner, name, timer.around(getattr(owner, name))))
         for _ in range(_RUNS):
-            for timer in timers:
-                timer.seconds.clear()
             generate()
-            ours = sum(mask.seconds + attention.seconds + update.seconds) - sum(native.seconds)
-            results.append(ours / len(attention.seconds))
-    return {"us a layer outside the kernel": 1e6 * statistics.median(results)}
+    steps = len(mask.seconds)
+    by_layer = np.add(attention.seconds, update.seconds) - native.seconds
+    by_step = by_layer.reshape(steps, -1).sum(1) + mask.seconds
+    layers = len(by_layer) // steps
+    return {"us a layer outside the kernel": 1e6 * float(np.median(by_step)) / layers}
 
 
 class _Timer:

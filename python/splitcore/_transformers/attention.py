@@ -20,6 +20,7 @@ from splitcore._transformers.graphs.attention import attend_in_graph
 from splitcore._transformers.pattern import additive_form
 from splitcore._transformers.selection import refuse_dropped_mask, with_selection
 from splitcore._transformers.serving import serve
+from splitcore._transformers.shortcut import offer_shortcut, try_shortcut
 from splitcore._transformers.totals import dense_with_totals, totals_in, with_totals
 from splitcore._transformers.variants import DEFAULT, Variant
 from splitcore._transformers.weights import weights_are_wanted
@@ -41,8 +42,14 @@ def attention_forward(
     queries, heads, width], and the attention weights, which are None when splitcore serves the
     call.
     """
+    is_traced = is_compiling()
+    if not (is_traced or splitcore_variant or others):
+        out = try_shortcut(module, query, key, value, attention_mask, options)
+        if out is not None:
+            calls[None] += 1
+            return out, None
     call = module, query, key, value, attention_mask, others, splitcore_variant, options
-    if is_compiling() and (result := attend_in_graph(*call)) is not None:
+    if is_traced and (result := attend_in_graph(*call)) is not None:
         return result
     return _attend_now(*call)
 
@@ -87,6 +94,8 @@ def _attend_now(
                 raise
             reason = _name_refusal(query, key, value)
         else:
+            if not (module.training or options.get("dropout")):
+                offer_shortcut(module, eager)
             calls[None] += 1
             return out, None
 

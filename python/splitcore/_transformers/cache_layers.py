@@ -85,6 +85,13 @@ class Layer(DynamicLayer, metaclass=_StandIn):
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Does the work of `update` on the buffers."""
+        k, v = self._keys, self._values
+        if type(k) is TokenBuffer and type(v) is TokenBuffer and not is_dynamo_compiling():
+            if self._link is not None:
+                self._link.tokens = None
+            if (tokens := k.append_one_beside(v, keys, values)) is not None:
+                self._length = self._stored_length = self._stored_length + 1
+                return tokens
         tokens = self._append(keys, values, maxsize)
         self._note_length()
         return tokens

@@ -28,6 +28,10 @@ class KernelMask(NamedTuple):
     # The same mask in the form that a compiled graph takes, if `kernel_mask_of` made it.
     pattern: Pattern | None = None
 
+    @property
+    def hides_nothing(self) -> bool:
+        return not self.keywords and self.empty_rows is None
+
 
 _NO_MASK = KernelMask({})
 

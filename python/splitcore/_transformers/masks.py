@@ -16,7 +16,6 @@ from splitcore._transformers.mask_functions import MaskFunction, band_of, docume
 from splitcore._transformers.pattern import Geometry, Pattern
 
 _Sizes = tuple[int, int, int]  # The batch size, the queries and the keys.
-_OFFSET = Geometry._fields.index("offset")
 
 
 def make_mask(
@@ -89,26 +88,24 @@ def _pattern_of(
         return None
 
     if (band := band_of(function)) is not None:
-        pattern = Pattern.of(Geometry(*sizes, **band))
-        # A static cache gives its offset as a tensor, whose value a graph must not depend on.
-        offset = q_offset - kv_offset
-        pattern.geometry[_OFFSET] = offset
+        geometry = Geometry(*sizes, q_offset - kv_offset, **band).as_tensor()
         if used is None:
-            return pattern
+            return Pattern(geometry)
+        if used.shape != (batch, keys):
+            used = used.narrow(1, kv_offset, keys).expand(batch, -1)
         # This is a copy, because the mask is read later, and the program may reuse that memory.
-        used = used.narrow(1, kv_offset, keys).to(torch.bool, copy=True)
-        return Pattern(pattern.geometry, used.expand(batch, -1))
+        return Pattern(geometry, used.to(torch.bool, copy=True))
 
     packed = documents_of(function)
     if packed is not None and used is None and queries == keys and q_offset == kv_offset == 0:
         band, documents, positions = packed
         positions = None if positions is None else positions.clone()
         if documents.shape == (batch, keys):
-            geometry = Pattern.of(Geometry(*sizes, **band)).geometry
+            geometry = Geometry(*sizes, **band).as_tensor()
             return Pattern(geometry, None, documents, positions)
 
     # Any other pattern is evaluated at once, because it may need `vmap`, which does not work inside
     # the PyTorch operator that makes a lazy tensor dense.
     options = {**options, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     keep = stock.sdpa_mask(*sizes, q_offset, kv_offset, function, padding, **options)
-    return Pattern(Pattern.of(Geometry(*sizes)).geometry, keep=keep)
+    return Pattern(Geometry(*sizes).as_tensor(), keep=keep)

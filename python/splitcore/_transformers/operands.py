@@ -6,33 +6,12 @@ from typing import Any, cast
 
 import torch
 
-from splitcore._arrays import TorchKind
 from splitcore._attention import attention
-from splitcore._native import sdpa_if_plain
 from splitcore._quantized import wrap_codes
 from splitcore._torch.autograd import drop_in_attention
-from splitcore._torch.broadcast import allocate_result
 from splitcore._torch.copies import copy_mask
 from splitcore._transformers.lazy import compact_form, dense_form
 from splitcore._transformers.quantized_buffer import StoredTokens, index_of
-
-_SHORTCUTS = TorchKind(torch).shortcuts
-
-
-def attend_one_token(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-) -> torch.Tensor | None:
-    """Serves the usual decode step, in which one query sees every key, with one native call.
-
-    Returns what `attend` would, or None unless the tensors are plain and need no gradients.
-    """
-    if type(scale) is not float or not query.is_cpu:
-        return None
-    # The arguments are positional, because matching keywords is slow.
-    out = sdpa_if_plain(
-        _SHORTCUTS, query, key, value, None, False, scale, True, False, False, allocate_result
-    )
-    return None if out is None else cast("torch.Tensor", out.transpose(1, 2))
 
 
 def attend(

@@ -5,7 +5,7 @@ length, offset and padding.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +24,17 @@ class Geometry(NamedTuple):
     batch: int
     queries: int
     keys: int
-    offset: int = 0
+    offset: Any = 0
     left: int = UNBOUNDED
     right: int = UNBOUNDED
+
+    def as_tensor(self) -> Tensor:
+        """The offset may itself be a tensor, as a static cache's is. A graph must not read that."""
+        if not isinstance(self.offset, Tensor):
+            return torch.tensor(list(self), dtype=torch.int64, device="cpu")
+        numbers = self._replace(offset=0).as_tensor()
+        numbers[self._fields.index("offset")] = self.offset
+        return numbers
 
     def band(self) -> Band:
         sides = {"left": self.left, "right": self.right}
@@ -47,10 +55,6 @@ class Pattern(NamedTuple):
     positions: Tensor | None = None
     # Boolean [batch, 1, queries, keys], for a mask that the other fields cannot describe.
     keep: Tensor | None = None
-
-    @staticmethod
-    def of(geometry: Geometry) -> "Pattern":
-        return Pattern(torch.tensor(list(geometry), dtype=torch.int64, device="cpu"))
 
     def visible(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """Builds the boolean mask. `shape` is [batch, 1, queries, keys]."""

@@ -15,7 +15,6 @@ from splitcore._transformers.kernel_masks import read_mask
 from splitcore._transformers.operands import (
     attend,
     attend_in_training,
-    attend_one_token,
     compact_pair,
     dense_pair,
     safe_to_save,
@@ -61,10 +60,6 @@ def serve(
     # treat the mask alike, so the module's mode counts too.
     trains = has_gradients or is_training
     keywords, empty, _ = read_mask(mask, bias, (batch, 1, queries, keys), trains)
-    if queries == 1 and not keywords and empty is None and len(scoring) == 1:
-        out = attend_one_token(query, key, value, scoring["scale"])
-        if out is not None:
-            return out
     if has_gradients:
         keywords = with_copied_masks(keywords)
     if needs_training_call:

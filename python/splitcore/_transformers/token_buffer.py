@@ -84,20 +84,44 @@ class TokenBuffer:
             return self._concatenate(new, limit)
         if self._tokens is not None:
             self._release_view()
-        if self._write_one_token(new):
-            count = 1
-        elif self._can_take(new) or self._make_room(new):
-            count = new.shape[-2]
-            self._slots(self._stop, self._stop + count).copy_(new)
-        else:
+        if not self._can_take(new) and not self._make_room(new):
             return self._concatenate(new, limit)
-        start, end, stop = self._start, self._stop, self._stop + count
+        start, end, stop = self._start, self._stop, self._stop + new.shape[-2]
+        self._slots(end, stop).copy_(new)
         self._stop = stop
         if self._written == (start, end):
             self._written = start, stop
         else:
             self._zero_unused_slots()
         return self._slots(max(start, stop - limit), stop)
+
+    def append_one_beside(
+        self, values: "TokenBuffer", key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Appends a decode step's `key` to this buffer and its `value` to `values`.
+
+        Returns what both calls of `append` would. In any but the usual case, it changes nothing and
+        returns None. It is one function, with most of its tests in C++, because in a running model
+        each call of a function takes about a microsecond.
+        """
+        k_buffer, v_buffer = self._buffer, values._buffer
+        if k_buffer is None or v_buffer is None or not self._tokens is values._tokens is None:
+            return None
+        start, end = span = self._start, self._stop
+        if not (
+            span == self._written == values._written == (values._start, values._stop)
+            and self._capacity <= 2 * (end + 1 - start + _LEAST_SPARE_SLOTS)
+            and _storage_uses(self._storage_handle) == self._own_uses
+            and _storage_uses(values._storage_handle) == values._own_uses
+            and write_token(
+                _SHORTCUTS, end, key, k_buffer, self._address, value, v_buffer, values._address
+            )
+        ):
+            return None
+        self._stop = values._stop = end + 1
+        self._written = values._written = start, end + 1
+        tokens = ..., slice(start, end + 1), slice(None)
+        return k_buffer[tokens], v_buffer[tokens]
 
     def drop(self, oldest: int, newest: int) -> None:
         """Removes `oldest` tokens from the start and `newest` tokens from the end."""
@@ -147,10 +171,7 @@ class TokenBuffer:
         return self._slots(self._start, self._stop)
 
     def _slots(self, first: int, end: int) -> Tensor:
-        """Returns `buffer[..., first:end, :]`, by `as_strided`, which is quicker than slicing."""
-        width = self._width
-        shape = *self._leading_shape, end - first, width
-        return self._buffer.as_strided(shape, self._strides, first * width)  # type: ignore[union-attr]
+        return self._buffer[..., first:end, :]  # type: ignore[index]
 
     def _release_view(self) -> None:
         """Drops our reference to `read`'s view, so that only a caller's reference blocks writes.
@@ -165,18 +186,6 @@ class TokenBuffer:
             self._hold(view)
         else:
             self._tokens = None
-
-    def _write_one_token(self, new: Tensor) -> bool:
-        """Writes a decode step's token after the others, or returns False and writes nothing.
-
-        It makes the tests of `_can_take`, most of them in C++, where they take less time.
-        """
-        return (
-            self._buffer is not None
-            and self._capacity <= 2 * (self._stop + 1 - self._start + _LEAST_SPARE_SLOTS)
-            and _storage_uses(self._storage._cdata) == self._own_uses
-            and write_token(_SHORTCUTS, self._buffer, self._address, self._stop, new)
-        )
 
     def _can_take(self, new: Tensor) -> bool:
         """Whether `new` can be copied straight into the buffer."""
@@ -201,10 +210,9 @@ class TokenBuffer:
         view in another process is not counted, but sending it there moves the storage to shared
         memory, which changes its address.
         """
-        storage = self._storage
         return (
-            _storage_uses(storage._cdata) == self._own_uses
-            and storage.data_ptr() == self._address
+            _storage_uses(self._storage_handle) == self._own_uses
+            and self._storage.data_ptr() == self._address
             and not self._buffer.requires_grad  # type: ignore[union-attr]
         )
 
@@ -261,13 +269,13 @@ class TokenBuffer:
         buffer[..., :count, :] = tokens
         buffer[..., used:, :] = 0
         self._tokens, self._buffer, self._capacity = None, buffer, capacity
-        self._leading_shape, self._width, self._strides = rows, width, buffer.stride()
         # `_can_take` compares new tokens with this, to see whether they can be copied straight in.
         self._expected_form = Tensor, buffer.dtype, buffer.device, rows, width
         self._start, self._stop = self._written = 0, count
         self._storage = buffer.untyped_storage()
         self._address: int = self._storage.data_ptr()
-        self._own_uses: int = _storage_uses(self._storage._cdata)
+        self._storage_handle: int = self._storage._cdata
+        self._own_uses: int = _storage_uses(self._storage_handle)
 
 
 def check_shape(new: Tensor, expected: tuple[int, ...]) -> None:

@@ -34,7 +34,7 @@ def with_totals(mask: Tensor | None, totals: list[Tensor], query: Tensor) -> Ten
         return mask
     pattern: Pattern | None
     if mask is None:
-        pattern = Pattern.of(Geometry(batch, tokens, tokens))
+        pattern = Pattern(Geometry(batch, tokens, tokens).as_tensor())
     else:
         compact = compact_form_in_training(mask)
         fits = compact is not None and mask.shape == (batch, 1, tokens, tokens)

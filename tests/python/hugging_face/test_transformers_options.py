@@ -110,7 +110,7 @@ def test_running_totals_in_a_graph(calls):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_running_totals_in_checkpointed_training(reentrant):
     ours, eager = (model.train() for model in ours_and_eager("llama"))
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ours.activation_checkpointing_enable({"use_reentrant": reentrant})
     with torch.enable_grad():
         ours(TOKENS[:1], **PACKED)[0].square().mean().backward()
         one_by_one(eager).square().mean().backward()

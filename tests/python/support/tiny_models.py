@@ -6,7 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import splitcore.transformers
 from splitcore._torch.autograd import drop_in_attention
-from splitcore._transformers import operands, serving
+from splitcore._transformers import attention as adapter
+from splitcore._transformers import operands, serving, shortcut
 
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -66,13 +67,13 @@ def calls(monkeypatch):
 
         return call
 
-    def one_token(q, k, v, scale):
-        out = operands.attend_one_token(q, k, v, scale)
+    def recorded_shortcut(module, q, k, v, mask, options):
+        out = shortcut.try_shortcut(module, q, k, v, mask, options)
         if out is not None:
-            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, "scale": scale})
+            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None})
         return out
 
-    monkeypatch.setattr(serving, "attend_one_token", one_token)
+    monkeypatch.setattr(adapter, "try_shortcut", recorded_shortcut)
     for module in serving, operands:
         monkeypatch.setattr(module, "attention", recorded(splitcore.attention))
         monkeypatch.setattr(module, "drop_in_attention", recorded(drop_in_attention))

@@ -5,13 +5,16 @@ import re
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import splitcore as sc
 from repository import ROOT
+from splitcore._bench import timing
 from splitcore._bench.shapes import Shape
+from splitcore._tools import demo
 from splitcore._tools.main import main
 
 
@@ -32,6 +35,14 @@ def test_demo_needs_no_torch():
     output = python("-c", f"{hide_torch}; from splitcore._tools.main import main; main(['demo'])")
     assert "Correct" in output
     assert re.search(r"\d+% of this machine's", output)
+
+
+def test_demo_shows_pytorchs_time(capsys, monkeypatch):
+    batch = replace(demo._BATCH, q_lens=[40, 1, 8], kv_lens=[40, 90, 30])
+    monkeypatch.setattr(demo, "_BATCH", batch)
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 0.01)
+    assert main(["demo"]) == 0
+    assert re.search(r"PyTorch: [\d.]+ ms", capsys.readouterr().out)
 
 
 def test_bench_checks_and_times_every_peer(capsys):
@@ -114,8 +125,11 @@ PAGES = [
     "caches",
     "split",
     "pytorch",
+    "operators",
     "transformers",
     "transformers-cache",
+    "transformers-graphs",
+    "encoders",
     "ascend",
     "planner",
 ]

@@ -55,7 +55,7 @@ class Packing:
         """
         tokens, device = len(self._rows), self._rows.device
         band = {} if window is None else {"left": window, "right": window}
-        geometry = Pattern.of(Geometry(1, tokens, tokens, **band)).geometry
+        geometry = Geometry(1, tokens, tokens, **band).as_tensor()
         pattern = Pattern(geometry, used=self._is_key, documents=self._rows[None])
         keywords = {"layout": "thd", "q_lens": self._q_lens, "kv_lens": self._kv_lens}
         compact = KernelMask({**keywords, "mask": Mask(window, window)}, pattern=pattern)

@@ -1,0 +1,75 @@
+"""Serves the commonest inference call with few steps in Python: one whose mask hides nothing.
+
+A decode step and a short unpadded text are such calls. Between two of them, the model's weights
+push our code out of the CPU's caches, so the full checks would take as long as the kernel.
+
+A module gets the shortcut only after one of its calls has passed the full checks.
+"""
+
+from functools import cache
+from typing import Any
+from weakref import finalize
+
+import torch
+from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
+
+from splitcore._arrays import TorchKind
+from splitcore._native import attend_unmasked
+from splitcore._refusals import is_refusal
+from splitcore._transformers.eager import Eager
+from splitcore._transformers.lazy_mask import LazyMask
+from splitcore._transformers.weights import may_want_weights_unasked
+
+_SHORTCUTS = TorchKind(torch).shortcuts
+# The keywords that the full path looks at, apart from `scaling` and `dropout`.
+_KEYWORDS = ("softcap", "s_aux", "position_bias", "output_attentions")
+_KEYWORDS_OF_BATCHES = ("cu_seq_lens_q", "read_index", "block_indices")
+
+# For each module that has the shortcut, by its id, the keywords that need the full path. A
+# `WeakKeyDictionary` would be slower to look in.
+_barred_keywords: dict[int, frozenset[str]] = {}
+
+
+def offer_shortcut(module: torch.nn.Module, eager: Eager) -> None:
+    """Gives the shortcut to a module whose call was served in evaluation mode, with no dropout."""
+    if id(module) in _barred_keywords:
+        return
+    if not (eager.gives_indices_in_place_of_mask or may_want_weights_unasked(module)):
+        _barred_keywords[id(module)] = _with_own_keywords(eager.other_keywords)
+        finalize(module, _barred_keywords.pop, id(module), None)
+
+
+@cache  # A model's layers then share one set, which stays in the CPU's cache.
+def _with_own_keywords(keywords: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(keywords + _KEYWORDS + _KEYWORDS_OF_BATCHES)
+
+
+def try_shortcut(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Returns attention's output, or None if the call needs the full path.
+
+    The native call declines any tracer, and all but plain CPU tensors that need no gradients.
+    """
+    barred, scale = _barred_keywords.get(id(module)), options.get("scaling")
+    if barred is None or module.training or options.get("dropout") or type(scale) is not float:
+        return None
+    if mask is not None and not (
+        type(mask) is LazyMask and mask.dense is None and mask.compact.hides_nothing
+    ):
+        return None
+    if not barred.isdisjoint(options) or _active_collector.get():
+        return None
+    try:
+        out: Tensor | None = attend_unmasked(_SHORTCUTS, query, key, value, scale)
+    except (TypeError, ValueError) as error:
+        if not is_refusal(error):
+            raise
+        return None
+    return out
