@@ -72,11 +72,11 @@ bool write_token(const TorchTensors& torch, int64_t slot, nb::handle key, nb::ha
   return true;
 }
 
-// Runs attention with no mask on [batch, heads, tokens, width] tensors, and returns a new [batch,
+// Runs full or causal attention on [batch, heads, tokens, width] tensors, and returns a new [batch,
 // queries, heads, width] tensor. Returns None unless all three are plain CPU tensors, and throws if
 // the library refuses the call.
-nb::object attend_unmasked(const TorchTensors& torch, nb::handle query, nb::handle key,
-                           nb::handle value, double scale) {
+nb::object attend_plain(const TorchTensors& torch, nb::handle query, nb::handle key,
+                        nb::handle value, double scale, bool causal) {
   if (!torch.is_eager()) return nb::none();
   const auto view_of = [&](nb::handle tensor, std::string_view name) -> std::optional<TensorView> {
     const auto view = torch.view_if_plain(tensor);
@@ -99,6 +99,7 @@ nb::object attend_unmasked(const TorchTensors& torch, nb::handle query, nb::hand
   std::swap(heads_first.strides[1], heads_first.strides[2]);
   AttentionOptions options;
   options.scoring.scale = static_cast<float>(scale);
+  if (causal) options.mask = Mask::causal(Align::kBottomRight);
   {
     const NativeCall native;
     call.run(Outputs{heads_first}, options);
@@ -111,8 +112,8 @@ nb::object attend_unmasked(const TorchTensors& torch, nb::handle query, nb::hand
 void bind_transformers(nb::module_& module) {
   module.def("write_token", &write_token, "torch"_a, "slot"_a, "key"_a, "keys"_a, "keys_address"_a,
              "value"_a, "values"_a, "values_address"_a);
-  module.def("attend_unmasked", &attend_unmasked, "torch"_a, "query"_a, "key"_a, "value"_a,
-             "scale"_a);
+  module.def("attend_plain", &attend_plain, "torch"_a, "query"_a, "key"_a, "value"_a, "scale"_a,
+             "causal"_a);
 }
 
 }  // namespace splitcore::binding

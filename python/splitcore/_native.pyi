@@ -143,7 +143,9 @@ def merge_backward(
 def kept_weights(
     dropout: float, seed: int, sequence: int, heads: int, queries: int, keys: int
 ) -> Any: ...
-def attend_unmasked(torch: TorchTensors, query: Any, key: Any, value: Any, scale: float) -> Any: ...
+def attend_plain(
+    torch: TorchTensors, query: Any, key: Any, value: Any, scale: float, causal: bool
+) -> Any: ...
 def write_token(
     torch: TorchTensors,
     slot: int,

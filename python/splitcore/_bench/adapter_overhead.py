@@ -33,7 +33,7 @@ def overhead_of(generate: Callable[[], object]) -> dict[str, float]:
         for timer, registry in (mask, AttentionMaskInterface), (attention, AttentionInterface):
             functions: dict[str, Any] = registry._global_mapping
             patches.enter_context(patch.dict(functions, {OURS: timer.around(functions[OURS])}))
-        for timer, owner, name in (update, Cache, "update"), (native, shortcut, "attend_unmasked"):
+        for timer, owner, name in (update, Cache, "update"), (native, shortcut, "attend_plain"):
             patches.enter_context(patch.object(owner, name, timer.around(getattr(owner, name))))
         for _ in range(_RUNS):
             generate()

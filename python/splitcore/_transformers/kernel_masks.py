@@ -5,7 +5,7 @@ A band lets each query see the keys from `left` before its position to `right` a
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,10 +27,9 @@ class KernelMask(NamedTuple):
     empty_rows: Tensor | None = None
     # The same mask in the form that a compiled graph takes, if `kernel_mask_of` made it.
     pattern: Pattern | None = None
-
-    @property
-    def hides_nothing(self) -> bool:
-        return not self.keywords and self.empty_rows is None
+    # What the mask comes to, if that is no more than a flag. In "causal", the last query stands at
+    # the last key.
+    simple_form: Literal["none", "causal"] | None = None
 
 
 _NO_MASK = KernelMask({})
@@ -161,7 +160,10 @@ def _from_band(
         for start, length in zip(starts, lens, strict=True)
     )
     if has_no_empty_row and left + right >= 0:
-        return KernelMask(keywords)
+        if not keywords:
+            return KernelMask(keywords, simple_form="none")
+        is_causal = len(keywords) == 1 and right == 0 and offset + queries == keys <= left + 1
+        return KernelMask(keywords, simple_form="causal" if is_causal else None)
     if used is None:
         used = torch.ones(1, keys, dtype=torch.bool, device=device)
     # A row is empty if the running count of used keys does not rise across its band.

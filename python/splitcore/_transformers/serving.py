@@ -59,7 +59,7 @@ def serve(
     # Reentrant checkpointing runs a layer without gradients, and again with them. Both runs must
     # treat the mask alike, so the module's mode counts too.
     trains = has_gradients or is_training
-    keywords, empty, _ = read_mask(mask, bias, (batch, 1, queries, keys), trains)
+    keywords, empty, *_ = read_mask(mask, bias, (batch, 1, queries, keys), trains)
     if has_gradients:
         keywords = with_copied_masks(keywords)
     if needs_training_call:

@@ -1,7 +1,7 @@
-"""Serves the commonest inference call with few steps in Python: one whose mask hides nothing.
+"""Serves the commonest inference calls with few steps in Python: those with no padding or window.
 
-A decode step and a short unpadded text are such calls. Between two of them, the model's weights
-push our code out of the CPU's caches, so the full checks would take as long as the kernel.
+Between two calls, the model's weights push our code out of the CPU's caches. In a decode step or on
+a short prompt, the full checks would then take as long as the kernel.
 
 A module gets the shortcut only after one of its calls has passed the full checks.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from splitcore._arrays import TorchKind
-from splitcore._native import attend_unmasked
+from splitcore._native import attend_plain
 from splitcore._refusals import is_refusal
 from splitcore._transformers.eager import Eager
 from splitcore._transformers.lazy_mask import LazyMask
@@ -60,14 +60,17 @@ def try_shortcut(
     barred, scale = _barred_keywords.get(id(module)), options.get("scaling")
     if barred is None or module.training or options.get("dropout") or type(scale) is not float:
         return None
-    if mask is not None and not (
-        type(mask) is LazyMask and mask.dense is None and mask.compact.hides_nothing
-    ):
-        return None
+    is_causal = False
+    if mask is not None:
+        form = mask.compact.simple_form if type(mask) is LazyMask and mask.dense is None else None
+        # A model may use a mask for a call with other sizes, to which it then broadcasts.
+        is_causal = form == "causal" and mask.shape[2:] == (query.shape[-2], key.shape[-2])
+        if form != "none" and not is_causal:
+            return None
     if not barred.isdisjoint(options) or _active_collector.get():
         return None
     try:
-        out: Tensor | None = attend_unmasked(_SHORTCUTS, query, key, value, scale)
+        out: Tensor | None = attend_plain(_SHORTCUTS, query, key, value, scale, is_causal)
     except (TypeError, ValueError) as error:
         if not is_refusal(error):
             raise

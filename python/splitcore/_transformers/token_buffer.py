@@ -1,6 +1,7 @@
 """A tensor of tokens that grows in place, and otherwise behaves as if `torch.cat` had made it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from sys import maxsize
 from typing import Any
 
@@ -84,16 +85,17 @@ class TokenBuffer:
             return self._concatenate(new, limit)
         if self._tokens is not None:
             self._release_view()
-        if not self._can_take(new) and not self._make_room(new):
+        if self._can_take(new):
+            start, end, stop = self._start, self._stop, self._stop + new.shape[-2]
+            self._slots(end, stop).copy_(new)
+            self._stop = stop
+            if self._written == (start, end):
+                self._written = start, stop
+            else:
+                self._zero_unused_slots()
+        elif not self._move_with(new):
             return self._concatenate(new, limit)
-        start, end, stop = self._start, self._stop, self._stop + new.shape[-2]
-        self._slots(end, stop).copy_(new)
-        self._stop = stop
-        if self._written == (start, end):
-            self._written = start, stop
-        else:
-            self._zero_unused_slots()
-        return self._slots(max(start, stop - limit), stop)
+        return self._slots(max(self._start, self._stop - limit), self._stop)
 
     def append_one_beside(
         self, values: "TokenBuffer", key: Tensor, value: Tensor
@@ -233,12 +235,18 @@ class TokenBuffer:
         check_shape(new, (*old.shape[:-2], old.shape[-1]))
         return old
 
-    def _make_room(self, new: Tensor) -> bool:
-        """Moves to a buffer that can take `new`. Returns False if only `torch.cat` can add it."""
-        old = self._tokens_before(new)
-        if not (_is_plain(old) and _is_plain(new) and old.device == new.device):
+    def _move_with(self, new: Tensor) -> bool:
+        """Moves to a buffer that also holds `new`. Returns False if no buffer can hold it."""
+        if not _is_plain(new):
             return False
-        self._move(old.to(torch.promote_types(old.dtype, new.dtype)), new.shape[-2])
+        held = self._tokens
+        if self._buffer is None and (held is None or (_is_blank(held) and held.dtype is new.dtype)):
+            self._move(new)
+            return True
+        old = self._tokens_before(new)
+        if not (_is_plain(old) and old.device == new.device):
+            return False
+        self._move(old.to(torch.promote_types(old.dtype, new.dtype)), new)
         return True
 
     def _concatenate(self, new: Tensor, limit: int) -> Tensor:
@@ -256,18 +264,18 @@ class TokenBuffer:
         else:
             self.assign(tokens.clone())
 
-    def _move(self, tokens: Tensor, coming: int = 0) -> None:
-        """Copies `tokens` to a new buffer, whose next `coming` slots the caller must fill."""
+    def _move(self, tokens: Tensor, *later: Tensor) -> None:
+        """Copies `tokens`, and any `later` ones, to a new buffer with the dtype of `tokens`."""
         *rows, count, width = tokens.shape
-        used = count + coming
+        count += sum(each.shape[-2] for each in later)
         # Grow by only an eighth, because touching fresh memory is slow. The more frequent moves
         # cost little, since every step reads the whole cache anyway.
-        capacity = used + max(used // 8, _LEAST_SPARE_SLOTS)
+        spare = max(count // 8, _LEAST_SPARE_SLOTS)
+        capacity = count + spare
         # A tensor that is made in inference mode cannot be written outside that mode.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             buffer = tokens.new_empty(*rows, capacity, width)
-        buffer[..., :count, :] = tokens
-        buffer[..., used:, :] = 0
+        torch.cat([tokens, *later, tokens.new_zeros(*rows, spare, width)], dim=-2, out=buffer)
         self._tokens, self._buffer, self._capacity = None, buffer, capacity
         # `_can_take` compares new tokens with this, to see whether they can be copied straight in.
         self._expected_form = Tensor, buffer.dtype, buffer.device, rows, width

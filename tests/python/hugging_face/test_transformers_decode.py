@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import DynamicCache
+from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import tiny_models
@@ -49,6 +50,17 @@ def test_padding_and_edits_of_the_mask_are_honoured(module):
     for mask in padded, edited:
         out, _ = attention_forward(module, *operands, mask, scaling=0.3)
         torch.testing.assert_close(out, right.float())
+
+
+@pytest.mark.parametrize(
+    ("offset", "window", "is_short"), [(5, 9, True), (5, 8, False), (3, 9, False), (6, 9, False)]
+)
+def test_only_a_plain_causal_mask_takes_the_shortcut(module, offset, window, is_short, calls):
+    arguments = 3, 4, 9, offset, 0, sliding_window_causal_mask_function(window)
+    operands = random_operands(4, 9)
+    out, _ = attention_forward(module, *operands, make_mask(*arguments), scaling=0.3)
+    torch.testing.assert_close(out, expected(module, *operands, eager_mask(*arguments)).float())
+    assert ("scale" not in calls[-1]) == is_short
 
 
 def test_gradients_and_weights_are_still_given(module):

@@ -70,7 +70,8 @@ def calls(monkeypatch):
     def recorded_shortcut(module, q, k, v, mask, options):
         out = shortcut.try_shortcut(module, q, k, v, mask, options)
         if out is not None:
-            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None})
+            keywords = {} if mask is None else mask.compact.keywords
+            seen.append({"k": k, "mask": splitcore.Mask(), "bias": None, **keywords})
         return out
 
     monkeypatch.setattr(adapter, "try_shortcut", recorded_shortcut)
