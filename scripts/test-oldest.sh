@@ -24,5 +24,5 @@ cp "$(.venv/bin/python -c 'from splitcore import _native; print(_native.__file__
   tests/python/core/test_{errors,hard_cases,merge,numpy_arrays,plan,quantize,split,write_kv}.py \
   tests/python/pytorch/test_{array_kinds,autograd,torch,torch_ops,torch_split,tracing}.py \
   tests/python/core/test_block_masks.py tests/python/pytorch/test_flex_{attention,patch}.py \
-  tests/python/compat/test_flash_attn.py
+  tests/python/pytorch/test_{patch_options,varlen_attn}.py tests/python/compat/test_flash_attn.py
 $python -m pytest -q -p no:cacheprovider --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"
