@@ -100,14 +100,17 @@ def advance(model: Any, batch: list[Request], pools: torch.Tensor, chunk: int) -
 
 @torch.inference_mode()
 def serve(model: Any, requests: list[Request], pages: int, chunk: int) -> Iterator[Request]:
-    """Generates greedy replies, and yields each request as it ends."""
+    """Generates greedy replies, and yields each request as it ends.
+
+    The model is left on `paged_attention`, so it cannot be called in the usual way afterwards.
+    """
     config = model.config
-    if config.model_type not in ("llama", "qwen2", "qwen3") or getattr(
-        config, "sliding_window", None
-    ):
-        raise ValueError(
-            f"the model is a {config.model_type}; expected Llama or Qwen, with no window"
-        )
+    is_llama = config.model_type in ("llama", "qwen2", "qwen3")
+    if not is_llama or getattr(config, "sliding_window", None):
+        raise ValueError(f"the model is a {config.model_type}; expected Llama or Qwen, no window")
+    # These rotary embeddings depend on the longest request, so one reply would change the others.
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise ValueError(f"the model's rope_type is {rope!r}; expected fixed frequencies")
     if (most := max(request.page_count for request in requests)) > pages:
         raise ValueError(f"a request needs {most} pages; expected at most the pool's {pages}")
     AttentionInterface.register("serve_example", paged_attention)

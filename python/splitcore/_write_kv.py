@@ -59,7 +59,7 @@ def write_tokens(
     last_write_wins: bool,
     slots: Lengths | None = None,
 ) -> None:
-    """Implements `write_kv`, with one more option for the flash-attn adapter.
+    """Implements `write_kv`, with one more option for the flash-attn and vLLM adapters.
 
     With `last_write_wins`, several tokens may go to one slot, and the last of them stays there.
     """
@@ -81,7 +81,8 @@ def _borrow_slots(slots: Lengths) -> object:
     """Borrows the slots. A list, or a list of rows, first becomes an int64 array."""
     if not isinstance(slots, list | tuple | range):
         return borrow(slots, "slots")
-    if not slots or not isinstance(slots[0], list | tuple | range):
+    first = slots[0] if slots else 0
+    if not (isinstance(first, list | tuple | range) or getattr(first, "ndim", 0) > 0):
         return np.array(integers(slots, "slots"), np.int64)
     rows = [integers(row, "slots") for row in slots]
     if len({len(row) for row in rows}) > 1:

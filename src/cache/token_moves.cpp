@@ -96,7 +96,7 @@ std::vector<TokenMove> moves_from_slots(const NewTokens& tokens, const RowArray&
       if (slot < 0) continue;
       if (target.tokens == 0 || slot / target.tokens >= target.batch) {
         fail("slots has ", slot, " for token ", row * source.tokens + token,
-             "; expected less than ", "the cache's ", target.batch * target.tokens, " slots");
+             "; expected less than the cache's ", target.batch * target.tokens, " slots");
       }
       const TokenMove move{{row, token, 1}, {slot / target.tokens, slot % target.tokens, 1}};
       if (!moves.empty() && is_continued_by(moves.back().from, move.from) &&

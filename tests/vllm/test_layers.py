@@ -1,13 +1,17 @@
 """vLLM's own attention layers and metadata, with no engine, against the float64 reference."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.worker.utils import clear_layer_kv_caches
 
 import splitcore as sc
 from arrays import normal
@@ -183,3 +187,13 @@ def test_a_layer_that_shares_a_cache_uses_its_writers_scales():
         fill_and_attend(config, writer, q, k, v)
         out = run_step(config, reader, q, 0 * k, 0 * v, KV_LENS - Q_LENS, KV_LENS)
         assert_right(out, q, *(stored_in_fp8(x, writer._k_scale, "fp8") for x in (k, v)), **CAUSAL)
+
+
+def test_a_cache_is_freed_when_vllm_lets_go_of_it():
+    with model_context() as config:
+        layer = make_layer(Attention, config)
+        fill_and_attend(config, layer, *inputs_for(layer, "float32"))
+        memory = StorageWeakRef(layer.kv_cache.untyped_storage())
+        clear_layer_kv_caches([layer])
+        gc.collect()
+        assert memory.expired()

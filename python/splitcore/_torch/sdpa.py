@@ -165,6 +165,8 @@ def _unfit_for_int8(q: Any, k: Any, v: Any, mask: Any, dropout: Any) -> str | No
     Both runs of a checkpointed layer must go to PyTorch, or they would drop different weights and
     give different results. Compiled code makes the last test when it runs, in `_serve_in_graph`.
     """
+    if reason := unfit_tensors(q, k, v, mask):
+        return reason
     if needs_gradients(q, k, v, mask):
         return "gradients"
     if dropout != 0:

@@ -1,14 +1,18 @@
 """Decides which calls of `varlen_attn` we serve, and passes on the rest."""
 
+import sys
 from importlib.util import find_spec
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 
 from splitcore._torch import patch_options
+from splitcore._torch.context import unfit_context
 from splitcore._torch.packed import band, heads_first
 from splitcore._torch.sdpa import unfit_dtypes, unfit_scale, unfit_sizes
 from splitcore._torch.stats import count_call
@@ -20,8 +24,8 @@ if TYPE_CHECKING:
 
 PYTORCH_HAS_VARLEN = find_spec("torch.nn.attention.varlen") is not None
 
-# The last two are a tracer's stand-ins. PyTorch's function does not run on the CPU, so a traced
-# program must have our operator.
+# The last two are a tracer's stand-ins. A direct call that is traced must give our operator,
+# because PyTorch's does not run on the CPU.
 _TENSOR_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 # What each reason in `stats()` means.
@@ -35,6 +39,7 @@ _DETAILS = {
     "shape": "query, key and value do not fit together as [tokens, heads, head_dim], with pools of "
     "[pages, slots, heads, head_dim] beside a block_table, or they exceed splitcore's limits",
     "tensor subclass": "an input is not a plain tensor",
+    "tracing": "it is being exported, or has fake tensors, under a patch",
 }
 
 
@@ -62,7 +67,8 @@ def varlen_attn(
     """
     q, k, v = query, key, value
     reason = (
-        _unfit_tensors([q, k, v, cu_seq_q], [cu_seq_k, seqused_k, block_table])
+        _unfit_tracer(q)
+        or _unfit_tensors([q, k, v, cu_seq_q], [cu_seq_k, seqused_k, block_table])
         or _unfit_options(cu_seq_k, scale, window_size, seqused_k, block_table)
         or unfit_dtypes(q, k, v, None)
         or _unfit_shapes(q, k, v, enable_gqa, block_table is not None)
@@ -93,6 +99,18 @@ def varlen_attn(
     return (out, heads_first(lse)) if return_aux is not None and return_aux.lse else out
 
 
+def _unfit_tracer(q: Any) -> str | None:
+    """Leaves export and fake tensors to PyTorch while a patch has replaced its function.
+
+    That function works on them, so a program that exports or counts FLOPs must not change.
+    """
+    is_traced = unfit_context() == "tracing" if is_dynamo_compiling() else type(q) is FakeTensor
+    if not (is_traced and PYTORCH_HAS_VARLEN):
+        return None
+    pytorch = sys.modules.get("torch.nn.attention.varlen")
+    return "tracing" if pytorch is not None and pytorch.varlen_attn is varlen_attn else None
+
+
 def _unfit_tensors(required: list[Any], optional: list[Any]) -> str | None:
     for x in required + [x for x in optional if x is not None]:
         if type(x) not in _TENSOR_TYPES:
@@ -108,6 +126,8 @@ def _unfit_options(totals: Any, scale: Any, window: Any, used: Any, table: Any) 
     if unfit_scale(scale) or (scale is not None and scale <= 0):
         return "arguments"
     if not isinstance(window, (tuple, list)) or len(window) != 2:
+        return "arguments"
+    if not all(isinstance(side, (int, Integral, torch.SymInt)) for side in window):
         return "arguments"
     return "arguments" if totals is None and (used is None or table is None) else None
 

@@ -7,7 +7,7 @@ therefore puts the call in a form that PyTorch gets right.
 """
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import combinations, islice
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ def _functionalize(
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
     _teach_inductor_storage_offsets()
     bases = _bases_of(call)
+    _refuse_interleaved(bases)
     with mode:
         # Inductor lets an operator change only one tensor of each storage in place.
         if len({_storage_of(base)._cdata for base in bases}) < len(bases):
@@ -69,6 +70,29 @@ def _functionalize(
         else:
             _write_through_bases(call)
     return None
+
+
+def _refuse_interleaved(bases: list[Tensor]) -> None:
+    """Raises if two inputs of the graph lie within each other in one storage.
+
+    PyTorch would replace them with views at this call's offsets, and keep those offsets for every
+    later call. A function that is called for each layer would then write only the first layer.
+    """
+    for a, b in combinations(bases, 2):
+        is_shared = _storage_of(a)._cdata == _storage_of(b)._cdata
+        if is_shared and _begins_before_end(a, b) and _begins_before_end(b, a):
+            raise ValueError(
+                "write_kv's caches are separate inputs of the compiled function, and interleave in "
+                "one allocation; expected that allocation as one input, with the views taken inside"
+            )
+
+
+def _begins_before_end(a: Tensor, b: Tensor) -> bool:
+    """Whether a's first byte lies before the end of b's last element."""
+    last = b.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(b.shape, b.stride(), strict=True)
+    )
+    return bool(a.storage_offset() * a.itemsize < (last + 1) * b.itemsize)
 
 
 def _write_through_bases(call: Call) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
@@ -51,7 +52,8 @@ class SplitcoreImpl(AttentionImpl):
         if alibi_slopes is not None:
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
         self.sinks = sinks  # A parameter, whose values are loaded later.
-        self._pools: Pools | None = None
+        # The key is weak, so that the cache is freed when vLLM lets go of it.
+        self._pools = WeakTensorKeyDictionary()
 
     def do_kv_cache_update(
         self,
@@ -134,9 +136,10 @@ class SplitcoreImpl(AttentionImpl):
         writer = layer
         while (shared := writer.kv_sharing_target_layer_name) is not None:
             writer = get_forward_context().no_compile_layers[shared]
-        if self._pools is None or not self._pools.are_of(kv_cache, writer):
-            self._pools = Pools(kv_cache, writer)
-        return self._pools
+        pools: Pools | None = self._pools.get(kv_cache)
+        if pools is None or not pools.has_scales_of(writer):
+            pools = self._pools[kv_cache] = Pools(kv_cache, writer)
+        return pools
 
 
 def _first(tensor: torch.Tensor, tokens: int) -> torch.Tensor:

@@ -20,8 +20,9 @@ class Pools:
     """
 
     def __init__(self, cache: torch.Tensor, writer: Any) -> None:
-        self._sources = cache, writer._k_scale, writer._v_scale
+        self._scales = writer._k_scale, writer._v_scale
         self.format = FP8_FORMATS.get(writer.kv_cache_dtype)
+        cache = cache.detach()  # A view would keep vLLM's own tensor alive, as its base.
         pages, heads, slots, width = cache.shape
         parts = cache.view(pages, heads, slots * width).tensor_split([slots * writer.head_size], 2)
         k, v = (part.unflatten(2, (slots, -1)).transpose(1, 2) for part in parts)
@@ -33,7 +34,7 @@ class Pools:
         # There is one scale, or one for each KV head.
         return Quantized(pool, scale.view(-1, 1), format=self.format)
 
-    def are_of(self, cache: torch.Tensor, writer: Any) -> bool:
+    def has_scales_of(self, writer: Any) -> bool:
         """Whether the views still hold. vLLM replaces the scales when it loads new weights."""
-        viewed, k_scale, v_scale = self._sources
-        return viewed is cache and k_scale is writer._k_scale and v_scale is writer._v_scale
+        k_scale, v_scale = self._scales
+        return k_scale is writer._k_scale and v_scale is writer._v_scale

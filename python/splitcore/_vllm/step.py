@@ -52,6 +52,9 @@ class StepBuilder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # A layer's back end is not told the values' head dimension, so its limit is checked here.
+        if (v_dim := getattr(kv_cache_spec, "head_size_v", None)) is not None:
+            plan(q_lens=[1], kv_lens=[1], q_heads=1, kv_heads=1, head_dim=1, v_dim=v_dim)
 
     def build(
         self,

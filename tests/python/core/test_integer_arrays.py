@@ -79,3 +79,10 @@ def test_a_column_counts_as_a_vector(array):
     x = normal(2, 1, 3, 4)
     expected = sc.attention(x, x, x, kv_lens=[1, 2])
     assert_array_equal(sc.attention(x, x, x, kv_lens=array([[1], [2]])), expected)
+
+
+def test_slots_may_be_a_list_of_arrays():
+    k = np.arange(4, dtype=np.float32).reshape(2, 1, 2, 1)
+    k_pool, v_pool = np.zeros((2, 1, 1, 4, 1), np.float32)
+    sc.write_kv(k_pool, v_pool, k, k, slots=[np.array([3, 1]), np.array([0, 2])])
+    assert k_pool.ravel().tolist() == [2, 1, 3, 0]

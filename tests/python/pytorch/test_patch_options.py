@@ -204,3 +204,9 @@ def test_a_checkpoint_reruns_with_the_options_of_its_forward_pass(forward, backw
     layer = partial(sdpa, dropout_p=0.3)
     got = results(partial(WRAPPERS[wrapper], layer), forward, backward)
     assert_close(got, results(layer, forward), rtol=0, atol=0)
+
+
+def test_symbolic_tracing_works_in_the_8_bit_mode():
+    with int8():
+        traced = torch.fx.symbolic_trace(lambda x: functional.scaled_dot_product_attention(x, x, x))
+    assert_close(traced(PREFILL[0]), stock(*[PREFILL[0]] * 3))

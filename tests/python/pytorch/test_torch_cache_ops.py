@@ -311,3 +311,12 @@ def test_what_has_no_gradient_is_refused_compiled_or_not(call, message):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.attention(Q, K, V, **options)
+
+
+def test_interleaved_caches_that_are_separate_inputs_are_refused():
+    """PyTorch would write every later layer at the address of the first."""
+    pool, k = torch.zeros(2, 2, 2, 8, 32), NEW[0]
+    write = torch.compile(lambda *x: ops.write_kv(*x), backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="interleave in one allocation"):
+        write(*pool.unbind(1), k, k, torch.tensor([0, 0]))
+    assert not pool.any()

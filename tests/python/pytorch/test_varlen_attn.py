@@ -259,3 +259,23 @@ def test_bad_lengths_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         varlen_attn(*call([2, 4], [4, 5])[:3], **tensors, max_q=4, max_k=5)
     assert stats() == Stats(0, {})
+
+
+@needs_pytorchs
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_patch_leaves_export_to_pytorch(strict):
+    class Attention(torch.nn.Module):
+        def forward(self, *tensors):
+            return pytorch.varlen_attn(*tensors, 9, 9)
+
+    with patch():
+        program = torch.export.export(Attention(), call([4, 5], [2, 7])[:5], strict=strict)
+    assert "torch_attn._varlen_attn" in str(program.graph)
+    assert stats() == Stats(0, {"tracing": 1})
+
+
+@pytest.mark.parametrize("window", [(None, 0), (3.5, 0)])
+def test_a_window_of_other_things_than_integers_is_not_served(window):
+    with pytest.raises((NotImplementedError, RuntimeError, TypeError)):
+        varlen_attn(*call(), window_size=window)
+    assert stats().served == 0
