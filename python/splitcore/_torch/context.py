@@ -34,10 +34,10 @@ def unfit_context() -> str | None:
         return "gradients"
     if _are_functorch_transforms_active():
         return "tracing"
-    # Compiled code may call splitcore, but an exported program must run without it. This test comes
-    # first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
+    # Compiled code may call splitcore, but a patch must not change what is exported. This test
+    # comes first because, before PyTorch 2.15, Dynamo cannot trace `_is_tracing`.
     if is_dynamo_compiling():
-        return "tracing" if _is_exporting() else None
+        return "tracing" if is_strict_export() else None
     # A quick test comes first. PyTorch's flag is process-wide, so any thread may set or clear it.
     may_have_mode = _reruns or is_in_torch_dispatch_mode() or _len_torch_dispatch_stack()
     return "tracing" if (may_have_mode and in_dispatch_mode()) or _is_tracing() else None
@@ -88,7 +88,7 @@ def as_in_first_run(had_dispatch_mode: bool, was_hidden_training: bool) -> Itera
             _reruns[thread] = outer
 
 
-def _is_exporting() -> bool:
+def is_strict_export() -> bool:
     """Whether Dynamo is tracing for `torch.export`."""
     if hasattr(compiler, "is_exporting"):  # From PyTorch 2.7.
         return compiler.is_exporting()
@@ -97,4 +97,4 @@ def _is_exporting() -> bool:
 
 # This mark makes Dynamo call the function while tracing. If Dynamo traced its body instead, some
 # versions would treat `is_exporting()` as always true.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_strict_export._dynamo_marked_constant = True  # type: ignore[attr-defined]

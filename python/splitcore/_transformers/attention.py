@@ -72,11 +72,11 @@ def _attend_now(
         refuse_dropped_mask(module)
     if "read_index" in options:  # Only `generate_batch` passes it.
         step = paged.step_of(mask, options)
-    elif "cu_seq_lens_q" in options and (totals := totals_in(options, query, key)):
+    elif "cu_seq_lens_q" in options and (totals := totals_in(options, module, query, key)):
         if reason or query.is_meta:
-            mask = dense_with_totals(mask, totals[0], query)
+            mask = dense_with_totals(mask, totals[0], query, key)
         else:
-            mask = with_totals(mask, totals, query)
+            mask = with_totals(mask, totals, query, key)
 
     if others:
         reason = "arguments"

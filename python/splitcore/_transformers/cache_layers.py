@@ -19,7 +19,7 @@ from splitcore._transformers.quantized_buffer import QuantizedBuffer
 from splitcore._transformers.token_buffer import CacheError, TokenBuffer
 
 
-class _StandIn(ABCMeta):
+class _EqualToStock(ABCMeta):
     """A metaclass that makes a layer's class compare equal to the stock class that it replaces.
 
     Some models, such as Dory, refuse a layer unless `type(layer) in (DynamicLayer, ...)`.
@@ -33,7 +33,7 @@ class _StandIn(ABCMeta):
     __hash__ = ABCMeta.__hash__
 
 
-class Layer(DynamicLayer, metaclass=_StandIn):
+class Layer(DynamicLayer, metaclass=_EqualToStock):
     """A layer that keeps every token, in its own dtype or quantised to `format`."""
 
     stock_class: type = DynamicLayer
@@ -48,8 +48,8 @@ class Layer(DynamicLayer, metaclass=_StandIn):
             self._values = QuantizedBuffer(format, keeps_large_columns=False)
         # A layer that is made inside a graph has no link, and is traced as a stock layer is.
         self._link = None if is_dynamo_compiling() else Link(self)
-        # The number of tokens in the buffers, twice. A graph adds what it appends through the link
-        # to the first alone, since the buffers change only when the graph runs.
+        # The sequence's length as a graph sees it, and as it was when the buffers last changed.
+        # While Dynamo traces, an append through the link raises only the first.
         self._length = self._stored_length = 0
         super().__init__(**stock_arguments)  # type: ignore[no-untyped-call]
 
@@ -60,7 +60,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
 
     @keys.setter
     def keys(self, tokens: Tensor | None) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         self._keys.assign(tokens)
         self._note_length()
 
@@ -71,7 +71,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
 
     @values.setter
     def values(self, tokens: Tensor | None) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         self._values.assign(tokens)
 
     def update(
@@ -107,7 +107,12 @@ class Layer(DynamicLayer, metaclass=_StandIn):
     def _wait_for_graph(self) -> None:
         """Ends a graph that has appended through the link, so that the buffers are up to date."""
         if is_dynamo_compiling() and self._length != self._stored_length:
-            torch._dynamo.graph_break()
+            torch._dynamo.graph_break(msg="a graph appended to splitcore's Cache, and then used it")
+
+    def _prepare_change(self) -> None:
+        self._wait_for_graph()
+        if self._link is not None and not is_dynamo_compiling():
+            self._link.tokens = None  # These views would keep the buffers from being written.
 
     def _note_length(self) -> None:
         self._length = self._stored_length = len(self._keys)
@@ -118,8 +123,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         If the values are refused, the new keys are removed again, so that both keep the same
         length.
         """
-        if self._link is not None:
-            self._link.tokens = None  # These views would keep the buffers from being written.
+        self._prepare_change()
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         all_keys = self._keys.append(keys, limit)
@@ -130,19 +134,23 @@ class Layer(DynamicLayer, metaclass=_StandIn):
             raise
 
     def get_seq_length(self) -> int:
-        if not self.is_initialized:
-            return 0
-        return self._length if is_dynamo_compiling() else len(self._keys)
+        if is_dynamo_compiling():
+            return self._length
+        return len(self._keys) if self.is_initialized else 0
+
+    def reset(self) -> None:
+        super().reset()
+        self._note_length()
 
     def crop(self, tokens_to_remove: int) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         count = _count_to_remove(tokens_to_remove)
         for tokens in self._keys, self._values:
             tokens.drop(0, min(count, len(tokens)))
         self._note_length()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         if self.get_seq_length():
             rows = torch.arange(len(beam_idx), device=beam_idx.device)
             moved = (beam_idx != rows).nonzero()[:, 0]
@@ -157,7 +165,7 @@ class Layer(DynamicLayer, metaclass=_StandIn):
         self._select(lambda tokens: tokens.repeat_interleave(repeats, dim=0))
 
     def _select(self, pick_rows: Callable[[Tensor], Tensor]) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         if self.get_seq_length():
             self._keys.select(pick_rows)
             self._values.select(pick_rows)
@@ -188,6 +196,7 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
     """
 
     stock_class = DynamicSlidingWindowLayer
+    cumulative_length = 0  # The stock constructor sets the keys before it sets this.
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         count, past = keys.shape[-2], self.sliding_window - 1
@@ -201,14 +210,22 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
 
     def _append_through(self, link: Link, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         visible = super()._append_through(link, keys, values)
-        self.cumulative_length += keys.shape[-2]
+        self._length = self.cumulative_length = self.cumulative_length + keys.shape[-2]
         return visible
+
+    def _note_length(self) -> None:
+        self._length = self._stored_length = self.cumulative_length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Returns the stock result with no branch, so that a full window needs no new graph."""
+        kept = min(self.cumulative_length, self.sliding_window - 1)
+        return kept + query_length, self.cumulative_length - kept
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
     def crop(self, tokens_to_remove: int) -> None:
-        self._wait_for_graph()
+        self._prepare_change()
         count = min(_count_to_remove(tokens_to_remove), self.cumulative_length)
         length = self.cumulative_length - count
         visible, remaining = min(length, self.sliding_window - 1), len(self._keys) - count

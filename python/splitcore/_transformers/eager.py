@@ -10,11 +10,10 @@ from torch import Tensor
 
 from splitcore._transformers import source
 
-# The five arguments that every call has, and the keywords that the kernel can honour.
-_KNOWN_KEYWORDS = frozenset(
-    {"query", "key", "value", "attention_mask", "module"}
-    | {"dropout", "scaling", "softcap", "s_aux", "position_bias"}
-)
+# The keywords that the kernel can honour.
+SERVED_KEYWORDS = ("dropout", "scaling", "softcap", "s_aux", "position_bias")
+# Those, and the five arguments that every call has.
+_KNOWN_KEYWORDS = frozenset(("query", "key", "value", "attention_mask", "module", *SERVED_KEYWORDS))
 # The attributes of a module that the usual formula depends on.
 _KNOWN_ATTRIBUTES = ("training", "num_key_value_groups", "head_dim", "scaling", "sinks")
 # Keywords that change the result in the models that pass them, and that neither the kernel nor

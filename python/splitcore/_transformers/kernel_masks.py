@@ -115,11 +115,11 @@ def _from_pattern(pattern: Pattern, device: torch.device) -> KernelMask:
         # With padding, or a band that hides a query's own key, a document could have empty rows.
         sees_itself = offset == 0 and min(band.values(), default=0) >= 0
         if lens is not None and sees_itself and (used is None or used.all()):
-            return from_documents(band, lens)
+            return _from_documents(band, lens)
     return _from_keep(pattern.visible((batch, 1, queries, keys), device))
 
 
-def from_documents(band: Band, lens: list[int]) -> KernelMask:
+def _from_documents(band: Band, lens: list[int]) -> KernelMask:
     """Builds the `KernelMask` for packed documents, each of which becomes a sequence."""
     mask = Mask(band.get("left"), band.get("right"))
     return KernelMask({"layout": "thd", "q_lens": lens, "kv_lens": lens, "mask": mask})

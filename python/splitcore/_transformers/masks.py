@@ -91,7 +91,7 @@ def _pattern_of(
         geometry = Geometry(*sizes, q_offset - kv_offset, **band).as_tensor()
         if used is None:
             return Pattern(geometry)
-        if used.shape != (batch, keys):
+        if is_compiling() or used.shape != (batch, keys):  # A graph would guard on this test.
             used = used.narrow(1, kv_offset, keys).expand(batch, -1)
         # This is a copy, because the mask is read later, and the program may reuse that memory.
         return Pattern(geometry, used.to(torch.bool, copy=True))

@@ -17,14 +17,18 @@ from transformers.utils.output_capturing import _active_collector
 from splitcore._arrays import TorchKind
 from splitcore._native import attend_plain
 from splitcore._refusals import is_refusal
-from splitcore._transformers.eager import Eager
+from splitcore._transformers.eager import SERVED_KEYWORDS, Eager
 from splitcore._transformers.lazy_mask import LazyMask
-from splitcore._transformers.weights import may_want_weights_unasked
+from splitcore._transformers.weights import may_need_weights_without_keyword
 
 _SHORTCUTS = TorchKind(torch).shortcuts
-# The keywords that the full path looks at, apart from `scaling` and `dropout`.
-_KEYWORDS = ("softcap", "s_aux", "position_bias", "output_attentions")
-_KEYWORDS_OF_BATCHES = ("cu_seq_lens_q", "read_index", "block_indices")
+# The keywords that only the full path handles.
+_FULL_PATH_KEYWORDS = frozenset(SERVED_KEYWORDS) - {"scaling", "dropout"} | {
+    "output_attentions",
+    "cu_seq_lens_q",
+    "read_index",
+    "block_indices",
+}
 
 # For each module that has the shortcut, by its id, the keywords that need the full path. A
 # `WeakKeyDictionary` would be slower to look in.
@@ -35,14 +39,14 @@ def offer_shortcut(module: torch.nn.Module, eager: Eager) -> None:
     """Gives the shortcut to a module whose call was served in evaluation mode, with no dropout."""
     if id(module) in _barred_keywords:
         return
-    if not (eager.gives_indices_in_place_of_mask or may_want_weights_unasked(module)):
+    if not (eager.gives_indices_in_place_of_mask or may_need_weights_without_keyword(module)):
         _barred_keywords[id(module)] = _with_own_keywords(eager.other_keywords)
         finalize(module, _barred_keywords.pop, id(module), None)
 
 
 @cache  # A model's layers then share one set, which stays in the CPU's cache.
 def _with_own_keywords(keywords: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(keywords + _KEYWORDS + _KEYWORDS_OF_BATCHES)
+    return _FULL_PATH_KEYWORDS.union(keywords)
 
 
 def try_shortcut(

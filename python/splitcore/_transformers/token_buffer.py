@@ -107,7 +107,9 @@ class TokenBuffer:
         each call of a function takes about a microsecond.
         """
         k_buffer, v_buffer = self._buffer, values._buffer
-        if k_buffer is None or v_buffer is None or not self._tokens is values._tokens is None:
+        if k_buffer is None or v_buffer is None:
+            return None
+        if self._tokens is not None or values._tokens is not None:
             return None
         start, end = span = self._start, self._stop
         if not (

@@ -33,7 +33,7 @@ def weights_are_wanted(module: torch.nn.Module, options: dict[str, Any]) -> bool
     return _takes_output_attentions(module_class) and _current_call_wants_weights(module)
 
 
-def may_want_weights_unasked(module: torch.nn.Module) -> bool:
+def may_need_weights_without_keyword(module: torch.nn.Module) -> bool:
     """Whether a call of `module` may need weights although no keyword and no hook asks for them."""
     module_class: type = type(module)
     return module_class.__name__ in _ALWAYS_WANTED or _takes_output_attentions(module_class)

@@ -246,3 +246,29 @@ def test_any_other_pattern_is_a_dense_mask(graphs):
 
     operands = random_operands(5, 5)
     torch.testing.assert_close(compiled(attend, graphs)(*operands), attend(*operands))
+
+
+def test_an_edit_of_the_tokens_that_an_update_returned_reaches_the_cache(graphs):
+    module, (q, k, v) = torch.nn.Module().eval(), random_operands(1, 6)
+
+    def attend(cache):
+        keys, values = cache.update(k, v, 0)
+        return attention_forward(module, q, keys.mul_(2), values, None)[0]
+
+    plain, cache = (Cache(make_model("llama").config) for _ in range(2))
+    torch.testing.assert_close(compiled(attend, graphs)(cache), attend(plain))
+    torch.testing.assert_close(cache.layers[0].keys, 2 * k)
+
+
+def test_a_window_layer_is_up_to_date_and_writable_after_a_compiled_step(graphs):
+    cache, (_, k, v) = Cache(make_model("mistral").config), random_operands(1, 3)
+    step = compiled(lambda cache: cache.update(k, v, 0)[0].sum(), graphs)
+    for _ in range(4):  # The window fills on the way.
+        step(cache)
+    assert len(graphs) == 2
+    buffer = cache.layers[0]._keys._buffer.data_ptr()
+    cache.reorder_cache(torch.tensor([1, 0, 2]))
+    assert cache.layers[0]._keys._buffer.data_ptr() == buffer
+    step(cache)
+    keys = compiled(lambda cache: cache.layers[0].keys + 0, graphs)(cache)
+    torch.testing.assert_close(keys, torch.cat([k[[1, 0, 2], :, 2:], k], 2))

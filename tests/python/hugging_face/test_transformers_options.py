@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM
+from transformers import (
+    AttentionInterface,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    StaticCache,
+)
 
 import tiny_models
 from splitcore.transformers import register, stats
@@ -80,12 +86,13 @@ def one_by_one(model):
         ("gemma2", {"use_cache": False}),
         ("gemma2", {"attention_mask": torch.ones(1, 21)}),
         ("bert", {}),
+        ("gpt2", {"cu_seq_lens_q": TOTALS.tolist(), "cu_seq_lens_k": TOTALS[None]}),
     ],
 )
 def test_running_totals_become_lengths(model_type, options, calls):
     auto_class = AutoModel if model_type == "bert" else AutoModelForCausalLM
     ours, eager = ours_and_eager(model_type, auto_class)
-    assert_same_logits(ours(TOKENS[:1], **PACKED, **options)[0], one_by_one(eager))
+    assert_same_logits(ours(TOKENS[:1], **PACKED | options)[0], one_by_one(eager))
     assert [(x["q_lens"], x["bias"], x["mask"].keep) for x in calls] == [(LENGTHS, None, None)] * 2
 
 
@@ -123,7 +130,29 @@ def test_totals_that_count_other_tokens_are_ignored_as_on_eager():
     assert_same_logits(*[model(TOKENS, **totals).logits for model in ours_and_eager("llama")])
 
 
-@pytest.mark.parametrize("wrong", [[8, 9, 21], [0, 9, 8, 21], [0, 7, 9, 9, 21], [[0, 21]]])
+@pytest.mark.parametrize("wrong", [[8, 9, 21], [0, 9, 8, 21], [0, 7, 9, 9, 21], [0, 21]])
 def test_wrong_totals_are_refused(wrong):
     with pytest.raises(ValueError, match="expected equal running totals"):
         make_model("llama")(TOKENS[:1], **{**PACKED, "cu_seq_lens_q": torch.tensor(wrong)})
+
+
+@pytest.mark.parametrize("model_type", ["t5", "whisper", "vit"])
+def test_totals_do_not_divide_other_tokens_that_happen_to_be_as_many(model_type):
+    auto_class = AutoModelForSeq2SeqLM if model_type == "t5" else AutoModel
+    torch.manual_seed(0)
+    count, inputs = {
+        "t5": (8, {"input_ids": TOKENS[:1, :8], "decoder_input_ids": TOKENS[1:2, :8]}),
+        "whisper": (
+            15,
+            {"input_features": torch.randn(1, 8, 30), "decoder_input_ids": TOKENS[:1, :15]},
+        ),
+        "vit": (10, {"pixel_values": torch.randn(1, 3, 48, 48)}),
+    }[model_type]
+    totals = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 3, count]))
+    assert_same_logits(*[x(**inputs, **totals)[0] for x in ours_and_eager(model_type, auto_class)])
+
+
+def test_packed_documents_are_refused_beside_a_static_cache():
+    model = make_model("llama")
+    with pytest.raises(ValueError, match="a cache gives them 30 keys"):
+        model(TOKENS[:1], **PACKED, cache=StaticCache(model.config, max_cache_len=30))

@@ -13,6 +13,7 @@ import transformers
 from transformers import (
     AutoConfig,
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForMultipleChoice,
     AutoModelForQuestionAnswering,
@@ -175,6 +176,7 @@ class OwnTagger(transformers.BertForTokenClassification):
         (AutoModelForMaskedLM, ("labels",)),
         (AutoModelForTokenClassification, ("labels",)),
         (OwnTagger, ("labels",)),
+        (AutoModelForCausalLM, ("labels",)),
     ],
 )
 def test_a_loss_that_reads_padding_gets_it(auto_class, targets, calls):

@@ -11,9 +11,9 @@ from splitcore._transformers import calls
 from splitcore._transformers.eager import Eager
 from splitcore._transformers.fitness import DTYPES, scoring_of, unfit_arguments, with_one_dtype
 from splitcore._transformers.graphs import context, trial
-from splitcore._transformers.graphs.cache import CachedTokens
+from splitcore._transformers.graphs.cache import CachedTokens, store_edits
 from splitcore._transformers.graphs.marks import allow_in_graph, assume_constant_result
-from splitcore._transformers.graphs.operator import Call, model_attention
+from splitcore._transformers.graphs.operator import Arguments, model_attention
 from splitcore._transformers.graphs.origins import origin_of
 from splitcore._transformers.lazy import LazyTensor
 from splitcore._transformers.pattern import Pattern, additive_form
@@ -66,12 +66,14 @@ def attend_in_graph(
         pattern = None
     if eager.gives_indices_in_place_of_mask:
         mask = with_selection(module, query, key.shape[2], mask, options)
-    totals = totals_in(options, query, key)
+    totals = totals_in(options, module, query, key)
 
     if reason is None:
         scoring = scoring_of(eager, variant, module.training, options)
         out = _record(
-            *operands,
+            operands[0],
+            key,
+            value,
             mask=mask,
             bias=options.get("position_bias") if eager.applies_position_bias else None,
             q_totals=totals[0] if totals else None,
@@ -83,7 +85,7 @@ def attend_in_graph(
         )
         return out, None
     if totals:
-        mask = dense_with_totals(mask, totals[0], query)
+        mask = dense_with_totals(mask, totals[0], query, key)
     if mask is not None and mask.dtype is torch.bool:
         mask = additive_form(mask, query.dtype)
     _count_passed_on(reason)
@@ -156,8 +158,11 @@ def _record(query: Tensor, key: Tensor, value: Tensor, /, **arguments: Any) -> T
     pattern = origin_of(arguments["mask"])
     if isinstance(pattern, Pattern):
         arguments.update(pattern._asdict(), mask=None)
+    store_edits(key, value)
     k, v = origin_of(key), origin_of(value)
     are_cached = isinstance(k, CachedTokens) and isinstance(v, CachedTokens)
     if are_cached and k.link is v.link and (k.part, v.part) == (0, 1):
         key, value, arguments["cache"] = k.new, v.new, k.link
-    return model_attention(*Call(query, key, value, **arguments))  # type: ignore[no-any-return]
+    # Any cast for autocast comes last, because its result has no origin.
+    key, value = key.to(query.dtype), value.to(query.dtype)
+    return model_attention(*Arguments(query, key, value, **arguments))  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splitcore._torch.define import define
 from splitcore._transformers.graphs.marks import allow_in_graph
-from splitcore._transformers.graphs.origins import note_origin
+from splitcore._transformers.graphs.origins import note_origin, origin_if_edited
 from splitcore._transformers.lazy import dense_form
 
 _links: WeakValueDictionary[int, "Link"] = WeakValueDictionary()
@@ -62,6 +62,13 @@ def append_in_graph(link: Tensor, keys: Tensor, values: Tensor, length: int) -> 
         )
 
 
+def store_edits(keys: Tensor, values: Tensor) -> None:
+    """Writes back any copy that the model has edited, as an edit of a layer's own view would be."""
+    for origin, tokens in [(origin_if_edited(x), x) for x in (keys, values)]:
+        if isinstance(origin, CachedTokens):
+            _overwrite(origin.link, origin.part, tokens)
+
+
 def linked_tokens(link: Tensor, key_dtype: torch.dtype, value_dtype: torch.dtype) -> list[Tensor]:
     """Returns the keys and values from the append that last wrote `link`."""
     number, appends = link.tolist()
@@ -89,12 +96,21 @@ def _run_copy(link: Tensor, part: int, new: Tensor, length: int) -> Tensor:
     return _allocate_copy(link, part, new, length).copy_(tokens)
 
 
+def _run_overwrite(link: Tensor, part: int, tokens: Tensor) -> None:
+    linked_tokens(link, tokens.dtype, tokens.dtype)[part].copy_(tokens)
+
+
 def _allocate_copy(link: Tensor, part: int, new: Tensor, length: int) -> Tensor:
     return new.new_empty((*new.shape[:-2], length, new.shape[-1]))
 
 
 _append = define(
     "_cache_append(Tensor(a!) link, Tensor keys, Tensor values) -> ()", _run_append, lambda *_: None
+)
+_overwrite = define(
+    "_cache_overwrite(Tensor(a!) link, int part, Tensor tokens) -> ()",
+    _run_overwrite,
+    lambda *_: None,
 )
 _copy = define(
     "_cache_copy(Tensor link, int part, Tensor new, SymInt length) -> Tensor",

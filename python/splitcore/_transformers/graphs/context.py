@@ -5,6 +5,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from transformers.utils.output_capturing import _active_collector
 
+from splitcore._torch.context import is_strict_export
 from splitcore._transformers.graphs.marks import assume_constant_result
 
 
@@ -33,7 +34,7 @@ def holds_whole_model() -> bool:
 
 def is_for_export() -> bool:
     """Whether the graph will run without the Python objects that it was traced with."""
-    return not is_dynamo_compiling() or _is_strict_export()
+    return not is_dynamo_compiling() or is_strict_export()
 
 
 @assume_constant_result
@@ -44,8 +45,3 @@ def _is_for_onnx() -> bool:
 @assume_constant_result
 def _needs_one_graph() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
-
-
-@assume_constant_result
-def _is_strict_export() -> bool:
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)

@@ -20,7 +20,7 @@ from splitcore._transformers.serving import serve
 from splitcore._transformers.totals import with_totals
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """The operator's arguments. The first `_LEARNED` have gradients."""
 
     query: Tensor
@@ -59,14 +59,16 @@ _SCHEMA_TYPES = {
     str: "str",
     bool: "bool",
 }
-_PARAMETERS = ", ".join(f"{_SCHEMA_TYPES[kind]} {x}" for x, kind in Call.__annotations__.items())
+_PARAMETERS = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {x}" for x, kind in Arguments.__annotations__.items()
+)
 
 # The latest masks, by the bytes of their patterns.
 _recent_masks: dict[tuple[bytes | None, ...], KernelMask] = {}
 _MOST_RECENT_MASKS = 4
 
 
-def _attend(call: Call) -> Tensor:
+def _attend(call: Arguments) -> Tensor:
     query, key, value, mask = call[:4]
     if call.cache is not None:
         key, value = linked_tokens(call.cache, key.dtype, value.dtype)
@@ -74,11 +76,10 @@ def _attend(call: Call) -> Tensor:
         pattern = Pattern(call.geometry, call.used, call.documents, call.positions, call.keep)
         mask = lazy_mask(_shared_kernel_mask(pattern), query.dtype, query.device)
     if call.q_totals is not None and call.k_totals is not None:
-        mask = with_totals(mask, [call.q_totals, call.k_totals], query)
+        mask = with_totals(mask, [call.q_totals, call.k_totals], query, key)
     scoring: dict[str, Any] = {"scale": call.scale}
-    for name in "softcap", "sinks", "compute", "batch_invariant":
-        if getattr(call, name) is not Call._field_defaults[name]:
-            scoring[name] = getattr(call, name)
+    scoring.update(softcap=call.softcap, sinks=call.sinks)
+    scoring.update(compute=call.compute, batch_invariant=call.batch_invariant)
     if call.dropout:
         scoring.update(dropout=call.dropout, seed=read_seed(call.seed))
     return serve(query, key, value, mask, call.bias, scoring, call.is_training).contiguous()
@@ -102,7 +103,7 @@ def _shared_kernel_mask(pattern: Pattern) -> KernelMask:
 
 
 def _run(*arguments: Any) -> Tensor:
-    out = _attend(Call(*arguments))
+    out = _attend(Arguments(*arguments))
     calls[None] += 1
     return out
 
@@ -120,7 +121,7 @@ def _run_backward(d_out: Tensor, needed: list[bool], *arguments: Any) -> list[Te
     """
 
     def attend(*learned: Tensor | None) -> list[Tensor]:
-        return [_attend(Call(*learned, *arguments[_LEARNED:]))]  # type: ignore[arg-type]
+        return [_attend(Arguments(*learned, *arguments[_LEARNED:]))]  # type: ignore[arg-type]
 
     # A dispatch mode runs an operator with autograd switched off, so switch it on again.
     with torch.inference_mode(False), torch.no_grad():
@@ -172,5 +173,5 @@ model_attention = define(
     f"_model_attention({_PARAMETERS}) -> Tensor",
     _run,
     _allocate,
-    Autograd(Call._fields[:_LEARNED], _Recorded.apply),
+    Autograd(Arguments._fields[:_LEARNED], _Recorded.apply),
 )

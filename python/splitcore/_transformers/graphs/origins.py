@@ -37,6 +37,15 @@ def origin_of(tensor: Tensor | None) -> Any:
     return origin if versions == _versions(tensor, source) else None
 
 
+def origin_if_edited(tensor: Tensor) -> Any:
+    """Returns the origin of a tensor that was edited while its source was not, or else None."""
+    origin, source, versions = _origins.get(tensor, (None, None, None))
+    if origin is None:
+        return None
+    now = _versions(tensor, source)
+    return origin if now[0] != versions[0] and now[1] == versions[1] else None
+
+
 def _versions(tensor: Tensor, source: Tensor | None) -> tuple[int, int]:
     return tensor._version, 0 if source is None else source._version
 

@@ -22,7 +22,6 @@ from splitcore._transformers.graphs.marks import assume_constant_result
 _Items = tuple[tuple[str, Any], ...]  # A dictionary in a form that Dynamo takes as a constant.
 # These stand for values that are not constants.
 _MISSING, _SINKS, _OTHER = "missing", "the call's sinks", "other"
-_TRIED_OPTIONS = ("dropout", "scaling", "softcap", "s_aux", "position_bias")
 
 _functions = ModuleType("eager_functions")
 
@@ -58,7 +57,11 @@ def computes_usual_attention(
     sinks = options.get("s_aux")
     names = _attribute_names(type(module))
     attributes = [(name, _constant(getattr(module, name, _MISSING), sinks)) for name in names]
-    given = [(name, _constant(x, sinks)) for name, x in options.items() if name in _TRIED_OPTIONS]
+    given = [
+        (name, _constant(x, sinks))
+        for name, x in options.items()
+        if name in analysis.SERVED_KEYWORDS
+    ]
     sizes = [(guard_scalar(x.shape[1]), guard_scalar(x.shape[3])) for x in operands]
     return _try(type(module), tuple(attributes), tuple(sizes), has_mask, tuple(given))
 

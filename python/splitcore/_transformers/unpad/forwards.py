@@ -15,11 +15,11 @@ from torch.compiler import is_compiling
 
 from splitcore._torch.context import unfit_context
 from splitcore._transformers import calls
+from splitcore._transformers.fitness import DTYPES
 from splitcore._transformers.graphs.marks import assume_constant_result
 from splitcore._transformers.unpad.packing import Packing
 from splitcore._transformers.variants import variants
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _IGNORED_LABEL = -100
 
 # True while a head runs whose loss depends on padded positions.
@@ -96,6 +96,12 @@ def run_token_head(call: Call) -> Any:
     return call.run()
 
 
+def run_next_token_head(call: Call) -> Any:
+    """Runs a head that predicts each next token. Its loss may read a padded position's logits."""
+    has_labels = not _is_traced() and call.inputs().get("labels") is not None
+    return _run_padded(call) if has_labels else call.run()
+
+
 def run_span_head(call: Call) -> Any:
     """Runs a head for question answering, whose logits compete across all positions of a row.
 
@@ -161,7 +167,7 @@ def _why_padded(encoder: Any, inputs: dict[str, Any]) -> str | None:
         return "mask"
     if not (mask.is_cpu and encoder.device.type == "cpu"):
         return "device"
-    if encoder.dtype not in _DTYPES:
+    if encoder.dtype not in DTYPES:
         return "dtype"
     if inputs.get("output_attentions", config.output_attentions):
         return "output_attentions"

@@ -34,6 +34,8 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "ForMaskedLM": forwards.run_token_head,
     "ForPreTraining": forwards.run_token_head,
     "ForTokenClassification": forwards.run_token_head,
+    "LMHeadModel": forwards.run_next_token_head,
+    "ForCausalLM": forwards.run_next_token_head,
     "ForQuestionAnswering": forwards.run_span_head,
 }
 
