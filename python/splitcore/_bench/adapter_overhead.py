@@ -1,7 +1,7 @@
 """Measures the time that the transformers adapter and `Cache` take in a model's decode steps.
 
 The calls are timed inside the running model, whose weights push their code out of the CPU's caches.
-A loop of those calls alone would be about twice as fast.
+A loop of those calls alone would be much faster.
 """
 
 import time
