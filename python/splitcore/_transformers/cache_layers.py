@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from splitcore._graphs import outside_graphs
 from splitcore._quantized import Format
 from splitcore._transformers import old_pickles
 from splitcore._transformers.graphs.cache import Link, append_in_graph
@@ -23,6 +24,9 @@ class _EqualToStock(ABCMeta):
     """A metaclass that makes a layer's class compare equal to the stock class that it replaces.
 
     Some models, such as Dory, refuse a layer unless `type(layer) in (DynamicLayer, ...)`.
+
+    Dynamo then takes our class for the stock one, and a stock method's `super()` calls that method
+    again without end. So such methods run outside graphs, or are bypassed there.
     """
 
     stock_class: type
@@ -37,6 +41,9 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
     """A layer that keeps every token, in its own dtype or quantised to `format`."""
 
     stock_class: type = DynamicLayer
+    # Whether Dynamo has traced the buffers since they last changed outside a graph. It makes its
+    # own changes to them after the graph has run, and those would undo an append through the link.
+    _buffers_are_traced = False
 
     def __init__(self, format: Format | None = None, **stock_arguments: Any) -> None:
         self._keys: TokenBuffer | QuantizedBuffer
@@ -55,7 +62,7 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
 
     @property
     def keys(self) -> Tensor | None:
-        self._wait_for_graph()
+        self._prepare_use()
         return self._keys.read()
 
     @keys.setter
@@ -66,7 +73,7 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
 
     @property
     def values(self) -> Tensor | None:
-        self._wait_for_graph()
+        self._prepare_use()
         return self._values.read()
 
     @values.setter
@@ -78,9 +85,13 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if is_dynamo_compiling():
-            if self._link is not None and _can_use_link(key_states):
+            if (
+                self._link is not None
+                and not self._buffers_are_traced
+                and _can_use_link(key_states)
+            ):
                 return self._append_through(self._link, key_states, value_states)
-            self._wait_for_graph()
+            self._prepare_use()
         return self.append(key_states, value_states)
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,15 +115,19 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
         self.is_initialized, self.device = True, keys.device
         return all_keys, all_values
 
-    def _wait_for_graph(self) -> None:
-        """Ends a graph that has appended through the link, so that the buffers are up to date."""
-        if is_dynamo_compiling() and self._length != self._stored_length:
+    def _prepare_use(self) -> None:
+        """Lets Dynamo trace the buffers. A graph that has appended through the link ends first."""
+        if not is_dynamo_compiling():
+            return
+        if self._length != self._stored_length:
             torch._dynamo.graph_break(msg="a graph appended to splitcore's Cache, and then used it")
+        self._buffers_are_traced = True
 
     def _prepare_change(self) -> None:
-        self._wait_for_graph()
+        self._prepare_use()
         if self._link is not None and not is_dynamo_compiling():
             self._link.tokens = None  # These views would keep the buffers from being written.
+            self._buffers_are_traced = False
 
     def _note_length(self) -> None:
         self._length = self._stored_length = len(self._keys)
@@ -138,6 +153,7 @@ class Layer(DynamicLayer, metaclass=_EqualToStock):
             return self._length
         return len(self._keys) if self.is_initialized else 0
 
+    @outside_graphs  # See `_EqualToStock`.
     def reset(self) -> None:
         super().reset()
         self._note_length()
@@ -197,6 +213,15 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):
 
     stock_class = DynamicSlidingWindowLayer
     cumulative_length = 0  # The stock constructor sets the keys before it sets this.
+
+    @outside_graphs  # See `_EqualToStock`.
+    def __init__(self, format: Format | None = None, **stock_arguments: Any) -> None:
+        super().__init__(format, **stock_arguments)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        # See `_EqualToStock`. The stock window layer adds only the move of a tensor of its size.
+        stock = DynamicLayer if is_dynamo_compiling() else DynamicSlidingWindowLayer
+        stock.lazy_initialization(self, key_states, value_states)
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         count, past = keys.shape[-2], self.sliding_window - 1

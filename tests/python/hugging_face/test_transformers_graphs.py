@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from transformers import AutoModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -272,3 +273,51 @@ def test_a_window_layer_is_up_to_date_and_writable_after_a_compiled_step(graphs)
     step(cache)
     keys = compiled(lambda cache: cache.layers[0].keys + 0, graphs)(cache)
     torch.testing.assert_close(keys, torch.cat([k[[1, 0, 2], :, 2:], k], 2))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda cache: cache.crop(-2), lambda cache: cache.layers[0].keys, Cache.reset]
+)
+def test_a_graph_may_use_the_cache_before_it_appends(use, graphs):
+    _, k, v = random_operands(1, 6)
+
+    def step(cache):
+        use(cache)
+        return cache.update(v, k, 0)[0] + 0
+
+    results = []
+    for function in step, compiled(step, graphs, fullgraph=False):
+        cache = Cache(make_model("llama").config)
+        cache.update(k, v, 0)
+        results.append([function(cache), cache.layers[0].keys, cache.get_seq_length()])
+    torch.testing.assert_close(*results)
+
+
+def test_the_operators_gradients_under_a_dispatch_mode():
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention_forward(self, q, k, v, make_mask(3, 5, 5))[0]
+
+    module, inputs = Attention().eval(), random_operands(5, 5)
+    exported = torch.export.export(module, inputs).module()
+    with torch.enable_grad():
+        expected = torch.autograd.grad(module(*[x.requires_grad_() for x in inputs]).sum(), inputs)
+        with BaseTorchDispatchMode():
+            got = torch.autograd.grad(exported(*inputs).sum(), inputs)
+    torch.testing.assert_close(got, expected)
+
+
+def test_with_gradients_enabled_a_window_layer_is_traced_as_a_stock_one(graphs):
+    config, (_, k, v) = make_model("mistral").config, random_operands(1, 3)
+
+    def steps(cache):
+        return [cache.update(k, v, 0)[0] + 0 for _ in range(3)]
+
+    with torch.enable_grad():
+        torch.testing.assert_close(compiled(steps, graphs)(Cache(config)), steps(Cache(config)))
+
+
+def test_compiled_code_may_make_a_cache(graphs):
+    config, (_, k, v) = make_model("gemma2").config, random_operands(1, 3)
+    function = compiled(lambda: Cache(config).update(k, v, 0)[0] + 0, graphs, fullgraph=False)
+    torch.testing.assert_close(function(), k)
