@@ -119,24 +119,24 @@ def test_generate_example_on_the_pretrained_model():
 
 
 # The pages whose code runs here. test_distributed.py covers distributed.md, which needs ranks.
+# Those of one entry share a process, because importing transformers takes most of their time.
 PAGES = [
+    "../README",
     "api",
     "gradients",
     "caches",
     "split",
     "pytorch",
     "operators",
-    "transformers",
-    "transformers-cache",
-    "transformers-graphs",
-    "encoders",
+    "encoders transformers-graphs transformers-cache transformers",
     "ascend",
     "planner",
 ]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page}.md" for page in PAGES)])
-def test_documented_code_runs(page):
-    snippets = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    python("-c", "\n".join(snippets))
+@pytest.mark.parametrize("pages", PAGES)
+def test_documented_code_runs(pages):
+    texts = [(ROOT / "docs" / f"{page}.md").read_text() for page in pages.split()]
+    programs = ["\n".join(re.findall(r"```python\n(import .*?)```", x, re.DOTALL)) for x in texts]
+    assert all(programs)
+    python("-c", "\n".join(f"exec({program!r}, {{}})" for program in programs))
