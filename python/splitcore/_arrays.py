@@ -13,7 +13,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 
 from splitcore import _native
-from splitcore._numbers import integers, reals
+from splitcore._numbers import integer_rows, reals
 from splitcore._tensor_checks import (
     is_wrapper,
     raise_traced,
@@ -297,10 +297,8 @@ def without_repeats_index(strides: Sequence[int]) -> tuple[slice, ...]:
 def borrow_page_table(table: Any, like: Array) -> object:
     """Borrows a page table. Nested lists first become an int64 array on the device of `like`."""
     if isinstance(table, list | tuple):
-        rows = [integers(row, "page_table") for row in table]
-        if len({len(row) for row in rows}) > 1:
-            raise ValueError("page_table has rows of different lengths; expected [batch, pages]")
-        table = kind_of(like.__class__).beside(like, np.array(rows, np.int64))
+        rows = integer_rows(table, "page_table", "[batch, pages]")
+        table = kind_of(like.__class__).beside(like, rows)
     return borrow(table, "page_table")
 
 

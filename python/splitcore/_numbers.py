@@ -86,6 +86,14 @@ def integers(values: Any, name: str) -> list[int]:
     ]
 
 
+def integer_rows(values: Any, name: str, axes: str) -> Any:
+    """Converts a list of rows to an int64 NumPy array. `axes` names its axes in an error."""
+    rows = [integers(row, name) for row in values]
+    if len({len(row) for row in rows}) > 1:
+        raise ValueError(f"{name} has rows of different lengths; expected {axes}")
+    return np.array(rows, np.int64)
+
+
 def _is_integer_vector(values: Any) -> bool:
     """Whether this is an int32 or int64 array shaped [n] or [n, 1], whose entries need no check."""
     dtype = getattr(values, "dtype", None)

@@ -4,7 +4,7 @@ from splitcore import _native
 from splitcore._arrays import Array, borrow, borrow_page_table
 from splitcore._call import Lengths
 from splitcore._graphs import outside_graphs
-from splitcore._numbers import integers
+from splitcore._numbers import integer_rows, integers
 from splitcore._quantized import Layout, Quantized, borrow_operand
 
 
@@ -84,7 +84,4 @@ def _borrow_slots(slots: Lengths) -> object:
     first = slots[0] if slots else 0
     if not (isinstance(first, list | tuple | range) or getattr(first, "ndim", 0) > 0):
         return np.array(integers(slots, "slots"), np.int64)
-    rows = [integers(row, "slots") for row in slots]
-    if len({len(row) for row in rows}) > 1:
-        raise ValueError("slots has rows of different lengths; expected [batch, tokens]")
-    return np.array(rows, np.int64)
+    return integer_rows(slots, "slots", "[batch, tokens]")

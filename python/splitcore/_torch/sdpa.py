@@ -1,6 +1,6 @@
 """Decides which calls of `scaled_dot_product_attention` we serve, and passes on the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -28,6 +28,7 @@ from splitcore._torch.training import attend_in_training, needs_gradients
 
 stock: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_SCALE = torch.finfo(torch.float32).max
 _MAX_DROPOUT = 1 - 2**-24  # The largest float32 below 1.
@@ -141,8 +142,13 @@ def _for_chosen_back_end(out: Tensor) -> Tensor:
 
 
 def unfit_tensors(q: Any, k: Any, v: Any, mask: Any) -> str | None:
-    for x in (q, k, v) if mask is None else (q, k, v, mask):
-        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
+    return unfit_tensors_among((q, k, v) if mask is None else (q, k, v, mask), PLAIN_TYPES)
+
+
+def unfit_tensors_among(tensors: Sequence[Any], types: tuple[type, ...]) -> str | None:
+    """Returns the reason why one of `tensors` is not a dense CPU tensor of one of `types`."""
+    for x in tensors:
+        if type(x) not in types:
             return "tensor subclass"
         if not x.is_cpu:
             return "device"

@@ -14,7 +14,13 @@ from torch.compiler import is_dynamo_compiling
 from splitcore._torch import patch_options
 from splitcore._torch.context import unfit_context
 from splitcore._torch.packed import band, heads_first
-from splitcore._torch.sdpa import unfit_dtypes, unfit_scale, unfit_sizes
+from splitcore._torch.sdpa import (
+    PLAIN_TYPES,
+    unfit_dtypes,
+    unfit_scale,
+    unfit_sizes,
+    unfit_tensors_among,
+)
 from splitcore._torch.stats import count_call
 from splitcore._torch.training import needs_gradients
 from splitcore._torch.varlen_operator import varlen_operator
@@ -26,7 +32,7 @@ PYTORCH_HAS_VARLEN = find_spec("torch.nn.attention.varlen") is not None
 
 # The last two are a tracer's stand-ins. A direct call that is traced must give our operator,
 # because PyTorch's does not run on the CPU.
-_TENSOR_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_TENSOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 
 # What each reason in `stats()` means.
 _DETAILS = {
@@ -66,9 +72,10 @@ def varlen_attn(
     calls of both kinds. The options of an active `patch()` apply.
     """
     q, k, v = query, key, value
+    optional = [x for x in (cu_seq_k, seqused_k, block_table) if x is not None]
     reason = (
         _unfit_tracer(q)
-        or _unfit_tensors([q, k, v, cu_seq_q], [cu_seq_k, seqused_k, block_table])
+        or unfit_tensors_among([q, k, v, cu_seq_q, *optional], _TENSOR_TYPES)
         or _unfit_options(cu_seq_k, scale, window_size, seqused_k, block_table)
         or unfit_dtypes(q, k, v, None)
         or _unfit_shapes(q, k, v, enable_gqa, block_table is not None)
@@ -109,17 +116,6 @@ def _unfit_tracer(q: Any) -> str | None:
         return None
     pytorch = sys.modules.get("torch.nn.attention.varlen")
     return "tracing" if pytorch is not None and pytorch.varlen_attn is varlen_attn else None
-
-
-def _unfit_tensors(required: list[Any], optional: list[Any]) -> str | None:
-    for x in required + [x for x in optional if x is not None]:
-        if type(x) not in _TENSOR_TYPES:
-            return "tensor subclass"
-        if not x.is_cpu:
-            return "device"
-        if x.is_nested or x.layout is not torch.strided:
-            return "layout"
-    return None
 
 
 def _unfit_options(totals: Any, scale: Any, window: Any, used: Any, table: Any) -> str | None:

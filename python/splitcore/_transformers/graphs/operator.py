@@ -77,9 +77,13 @@ def _attend(call: Arguments) -> Tensor:
         mask = lazy_mask(_shared_kernel_mask(pattern), query.dtype, query.device)
     if call.q_totals is not None and call.k_totals is not None:
         mask = with_totals(mask, [call.q_totals, call.k_totals], query, key)
-    scoring: dict[str, Any] = {"scale": call.scale}
-    scoring.update(softcap=call.softcap, sinks=call.sinks)
-    scoring.update(compute=call.compute, batch_invariant=call.batch_invariant)
+    scoring: dict[str, Any] = {
+        "scale": call.scale,
+        "softcap": call.softcap,
+        "sinks": call.sinks,
+        "compute": call.compute,
+        "batch_invariant": call.batch_invariant,
+    }
     if call.dropout:
         scoring.update(dropout=call.dropout, seed=read_seed(call.seed))
     return serve(query, key, value, mask, call.bias, scoring, call.is_training).contiguous()
